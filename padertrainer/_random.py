@@ -1,0 +1,77 @@
+"""The global random generators, with their state as bytes."""
+
+import array
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer._checks import whole
+
+
+def seed_everything(seed: int) -> int:
+    """Seed Python's, NumPy's and torch's global generators (CUDA too) and return `seed`."""
+    seed = whole('seed', seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    return seed
+
+
+def get_generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.Random) or generator is random:
+        version, words, gauss = generator.getstate()
+        return version, array.array('I', words).tobytes(), gauss
+    return generator.get_state(legacy=False)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random) or generator is random:
+        version, words, gauss = state
+        generator.setstate((version, tuple(array.array('I', words)), gauss))
+    else:
+        generator.set_state(state)
+
+
+def is_generator(value: Any) -> bool:
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def _global_generators() -> dict[str, Any]:
+    generators = {'python': random, 'numpy': np.random, 'torch': torch.default_generator}
+    if torch.cuda.is_initialized():
+        for index, generator in enumerate(torch.cuda.default_generators):
+            generators[f'cuda:{index}'] = generator
+    return generators
+
+
+def get_state() -> dict[str, Any]:
+    return {name: get_generator_state(g) for name, g in _global_generators().items()}
+
+
+def set_state(state: dict[str, Any]) -> None:
+    for name, generator in _global_generators().items():
+        if name in state:
+            set_generator_state(generator, state[name])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever the block draws, the global generators are afterwards as they were."""
+    state = get_state()
+    try:
+        yield
+    finally:
+        set_state(state)

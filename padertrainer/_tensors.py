@@ -1,0 +1,98 @@
+"""Operations on many tensors at once, which also hold for FSDP's sharded tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, 'full_tensor')
+
+
+def local(tensor: Any) -> Tensor:
+    """Return the values that this rank holds, sharing their memory."""
+    if is_sharded(tensor):
+        return tensor.detach().to_local()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def unsharded(tensor: Any) -> Tensor:
+    """Return the whole tensor. For a sharded one, all ranks must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def sharded_like(value: Any, model: Any) -> Any:
+    """Return this rank's part of the whole tensor `value` if `model` is sharded."""
+    if not is_sharded(model) or is_sharded(value) or getattr(value, 'shape', None) != model.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def placed_like(value: Tensor, model: Tensor) -> Tensor:
+    """Return `value` on the device of `model`, and sharded if that is."""
+    if is_sharded(model):
+        return sharded_like(value, model)
+    return unsharded(value).to(model.device)
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+
+
+def scale_(tensors: Sequence[Tensor], factor: Any) -> None:
+    for tensor in tensors:
+        if tensor.is_sparse:
+            tensor.mul_(factor)
+    groups: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        if not tensor.is_sparse:
+            groups.setdefault(tensor.device, []).append(local(tensor))
+    for device, group in groups.items():
+        torch._foreach_mul_(group, factor.to(device) if torch.is_tensor(factor) else factor)
+
+
+def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None = None) -> Tensor:
+    """Return the p-norm of each tensor, as one vector."""
+    if not tensors:
+        return torch.zeros(1)
+    parts = [local(tensor) for tensor in tensors]
+    parts = [part if part.numel() else part.new_zeros(1) for part in parts]
+    if dtype is not None:
+        parts = [part.abs() if part.is_complex() else part for part in parts]
+    device = parts[0].device
+    result = torch.stack([norm.to(device) for norm in torch._foreach_norm(parts, p, dtype=dtype)])
+    split = [index for index, tensor in enumerate(tensors) if is_sharded(tensor)]
+    if split:
+        from torch.distributed import ReduceOp, all_reduce
+
+        power, operation = (1.0, ReduceOp.MAX) if p == math.inf else (p, ReduceOp.SUM)
+        shares = torch.stack([result[index] for index in split]) ** power
+        all_reduce(shares, operation)
+        for index, share in zip(split, shares ** (1 / power), strict=True):
+            result[index] = share
+    return result
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """Return the 2-norm of all elements, in one pass over them."""
+    if tensors and all([type(t) is Tensor and t.dtype is torch.float32 for t in tensors]):
+        try:
+            return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+        except RuntimeError:  # sparse, or on several devices
+            pass
+    halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
+    return torch.linalg.vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
+
+
+def is_finite(value: Any) -> bool:
+    """Whether a tensor is free of NaN and infinity; True for anything else."""
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return True
+    values = local(value.detach())
+    # The sum needs no memory, and is finite for all but huge values.
+    return value.is_meta or bool(values.sum().isfinite() or values.isfinite().all())

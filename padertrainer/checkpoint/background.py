@@ -1,0 +1,61 @@
+"""Writing a checkpoint while training goes on."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Snapshots:
+    """Copies tensors to the host, into the buffers of the previous snapshot.
+
+    Reused memory makes the copy several times faster than new memory does.
+    """
+
+    def __init__(self) -> None:
+        self._spare: dict[Any, list[torch.Tensor]] = {}
+        self._copies: dict[Any, torch.Tensor] = {}
+        self._originals: list[torch.Tensor] = []
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.to('cpu', copy=True)
+        form = (tensor.dtype, tensor.shape)
+        identity = (tensor.device, tensor.data_ptr(), tensor.stride(), form)  # tied stays tied
+        if identity not in self._copies:
+            spare = self._spare.get(form)
+            buffer = spare.pop() if spare else torch.empty_like(tensor, device='cpu')
+            self._copies[identity] = buffer.copy_(tensor)
+            self._originals.append(tensor)  # or its address could be used again
+        return self._copies[identity]
+
+    def finish(self) -> None:
+        """End a snapshot. Its buffers are overwritten by the next one."""
+        self._spare = {}
+        for identity, buffer in self._copies.items():
+            self._spare.setdefault(identity[-1], []).append(buffer)
+        self._copies, self._originals = {}, []
+
+
+class Job(threading.Thread):
+    """Runs `work` in a thread that the interpreter waits for; `result` raises its error."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(name='checkpoint writer')
+        self._work: Callable[[], None] | None = work
+        self._error: BaseException | None = None
+        self.start()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        assert work is not None
+        try:
+            work()
+        except BaseException as error:
+            self._error = error
+
+    def result(self) -> None:
+        self.join()
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,157 @@
+"""Turning state into what `torch.load` opens with `weights_only`, and back.
+
+Tensors, numbers, strings and plain containers stay as they are. Anything else becomes
+a dict whose `TAG` entry names its kind. Decoding imports nothing and calls no
+constructor that a checkpoint names.
+"""
+
+import collections
+import datetime
+import enum
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+TAG = '__padertrainer__'
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+
+
+def encode(value: Any, tensor: Callable[[Any], Any] = lambda x: x, path: str = 'state') -> Any:
+    """Return a copy of `value` that shares only its tensors, each passed through `tensor`."""
+    kind = type(value)
+    if kind in _PLAIN and not (kind is int and value.bit_length() > 2000):
+        return value
+    if kind is bytes and value:
+        return value
+    if isinstance(value, torch.Tensor):
+        return tensor(value.detach())
+    if kind in (np.float64, np.int64, np.bool_, np.str_):
+        return value.item()
+    if kind in (list, tuple):
+        return kind([encode(item, tensor, f'{path}[{i}]') for i, item in enumerate(value)])
+    if kind in (dict, collections.OrderedDict) and all(type(key) in _PLAIN for key in value):
+        result: Any = kind({k: encode(x, tensor, f'{path}[{k!r}]') for k, x in value.items()})
+        if hasattr(value, '_metadata'):  # the versions of a module's layers
+            result._metadata = encode(value._metadata)
+        return result
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in 'biufc':
+        array = np.array(value, dtype=value.dtype.newbyteorder('='), order='C')
+        return {TAG: 'array', 'value': (torch.from_numpy(array), isinstance(value, np.generic))}
+    name, content = _describe(value, path)
+    return {TAG: name, 'value': encode(content, tensor, path)}
+
+
+def _describe(value: Any, path: str) -> tuple[str, Any]:
+    kind = type(value)
+    where = (kind.__module__, kind.__qualname__)
+    if isinstance(value, np.ndarray):
+        return 'other array', (value.ravel().tolist(), value.dtype.str, value.shape)
+    if isinstance(value, PurePath):
+        return 'path', str(value)
+    if kind in (bytes, bytearray):
+        return kind.__name__, value.hex()
+    if kind is int:
+        return 'int', hex(value)
+    if kind in (set, frozenset):
+        return kind.__name__, list(value)
+    if kind is range:
+        return 'range', (value.start, value.stop, value.step)
+    if kind is collections.deque:
+        return 'deque', (list(value), value.maxlen)
+    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return 'defaultdict', (value.default_factory.__name__, list(value.items()))
+    if kind in (dict, collections.OrderedDict, collections.Counter):
+        return kind.__name__, list(value.items())
+    if kind is datetime.datetime:
+        return 'datetime', value.isoformat()
+    if kind is datetime.timedelta:
+        return 'timedelta', (value.days, value.seconds, value.microseconds)
+    if kind is types.SimpleNamespace:
+        return 'namespace', vars(value)
+    if '<locals>' not in kind.__qualname__:
+        if isinstance(value, enum.Enum):
+            return 'enum', (where, value.name)
+        if isinstance(value, tuple) and hasattr(value, '_fields'):
+            return 'namedtuple', (where, list(value))
+        if _is_record(kind) and hasattr(value, '__dict__'):
+            return 'object', (where, vars(value))
+    if isinstance(value, dict):
+        return 'dict', list(value.items())
+    raise TypeError(
+        f'A checkpoint cannot hold {path}, a {kind.__qualname__}. Return tensors, arrays, '
+        'numbers, strings, paths and containers of these from state_dict().'
+    )
+
+
+def _is_record(kind: Any) -> bool:
+    """Whether instances are nothing but their `__dict__`, and inert when built or dropped."""
+    special = ('__setstate__', '__del__', '__slots__', '__call__')
+    return kind.__new__ is object.__new__ and not any(name in dir(kind) for name in special)
+
+
+def _find(where: tuple[str, str], accept: Callable[[Any], bool]) -> Any:
+    found: Any = sys.modules.get(where[0])
+    for name in where[1].split('.'):
+        found = getattr(found, '__dict__', {}).get(name)
+    if not (isinstance(found, type) and accept(found)):
+        raise ValueError(f'The checkpoint holds a {".".join(where)}. Import that class first.')
+    return found
+
+
+def _record(content: Any) -> Any:
+    instance = object.__new__(_find(content[0], _is_record))
+    vars(instance).update(content[1])
+    return instance
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    'array': lambda x: x[0].cpu().numpy()[()] if x[1] else x[0].cpu().numpy(),
+    'other array': lambda x: np.fromiter(x[0], dtype=x[1]).reshape(x[2]),
+    'path': Path,
+    'bytes': bytes.fromhex,
+    'bytearray': bytearray.fromhex,
+    'int': lambda x: int(x, 16),
+    'set': set,
+    'frozenset': frozenset,
+    'range': lambda x: range(*x),
+    'deque': lambda x: collections.deque(*x),
+    'defaultdict': lambda x: collections.defaultdict(_FACTORIES[x[0]], x[1]),
+    'dict': dict,
+    'OrderedDict': collections.OrderedDict,
+    'Counter': lambda x: collections.Counter(dict(x)),
+    'datetime': datetime.datetime.fromisoformat,
+    'timedelta': lambda x: datetime.timedelta(*x),
+    'namespace': lambda x: types.SimpleNamespace(**x),
+    'enum': lambda x: _find(x[0], lambda kind: issubclass(kind, enum.Enum))[x[1]],
+    'namedtuple': lambda x: tuple.__new__(_find(x[0], lambda kind: issubclass(kind, tuple)), x[1]),
+    'object': _record,
+}
+
+
+def decode(value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind([decode(item) for item in value])
+    if kind not in (dict, collections.OrderedDict):
+        return value
+    if TAG in value:
+        return _DECODERS[value[TAG]](decode(value['value']))
+    result = value.copy()
+    result.update({key: decode(item) for key, item in value.items()})
+    if hasattr(value, '_metadata'):
+        result._metadata = value._metadata
+    return result
+
+
+def storable(value: Any) -> bool:
+    try:
+        encode(value)
+    except (TypeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,169 @@
+"""Writing one file so that it is whole or absent, and reading it back with checks."""
+
+import collections
+import contextlib
+import errno
+import os
+import pickle
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpoint(RuntimeError):
+    """The bytes of the file are not the ones that were written."""
+
+
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f'.{path.name}.tmp')
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # some file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _replace(path: Path, create: Callable[[Path], None]) -> None:
+    temporary = temporary_name(path)
+    try:
+        temporary.unlink(missing_ok=True)
+        create(temporary)
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, write: Callable[[Any], Any]) -> None:
+    """Let `write` fill a file that takes the place of `path` once it is on the disk."""
+
+    def create(temporary: Path) -> None:
+        with open(temporary, 'wb') as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _replace(path, create)
+    sync_folder(path.parent)
+
+
+def save(state: Any, path: Path) -> None:
+    """Write encoded `state`, with one retry. A failure leaves `path` as it was."""
+    for last_try in (False, True):
+        try:
+            return write_whole(path, lambda file: torch.save(state, file))
+        except (OSError, RuntimeError) as error:
+            # torch's writer hides the error of the file behind one of its own.
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            if last_try:
+                message = f'Cannot write {path}: {cause}. The earlier checkpoints are intact.'
+                raise OSError(getattr(cause, 'errno', None) or errno.EIO, message) from error
+            warnings.warn(f'Writing {path} failed: {cause}. Trying once more.', stacklevel=2)
+
+
+def duplicate(source: Path, path: Path) -> None:
+    """Give `source` a second name, by a hard link or else by a copy."""
+    try:
+        _replace(path, lambda temporary: os.link(source, temporary))
+    except OSError:
+        with open(source, 'rb') as original:
+            write_whole(path, lambda file: shutil.copyfileobj(original, file))
+
+
+def link(path: Path, target: str) -> None:
+    """Point `path` to its neighbour `target` in one step."""
+    try:
+        _replace(path, lambda temporary: os.symlink(target, temporary))
+    except (OSError, NotImplementedError):
+        duplicate(path.with_name(target), path)
+
+
+def _is_legacy(path: Path) -> bool:
+    with open(path, 'rb') as file:
+        return file.read(4) == b'\x80\x02\x8a\x0a'  # the start of torch's pickled magic number
+
+
+def verify(path: Path) -> None:
+    """Raise DamagedCheckpoint unless every record of the file matches its checksum."""
+    try:
+        if _is_legacy(path):  # has no checksums
+            return
+        with zipfile.ZipFile(path) as archive:
+            names = {Path(name).name for name in archive.namelist()}
+            if not {'data.pkl', 'version'} <= names:
+                raise zipfile.BadZipFile('its index is incomplete')
+            for record in archive.infolist():
+                if record.external_attr & 0x10:  # torch would read nothing, and not say so
+                    raise zipfile.BadZipFile(f'{record.filename} is marked as a folder')
+                with archive.open(record) as content:
+                    while content.read(1 << 22):
+                        pass
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # the file may be sound, only out of reach
+        raise DamagedCheckpoint(f'{path} is damaged: {error}') from error
+
+
+def _legacy_globals() -> list[Any]:
+    """What padertorch's checkpoints need: NumPy values under the names of NumPy 1 and 2."""
+    builders: list[Any] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
+    renamed = [
+        (builder, f'numpy.{core}.multiarray.{builder.__name__}')
+        for builder in builders
+        for core in ('core', '_core')
+    ]
+    dtypes = {type(np.dtype(code)) for code in '?bhilqBHILQefdFDU'}
+    containers = [collections.defaultdict, list, dict, int, float, PosixPath]
+    return [*renamed, *dtypes, *containers, np.dtype, np.ndarray]
+
+
+def _unpickle(path: Path, **options: Any) -> Any:
+    try:
+        return torch.load(path, weights_only=True, **options)
+    except pickle.UnpicklingError:
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([g for g in _legacy_globals() if g not in allowed]):
+            return torch.load(path, weights_only=True, **options)
+
+
+def peek(path: Path) -> Any:
+    """Return the content, unchecked, without reading the tensors."""
+    return _unpickle(path, map_location='cpu', mmap=not _is_legacy(path))
+
+
+def load(path: Path, map_location: Any = 'cpu') -> Any:
+    """Return the verified, still encoded content of a checkpoint."""
+    verify(path)
+    try:
+        checkpoint = _unpickle(path, map_location=map_location)
+    except (RuntimeError, EOFError, ValueError) as error:
+        raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f'{path} holds objects that could run code when they are loaded. If you trust it, '
+            'allow the class named above with torch.serialization.add_safe_globals.'
+        ) from error
+    check_version(checkpoint, path)
+    return checkpoint
+
+
+def check_version(checkpoint: Any, name: Any) -> None:
+    version = checkpoint.get('format_version', 0) if isinstance(checkpoint, dict) else 0
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f'{name} has format_version {version}, but this padertrainer reads up to '
+            f'{FORMAT_VERSION}. Upgrade padertrainer.'
+        )

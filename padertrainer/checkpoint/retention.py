@@ -1,0 +1,42 @@
+"""The names in a checkpoint folder, and which files stay."""
+
+import re
+from collections.abc import Collection
+
+LATEST = 'ckpt_latest.pth'
+_NUMBERED = re.compile(r'ckpt_(0|[1-9][0-9]*)\.pth')
+
+
+def file_name(iteration: int) -> str:
+    return f'ckpt_{iteration}.pth'
+
+
+def iteration_of(name: str) -> int | None:
+    """Return None for any file that the trainer has not named."""
+    match = _NUMBERED.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def best_link(metric: str, name: str | None = None) -> str:
+    label = metric if name is None else f'{name}_{metric}'
+    harmless = re.sub(r'[^\w.+=@-]', '_', label).encode()[:200].decode(errors='ignore')
+    return f'ckpt_best_{harmless}.pth'
+
+
+def obsolete(
+    iterations: Collection[int],
+    current: int,
+    wanted: Collection[str],
+    keep_last: int | None,
+    rolled_back: bool,
+) -> list[str]:
+    """Return the files to delete once the checkpoint of iteration `current` is safe.
+
+    The `wanted` files and the `keep_last` newest stay (None: all). Files beyond
+    `current` go only after a back-off, which abandons them.
+    """
+    doomed = [i for i in iterations if i > current] if rolled_back else []
+    if keep_last is not None:
+        earlier = sorted((i for i in iterations if i < current), reverse=True)
+        doomed += earlier[max(keep_last - 1, 0) :]
+    return [file_name(i) for i in sorted(doomed) if file_name(i) not in wanted]
