@@ -1,0 +1,14 @@
+"""Moving and collating examples, and choosing which ones a run sees."""
+
+from typing import Any
+
+from padertrainer import _absent
+from padertrainer.data import batch, utils
+from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
+from padertrainer.data.subsets import shard, take
+
+__all__ = ['Sorter', 'batch', 'example_to_device', 'example_to_numpy', 'shard', 'take', 'utils']
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(_absent.remedy(f'{__name__}.{name}'))

@@ -1,0 +1,28 @@
+"""A checksum of an example that is the same in every process."""
+
+import numbers
+import zlib
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer._nested import leaves
+from padertrainer.utils import to_numpy
+
+
+def digest(example: Any) -> int:
+    """Objects of unknown types count by their type alone: their repr may hold an address."""
+    total = 0
+    for path, leaf in leaves(example):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
+            leaf = to_numpy(leaf, detach=True)
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            content = leaf.tobytes()
+        elif isinstance(leaf, (str, bytes, numbers.Number, np.generic, PurePath)):
+            content = repr(leaf).encode()
+        else:
+            content = type(leaf).__name__.encode()
+        total += zlib.crc32(content, zlib.crc32(path.encode()))  # a sum: key order is free
+    return total % 2**32

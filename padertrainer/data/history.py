@@ -1,0 +1,158 @@
+"""What a source remembers from earlier passes.
+
+The global generators do not fix an epoch's order: a loader may own a generator, a
+sampler may count epochs, and lazy_dataset shuffles one permutation again and again.
+Such state is found by following the source's attributes and functions.
+"""
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer import _random
+from padertrainer.checkpoint.encoding import storable
+
+_MOST_OBJECTS = 2000
+_LONGEST_CONTAINER = 32  # longer ones hold examples, not machinery
+_OPAQUE = (
+    str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, np.generic,
+    torch.Tensor,
+)  # fmt: skip
+_COUNTERS = ('epoch', '_epoch')
+
+
+def has_state(source: Any) -> bool:
+    pair = hasattr(source, 'state_dict') and hasattr(source, 'load_state_dict')
+    return pair and not isinstance(source, (type, torch.nn.Module))
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (list, tuple, dict)):
+        if len(value) <= _LONGEST_CONTAINER:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((str(key), item) for key, item in items)
+    elif isinstance(value, functools.partial):
+        yield from [('func', value.func), ('args', value.args), ('keywords', value.keywords)]
+    elif isinstance(value, types.MethodType):
+        yield from [('self', value.__self__), ('func', value.__func__)]
+    elif isinstance(value, types.FunctionType):
+        yield 'defaults', value.__defaults__
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            try:
+                yield name, cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        for name in value.__code__.co_names:
+            if _random.is_generator(value.__globals__.get(name)):
+                yield name, value.__globals__[name]
+    elif hasattr(value, '__dict__'):
+        # A loader's live iterator is rebuilt, not restored.
+        yield from ((k, v) for k, v in list(vars(value).items()) if k != '_iterator')
+        for name in ('__iter__', '__getitem__', '__call__'):
+            yield name, getattr(type(value), name, None)
+
+
+def reachable(source: Any) -> dict[str, Any]:
+    """Return the objects that make up `source`, by their path."""
+    found: dict[str, Any] = {}
+    seen = set()
+    queue = collections.deque([('source', source)])
+    while queue and len(found) < _MOST_OBJECTS:
+        path, value = queue.popleft()
+        # A hook or model that the source refers to is saved by the trainer.
+        if isinstance(value, _OPAQUE) or id(value) in seen or hasattr(value, 'register_hook'):
+            continue
+        seen.add(id(value))
+        found[path] = value
+        if not _random.is_generator(value):
+            queue.extend((f'{path}.{name}', child) for name, child in _children(value))
+    return found
+
+
+class History:
+    """Captures and restores the generators, counters and orders inside a source."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self._parts = {} if type(source) in (list, tuple) else reachable(source)
+        # Only iterables decide an order. What they shuffle in place shows against this copy.
+        self._orders = {
+            f'{path}.{name}': (value, value.copy())
+            for path, part in self._parts.items()
+            if hasattr(part, '__iter__') and hasattr(part, '__dict__')
+            for name, value in vars(part).items()
+            if type(value) is list or _is_index_array(value)
+        }
+
+    def generators(self) -> dict[str, Any]:
+        """Return the cheap part of `capture`, which also changes within a pass."""
+        return {
+            path: _random.get_generator_state(part)
+            for path, part in self._parts.items()
+            if _random.is_generator(part)
+        }
+
+    def capture(self) -> dict[str, Any]:
+        if self._parts:
+            self._parts = reachable(self.source)  # a source may replace its generator
+        state = self.generators()
+        for path, part in self._parts.items():
+            attributes = getattr(part, '__dict__', {})
+            if part is not self.source and has_state(part):
+                state[path] = part.state_dict()
+            for name in _COUNTERS:
+                if type(attributes.get(name)) is int:
+                    state[f'{path}.{name}'] = attributes[name]
+            if attributes.get('freeze') and '_frozen' in attributes and storable(part._frozen):
+                state[f'{path}._frozen'] = attributes['_frozen']
+        for path, (now, first) in self._orders.items():
+            order = _order(now, first, always=path.endswith('._permutation'))
+            if order is not None:
+                state[path] = order
+        return state
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Like `restore`, for a state of this very object: undo first shuffles too."""
+        for path, (now, first) in self._orders.items():
+            if path not in state and _order(now, first, always=False) is not None:
+                now[:] = first
+        self.restore(state)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for path, value in state.items():
+            part = self._parts.get(path)
+            owner, _, name = path.rpartition('.')
+            if name in (*_COUNTERS, '_frozen') and owner in self._parts:
+                setattr(self._parts[owner], name, value)
+            elif path in self._orders:
+                now, first = self._orders[path]
+                if len(now) == len(first) == len(value):
+                    now[:] = [first[i] for i in value] if type(now) is list else value
+            elif _random.is_generator(part):
+                _random.set_generator_state(part, value)
+            elif part is not None and has_state(part):
+                part.load_state_dict(value)
+
+
+def _is_index_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in 'iu'
+
+
+def _order(now: Any, first: Any, always: bool) -> np.ndarray | None:
+    """Describe `now` if it is `first` in another order."""
+    if type(now) is not list:
+        shuffled = always or (
+            not np.array_equal(now, first) and np.array_equal(np.sort(now), np.sort(first))
+        )
+        return now.copy() if shuffled else None
+    if len(now) != len(first) or all(map(operator.is_, now, first)):
+        return None
+    places = {id(item): index for index, item in enumerate(first)}
+    order = np.array([places.get(id(item), -1) for item in now])
+    return order if order.min() >= 0 else None

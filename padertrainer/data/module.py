@@ -1,0 +1,69 @@
+"""The datasets of an experiment in one object."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class DataModule:
+    """Goes wherever a dataset does; the trainer asks it for the one that the stage needs.
+
+    It may also define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`.
+    """
+
+    #: With n > 0, `train_dataset` is called again after every n epochs.
+    reload_every_n_epochs: int = 0
+
+    def prepare_data(self) -> None:
+        """Download or unpack. Called once per machine, before the first `setup`."""
+
+    def setup(self, trainer: Any, stage: str) -> None:
+        """Called on every rank when `train`, `evaluate`, `test` or `predict` begins."""
+
+    def teardown(self, trainer: Any, stage: str) -> None:
+        """Called when that stage ends, also after an error."""
+
+    def train_dataset(self) -> Iterable[Any]:
+        """Return the examples for `train`."""
+        raise self._missing('train')
+
+    def validation_dataset(self) -> Iterable[Any]:
+        """Return the examples for a validation hook and `evaluate`."""
+        raise self._missing('validation')
+
+    def test_dataset(self) -> Iterable[Any]:
+        """Return the examples for `test`."""
+        raise self._missing('test')
+
+    def predict_dataset(self) -> Iterable[Any]:
+        """Return the examples for `predict`."""
+        raise self._missing('predict')
+
+    def state_dict(self) -> Any:
+        """Return what a checkpoint shall hold, or None."""
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Called on resume, after `setup`, with what `state_dict` returned."""
+
+    def _missing(self, stage: str) -> NotImplementedError:
+        return NotImplementedError(f'Define {type(self).__name__}.{stage}_dataset().')
+
+
+def dataset_for(stage: str, data: Any) -> Any:
+    return getattr(data, f'{stage}_dataset')() if isinstance(data, DataModule) else data
+
+
+def length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def check_iterable(name: str, data: Any) -> None:
+    iterable = isinstance(data, (Iterable, DataModule)) or hasattr(data, '__getitem__')
+    if not iterable or isinstance(data, (str, bytes, type)):
+        raise TypeError(
+            f'{name}={data!r} is not a dataset. Give a list, a DataLoader, '
+            'a DataModule or anything else that can be iterated again and again.'
+        )

@@ -1,0 +1,81 @@
+"""Parts of a dataset."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
+
+from padertrainer import _ranks
+from padertrainer._checks import whole
+from padertrainer.data.module import check_iterable, length
+from padertrainer.data.skipping import is_lazy_dataset
+
+
+class _Slice(IterableDataset):
+    def __init__(self, dataset: Any, part: slice, freeze: bool = False) -> None:
+        self.dataset, self.part, self.freeze = dataset, part, freeze
+        self._frozen: list[Any] | None = None  # `History` puts it into checkpoints
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._frozen is None:
+            part = self.part
+            examples = itertools.islice(self.dataset, part.start, part.stop, part.step)
+            if not self.freeze:
+                return examples
+            self._frozen = list(examples)
+        return iter(self._frozen)
+
+    def __len__(self) -> int:
+        total = length(self.dataset)
+        if total is None:
+            raise TypeError('The underlying dataset has no length.')
+        return len(range(total)[self.part])
+
+
+def take(dataset: Any, n: int, *, freeze: bool = False) -> Any:
+    """Return the first `n` examples of each pass, or with `freeze` the same `n` every time."""
+    check_iterable('dataset', dataset)
+    return _Slice(dataset, slice(whole('n', n, 1)), freeze)
+
+
+def shard(dataset: Any) -> Any:
+    """Return this rank's part of `dataset`: every example goes to exactly one rank.
+
+    A lazy_dataset pipeline is split at its source, so each rank shuffles its own part.
+    An iterable without indices must yield the same order on all ranks.
+    """
+    check_iterable('dataset', dataset)
+    if isinstance(dataset, DataLoader) and isinstance(dataset.sampler, RandomSampler):
+        raise TypeError(
+            'shard got a shuffling DataLoader, whose order differs between ranks. '
+            'Write DataLoader(shard(dataset), shuffle=True).'
+        )
+    if _ranks.world_size() == 1:
+        return dataset
+    part = slice(_ranks.rank(), None, _ranks.world_size())
+    if is_lazy_dataset(dataset):
+        return _shard_pipeline(dataset, part)
+    if isinstance(dataset, (list, tuple, range, np.ndarray)):
+        return dataset[part]
+    total = length(dataset)
+    if isinstance(dataset, IterableDataset) or total is None or not hasattr(dataset, '__getitem__'):
+        return _Slice(dataset, part)
+    return Subset(dataset, range(total)[part])
+
+
+def _shard_pipeline(dataset: Any, part: slice) -> Any:
+    if dataset.indexable:
+        return dataset[part]
+    stage = copy.copy(dataset)
+    if hasattr(stage, 'input_dataset'):
+        stage.input_dataset = _shard_pipeline(stage.input_dataset, part)
+        if hasattr(stage, '_permutation'):
+            stage._permutation = np.arange(len(stage.input_dataset))
+    elif type(stage).__name__ in ('ConcatenateDataset', 'IntersperseDataset'):
+        stage = type(stage)(*[_shard_pipeline(inner, part) for inner in stage.input_datasets])
+    else:
+        raise TypeError(f'shard cannot split a {type(stage).__name__}. Shard its inputs.')
+    return stage

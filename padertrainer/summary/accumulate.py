@@ -1,0 +1,124 @@
+"""Collecting the reviews of an interval in one summary."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer._checks import suggestion
+from padertrainer._nested import detach
+
+LAST_VALUE = ('audios', 'images', 'texts', 'figures', 'snapshots')
+KINDS = ('scalars', 'histograms', 'buffers', *LAST_VALUE)
+_KEYS = frozenset((*KINDS, 'weight', 'progress'))
+_HISTOGRAM_SIZE = 1_000_000
+
+
+def empty() -> dict[str, Any]:
+    lists: dict[str, Any] = {
+        kind: defaultdict(list) for kind in ('scalars', 'histograms', 'buffers')
+    }
+    return {**lists, **{kind: {} for kind in (*LAST_VALUE, 'timings')}}
+
+
+def check_keys(review: Mapping[str, Any]) -> None:
+    if not _KEYS.issuperset(review):
+        key = next(key for key in review if key not in _KEYS)
+        raise ValueError(
+            f'The review has the unknown key {key!r}. Put your own values under "scalars". '
+            + suggestion(key, ('loss', 'losses', *KINDS, 'weight', 'progress'))
+        )
+
+
+def flat(value: Any, key: str) -> list[Any]:
+    """Return every element of `value` as a Python number, in order."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return value.reshape(-1).tolist() if value.ndim else [value.item()]
+    if isinstance(value, (int, float, str, complex)):  # labels may pass as strings
+        return [value]
+    if isinstance(value, Sequence):
+        return [number for item in value for number in flat(item, key)]
+    raise ValueError(
+        f'The review gives a {type(value).__name__} for {key!r}. '
+        'Give a number, a tensor, an array or a list of these.'
+    )
+
+
+def add(summary: Any, review: Mapping[str, Any]) -> None:
+    """Add `review`, keeping nothing that has a graph."""
+    weight = review.get('weight')
+    for kind, entries in review.items():
+        if kind == 'scalars' or kind == 'histograms':
+            lists = summary[kind]
+            for key, value in entries.items():
+                values = lists[key]
+                if type(value) is float:
+                    values.append(value)
+                    count = 1
+                else:
+                    values += (new := flat(value, key))
+                    count = len(new)
+                if kind == 'histograms':
+                    if len(values) > 2 * _HISTOGRAM_SIZE:  # trimmed in bulk; `close` is exact
+                        del values[:-_HISTOGRAM_SIZE]
+                elif weight is not None and count:
+                    weights = _weights(summary, key, len(values) - count)
+                    weights += [float(weight) / count] * count
+        elif kind == 'buffers':
+            for key, value in entries.items():
+                summary[kind][key].append(detach(value))
+        elif kind in LAST_VALUE:
+            for key, value in entries.items():
+                if kind == 'texts' and not isinstance(value, str):
+                    raise ValueError(f"review['texts'][{key!r}] is {value!r}. Give a str.")
+                summary[kind][key] = detach(value)
+
+
+def _weights(summary: Any, key: str, size: int) -> list[float]:
+    """Return the weights of `key`, filled up to `size`: a value without one weighs 1."""
+    weights = summary.setdefault('weights', {}).setdefault(key, [])
+    weights += [1.0] * (size - len(weights))
+    return weights
+
+
+def close(summaries: Sequence[Any]) -> Any:
+    """Join the ranks' summaries in the first one, ready for `modify_summary`."""
+    summary = summaries[0]
+    if any('weights' in part for part in summaries):
+        for part in summaries:
+            for key, values in part['scalars'].items():
+                _weights(part, key, len(values))
+    for part in summaries[1:]:
+        for kind in ('scalars', 'histograms', 'buffers', 'weights'):
+            for key, values in part.get(kind, {}).items():
+                summary.setdefault(kind, {}).setdefault(key, []).extend(values)
+        for kind in LAST_VALUE:
+            for key, value in part[kind].items():
+                summary[kind].setdefault(key, value)
+    for values in summary['histograms'].values():
+        del values[:-_HISTOGRAM_SIZE]
+    return summary
+
+
+def take_means(summary: Any, weighted: bool) -> Any:
+    """Replace each list of scalars by its mean."""
+    scalars = summary['scalars']
+    for key, values in list(scalars.items()):
+        if isinstance(values, (float, np.floating)):
+            continue
+        values = flat(values, key)
+        if not values:  # a look-up in the defaultdict made it
+            del scalars[key]
+            continue
+        weights = summary.get('weights', {}).get(key, ()) if weighted else ()
+        try:
+            usable = len(weights) == len(values) and sum(weights) > 0
+            scalars[key] = np.average(values, weights=weights) if usable else np.mean(values)
+        except TypeError as error:
+            raise ValueError(
+                f'The scalar {key!r} holds {values[0]!r}, which has no mean. '
+                'Give numbers, or take it out in modify_summary.'
+            ) from error
+    return summary

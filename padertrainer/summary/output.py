@@ -1,0 +1,87 @@
+"""Handing a reduced summary to a writer."""
+
+import inspect
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer.utils import to_numpy
+
+_DEFAULT_SAMPLE_RATE = 16000
+BACK_OFF = 'back-off'
+
+
+class SilentWriter:
+    """The writer of every rank but the first."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def open_writer(writer_cls: Any, folder: Path, first_step: int) -> Any:
+    """Start an event file that replaces what earlier ones hold from `first_step` on."""
+    options = {}
+    if {'purge_step', 'filename_suffix'} <= inspect.signature(writer_cls).parameters.keys():
+        options = {'purge_step': first_step, 'filename_suffix': f'.{time.time_ns()}'}
+    writer = writer_cls(str(folder), **options)
+    forget_from(writer, first_step, 'start')
+    return writer
+
+
+def forget_from(writer: Any, step: int, reason: str) -> None:
+    if hasattr(type(writer), 'forget_from'):
+        writer.forget_from(step, reason)
+
+
+def write_summary(writer: Any, summary: Any, prefix: str, step: int) -> None:
+    kinds: dict[str, str] = {}
+    for kind in ('scalars', 'histograms', 'audios', 'images', 'texts', 'figures'):
+        for key in summary[kind]:
+            if kinds.setdefault(key, kind) != kind:
+                raise ValueError(
+                    f'The tag {prefix}/{key} is used for {kinds[key]} and for {kind}, '
+                    'which TensorBoard cannot tell apart. Rename one of them.'
+                )
+    for key, value in summary['timings'].items():
+        writer.add_scalar(f'{prefix}_timings/{key}', value, step)
+    for key, kind in kinds.items():
+        tag, value = f'{prefix}/{key}', summary[kind][key]
+        try:
+            _write(writer, kind, tag, value, step)
+        except (AssertionError, TypeError, ValueError, AttributeError) as error:
+            shape = tuple(getattr(value, 'shape', ()))
+            raise ValueError(
+                f'Cannot write {kind}[{key!r}], a {type(value).__name__} of shape {shape}: {error}'
+            ) from error
+
+
+def _array(value: Any) -> Any:
+    return to_numpy(value, detach=True) if isinstance(value, torch.Tensor) else value
+
+
+def _write(writer: Any, kind: str, tag: str, value: Any, step: int) -> None:
+    if kind == 'scalars':
+        writer.add_scalar(tag, value, step)
+    elif kind == 'histograms':
+        values = np.asarray(_array(value), dtype=float)
+        usable = np.abs(values) < 9e19  # the outermost bin of TensorBoard
+        if not usable.all():
+            warnings.warn(f'The histogram {tag} omits values that are not finite.', stacklevel=2)
+        if usable.any():
+            writer.add_histogram(tag, values[usable], step)
+    elif kind == 'audios':
+        pair = isinstance(value, (tuple, list))
+        signal, rate = value if pair else (value, _DEFAULT_SAMPLE_RATE)
+        signal = _array(signal)
+        signal = signal.astype(np.float32) if signal.dtype == np.float16 else signal
+        writer.add_audio(tag, signal, step, sample_rate=rate)
+    elif kind == 'images':
+        writer.add_image(tag, _array(value), step)
+    elif kind == 'texts':
+        writer.add_text(tag, value, step)
+    else:
+        writer.add_figure(tag, value, step)

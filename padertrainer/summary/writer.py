@@ -1,0 +1,85 @@
+"""tensorboardX's writer on a file that a killed job or a full disk cannot spoil.
+
+Its own file writer queues events for a thread: a kill loses the last two minutes, and
+after a write error the thread is dead and the next summary blocks for ever.
+"""
+
+import os
+import socket
+import struct
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorboardX
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
+
+from padertrainer.summary.tfevents import event_files
+
+
+class _EventFile:
+    def __init__(self, folder: Path) -> None:
+        # TensorBoard reads files in the order of their names, whatever a node's clock says.
+        stamps = [path.name.split('.')[3] for path in event_files(folder)]
+        stamp = max([int(time.time()), *(int(s) + 1 for s in stamps if s.isdigit())])
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / f'events.out.tfevents.{stamp}.{socket.gethostname()}'
+        self._file = open(self.path, 'xb', buffering=0)  # noqa: SIM115
+        self._size = 0
+        self._warned = False
+        self.add_event(Event(wall_time=time.time(), file_version='brain.Event:2'))
+
+    def add_event(self, event: Any) -> None:
+        data = event.SerializeToString()
+        header = struct.pack('<Q', len(data))
+        record = b''.join(part + struct.pack('<I', masked_crc32c(part)) for part in (header, data))
+        try:
+            if self._file.write(record) != len(record):
+                raise OSError('the disk took only a part')
+            self._size += len(record)
+        except OSError as error:
+            self._file.seek(self._size)  # half a record would hide all later ones
+            os.ftruncate(self._file.fileno(), self._size)
+            if not self._warned:
+                warnings.warn(f'Summaries are lost: {self.path}: {error}.', stacklevel=2)
+            self._warned = True
+
+    def get_logdir(self) -> str:
+        return str(self.path.parent)
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _FileWriter(tensorboardX.FileWriter):
+    def __init__(self, folder: Path) -> None:
+        self.event_writer = _EventFile(folder)
+        self._default_metadata: dict[str, Any] = {}
+
+
+class Writer(tensorboardX.SummaryWriter):
+    """A SummaryWriter whose events are in the file when the call returns."""
+
+    default_bins: Any
+    file_writer: Any
+
+    def __init__(self, logdir: str) -> None:
+        super().__init__(logdir)
+        self.default_bins = np.array(self.default_bins)  # or NumPy converts them per histogram
+
+    def _get_file_writer(self) -> Any:
+        if self.file_writer is None:
+            self.file_writer = _FileWriter(Path(self.logdir))
+            self.all_writers = {self.logdir: self.file_writer}
+        return self.file_writer
+
+    def forget_from(self, step: int, reason: str) -> None:
+        """Make readers drop what was logged so far at `step` and later."""
+        log = SessionLog(status=SessionLog.START, msg=reason)
+        self._get_file_writer().add_event(Event(session_log=log), step)
