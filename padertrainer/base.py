@@ -1,0 +1,222 @@
+"""The base classes of layers and models."""
+
+import abc
+import dataclasses
+import fnmatch
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from padertrainer import _console
+from padertrainer._checks import suggestion
+from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint.weights import get_weights, set_weights
+from padertrainer.configurable import Configurable
+from padertrainer.configurable.dogmatic import merged
+from padertrainer.configurable.instantiate import refuse_foreign_code
+from padertrainer.data.batch import example_to_device
+from padertrainer.summary.accumulate import take_means
+
+__all__ = ['Model', 'Module', 'torch_dataclass']
+
+T = TypeVar('T', bound='Module')
+_Path = str | os.PathLike[str]
+
+
+class Module(torch.nn.Module, Configurable, abc.ABC):
+    """A torch module that can be built from a config and loaded from a run."""
+
+    @classmethod
+    def from_storage_dir(
+        cls: type[T],
+        storage_dir: _Path,
+        config_name: str = 'config.json',
+        checkpoint_name: str = 'ckpt_best_loss.pth',
+        in_config_path: str = 'trainer.model',
+        in_checkpoint_path: str = 'model',
+        consider_mpi: bool = False,
+    ) -> T:
+        """Build the module from a run's config and load one of its checkpoints."""
+        folder = Path(storage_dir)
+        return cls.from_config_and_checkpoint(
+            folder / config_name,
+            folder / 'checkpoints' / checkpoint_name,
+            in_config_path,
+            in_checkpoint_path,
+        )
+
+    @classmethod
+    def from_config_and_checkpoint(
+        cls: type[T],
+        config_path: _Path,
+        checkpoint_path: _Path,
+        in_config_path: str = 'trainer.model',
+        in_checkpoint_path: str = 'model',
+        map_location: Any = 'cpu',
+        consider_mpi: bool = False,
+    ) -> T:
+        """Build the module from a config file and load the weights of a checkpoint."""
+        module = cls.from_file(config_path, in_config_path)
+        # The config may name a padertorch module, whose own method cannot open its files.
+        load = (
+            type(module).load_checkpoint if isinstance(module, Module) else Module.load_checkpoint
+        )
+        load(module, checkpoint_path, in_checkpoint_path, map_location)
+        return module
+
+    def load_checkpoint(
+        self: T,
+        checkpoint_path: _Path,
+        in_checkpoint_path: str = 'model',
+        map_location: Any = 'cpu',
+        consider_mpi: bool = False,
+        *,
+        strict: bool = True,
+        ignore: Iterable[str] = (),
+    ) -> T:
+        """Load the weights at the dotted `in_checkpoint_path`, such as 'model.encoder'.
+
+        `ignore` lists submodules, keys or glob patterns to leave as they are. Without
+        `strict`, so are the keys that one side lacks or whose shapes differ.
+        Whatever is left out is printed.
+        """
+        saved = _select(_read(checkpoint_path, map_location), in_checkpoint_path)
+        own = get_weights(self)
+        left_out = {}
+        for pattern in [ignore] if isinstance(ignore, str) else ignore:
+            keys = [key for key in {**own, **saved} if _matches(key, pattern)]
+            if not keys:
+                hint = suggestion(pattern, own, list_all=False)
+                raise ValueError(f'ignore={pattern!r} matches no key. {hint}')
+            left_out.update(dict.fromkeys(keys, 'ignored'))
+        if not strict:
+            for key in {**own, **saved}:
+                if key not in own or key not in saved:
+                    left_out.setdefault(
+                        key, f'not in the {"checkpoint" if key in own else "model"}'
+                    )
+                elif getattr(own[key], 'shape', None) != getattr(saved[key], 'shape', None):
+                    left_out.setdefault(key, 'another shape')
+        for key in left_out:
+            saved.pop(key, None)
+        if left_out and not saved:
+            raise ValueError(
+                f'Nothing at in_checkpoint_path={in_checkpoint_path!r} fits this module: {left_out}'
+            )
+        saved.update({key: own[key] for key in left_out if key in own})
+        set_weights(self, saved)
+        if left_out:
+            listed = ', '.join(f'{key} ({reason})' for key, reason in left_out.items())
+            _console.say(f'Loaded {checkpoint_path} without {listed}.')
+        return self
+
+
+def _read(path: _Path, map_location: Any) -> Any:
+    path = Path(path).expanduser()
+    if not path.is_file():
+        others = sorted(other.name for other in path.parent.glob('*.pth'))
+        hint = suggestion(path.name, others) if others else 'Check the folder.'
+        raise FileNotFoundError(f'There is no checkpoint {path}. {hint}')
+    checkpoint = files.load(path, map_location)
+    if isinstance(checkpoint, dict) and 'format_version' in checkpoint:
+        for key in ('run', 'optimizer'):  # may need classes that only training imports
+            checkpoint.pop(key, None)
+    return checkpoint
+
+
+def _select(state: Any, dotted: str) -> Any:
+    for name in filter(None, dotted.split('.')):
+        prefix = f'{name}.'
+        inner = {k[len(prefix) :]: v for k, v in state.items() if str(k).startswith(prefix)}
+        if name not in state and not inner:
+            names = dict.fromkeys(str(key).split('.')[0] for key in state)
+            raise ValueError(
+                f'in_checkpoint_path={dotted!r}: there is no {name!r}. {suggestion(name, names)}'
+            )
+        state = state.get(name, inner)
+    return encoding.decode(state)
+
+
+def _matches(key: str, pattern: str) -> bool:
+    return f'{key}.'.startswith(f'{pattern.rstrip(".")}.') or fnmatch.fnmatchcase(key, pattern)
+
+
+class Model(Module):
+    """A module that a Trainer can train: `forward` computes, `review` judges.
+
+    A model may define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`.
+    With `manual_step(trainer, example) -> review` it does its own optimisation.
+    """
+
+    #: True for the first example of each summary interval and of each validation.
+    #: Compute images and audio only then.
+    create_snapshot: bool = False
+
+    def review(self, inputs: Any, outputs: Any) -> Mapping[str, Any]:
+        """Called after each `forward`; return `loss` or `losses`, and what to log.
+
+        The other keys are `scalars`, `histograms`, `images`, `audios`, `texts`, `figures`,
+        `buffers`, `snapshots`, `progress` (each a dict) and `weight` (a number).
+        """
+        raise NotImplementedError(f'Define {type(self).__name__}.review(inputs, outputs).')
+
+    def modify_summary(self, summary: Any) -> Any:
+        """Called before a summary is written; this base method takes the scalars' means.
+
+        An override turns `buffers` and `snapshots` into other entries, and removes them.
+        """
+        return take_means(summary, weighted=True)
+
+    def example_to_device(self, example: Any, device: Any = None, memo: Any = None) -> Any:
+        """Called before each `forward`; see :func:`padertrainer.data.example_to_device`."""
+        return example_to_device(example, device, memo)
+
+    def configure_hooks(self) -> Any:
+        """Return hooks to register. Called once, before a trainer first needs its hooks."""
+        return []
+
+    @classmethod
+    def from_checkpoint(
+        cls: type[T], path: _Path, updates: Any = None, *, trusted: bool = False
+    ) -> T:
+        """Build the model from the config in a checkpoint, with `updates`, and load its weights.
+
+        Unless `trusted`, the stored config may name only Modules, Configurables and
+        dataclasses. The model's `on_load_checkpoint` is called with None for the trainer.
+        """
+        checkpoint = _read(path, 'cpu')
+        config = encoding.decode(checkpoint.get('config'))
+        if config is None:
+            raise ValueError(
+                f'{path} holds no config, as its model was not built from one. '
+                'Build the model and call its load_checkpoint, or use from_storage_dir.'
+            )
+        if config['factory'] == cls.__qualname__:  # it was defined in the training script
+            config['factory'] = cls
+        if not trusted:
+            refuse_foreign_code(config)
+        model = cls.from_config(cls.get_config(merged(config, updates or {})))
+        if hasattr(model, 'on_load_checkpoint'):
+            checkpoint = encoding.decode(checkpoint)
+            model.on_load_checkpoint(None, checkpoint)  # type: ignore[operator]
+        set_weights(model, encoding.decode(checkpoint['model']))
+        return model
+
+
+def torch_dataclass(cls: Any) -> Any:
+    """Like `dataclasses.dataclass`, but a torch module stays hashable and is initialised first."""
+    if not issubclass(cls, torch.nn.Module):
+        return dataclasses.dataclass(cls)
+    assign_fields = dataclasses.dataclass(eq=False, repr=False)(cls).__init__
+
+    @functools.wraps(assign_fields)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        torch.nn.Module.__init__(self)
+        assign_fields(self, *args, **kwargs)
+
+    cls.__init__ = initialise
+    return cls

@@ -1,0 +1,81 @@
+"""Folders for new runs, and config files."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from padertrainer import _ranks
+from padertrainer.checkpoint.files import write_whole
+from padertrainer.configurable import recursive_class_to_str, text
+
+__all__ = [
+    'dump_config',
+    'dumps_config',
+    'get_new_storage_dir',
+    'get_new_subdir',
+    'load_config',
+    'loads_config',
+]
+
+
+def get_new_subdir(
+    basedir: str | os.PathLike[str],
+    *,
+    id_naming: str | Callable[[], Any] = 'index',
+    mkdir: bool = True,
+    prefix: str | None = None,
+    suffix: str | None = None,
+    consider_mpi: bool = False,
+    dry_run: bool = False,
+) -> Path:
+    """Return an unused folder in `basedir`, named by 'index', 'time' or a function.
+
+    Under torchrun all ranks must call it, and all get the folder that rank 0 picks.
+    """
+    options = {name: value for name, value in locals().items() if name != 'basedir'}
+    from paderbox.io import new_subdir
+
+    return _ranks.on_first(lambda: new_subdir.get_new_subdir(basedir, **options))
+
+
+def get_new_storage_dir(
+    experiment_name: str,
+    *,
+    id_naming: str | Callable[[], Any] = 'index',
+    mkdir: bool = True,
+    prefix: str | None = None,
+    suffix: str | None = None,
+    consider_mpi: bool = False,
+    dry_run: bool = False,
+) -> Path:
+    """Return an unused folder in `$STORAGE_ROOT/<experiment_name>`; see `get_new_subdir`."""
+    options = {name: value for name, value in locals().items() if name != 'experiment_name'}
+    if not os.environ.get('STORAGE_ROOT'):
+        raise KeyError('STORAGE_ROOT is not set. Export it as the folder that holds your runs.')
+    return get_new_subdir(Path(os.environ['STORAGE_ROOT']) / experiment_name, **options)
+
+
+def dumps_config(config: Any, format: str = '.yaml') -> str:
+    """Return `config` as '.yaml' or '.json' text, with dotted paths for its factories."""
+    config = recursive_class_to_str(config, sort=True)
+    config.pop('__annotations__', None)  # from an annotated name in a sacred config scope
+    return text.render(config, format)
+
+
+def dump_config(config: Any, path: str | os.PathLike[str]) -> None:
+    """Write `config` in the format that the suffix names; under torchrun on rank 0 only."""
+    path = Path(path).expanduser()
+    content = dumps_config(config, path.suffix).encode()
+    if _ranks.rank() == 0:
+        write_whole(path, lambda file: file.write(content))
+
+
+def loads_config(content: str | bytes, format: str = '.yaml') -> Any:
+    """Parse '.yaml' or '.json' text. Nothing that it names is imported or called."""
+    return text.parse(content, format)
+
+
+def load_config(path: str | os.PathLike[str]) -> Any:
+    """Read a JSON or YAML file. Nothing that it names is imported or called."""
+    return text.read(Path(path).expanduser())
