@@ -1,0 +1,42 @@
+"""Which device a run uses."""
+
+from typing import Any
+
+import torch
+
+from padertrainer import _ranks
+
+
+def resolve(device: Any) -> torch.device:
+    """Return a device that exists. None is this rank's GPU if there is one, else the CPU."""
+    if isinstance(device, (list, tuple)):
+        if len(device) != 1:
+            raise ValueError(
+                f'device={device!r}: several devices need one process each. Leave device out '
+                f'and start the script with: torchrun --nproc-per-node {len(device)} train.py'
+            )
+        device = device[0]
+    if device is None:
+        device = 'cuda' if torch.cuda.is_available() else 'cpu'
+    try:
+        result = torch.device('cuda', device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is unknown. Give 'cpu', 'cuda' or 0.") from error
+    if result.type in ('cpu', 'meta'):
+        return torch.device(result.type)
+    backend = getattr(torch, result.type, None)
+    count = backend.device_count() if hasattr(backend, 'device_count') else 0  # type: ignore[union-attr]
+    index = result.index
+    if index is None:
+        index = _ranks.local_rank() if _ranks.world_size() > 1 else 0
+    if index >= count:
+        raise RuntimeError(
+            f'device={device!r} is not available: torch finds {count} {result.type} devices '
+            "here. Check the installation and the job's resources, or pass device='cpu'."
+        )
+    return torch.device(result.type, index)
+
+
+def reads_late(device: torch.device) -> bool:
+    """Whether reading a value would make the host wait."""
+    return device.type != 'cpu'

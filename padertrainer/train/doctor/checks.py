@@ -1,0 +1,134 @@
+"""The judgements of `test_run`. Each returns a sentence with culprit and remedy, or None."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer.train.doctor.snapshot import walk
+from padertrainer.train.doctor.trial import Recorder, Tracer
+from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.utils import to_numpy
+
+Tolerance = tuple[float, float]  # relative, absolute
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ', '.join(names[:4]) + (f' and {len(names) - 4} more' if len(names) > 4 else '')
+
+
+def _optimized(trainer: Any) -> set[Any]:
+    return {p for group in param_groups(trainer.optimizer) for p in group['params']}
+
+
+def hidden_modules(trainer: Any) -> str | None:
+    known = _optimized(trainer) | set(trainer.model.parameters())
+    hidden: list[str] = []
+    for path, value in walk(trainer.model, 'model'):
+        own = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+        if not path.startswith(tuple(f'{outer}.' for outer in hidden)) and any(
+            isinstance(p, torch.nn.Parameter) and p.requires_grad and p not in known for p in own
+        ):
+            hidden.append(path)
+    return (
+        f'{listed(hidden)} is kept in a plain container, so it is never trained, moved or saved. '
+        'Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.'
+    ) if hidden else None  # fmt: skip
+
+
+def _trainable(trainer: Any) -> dict[str, Any]:
+    """Leave out the children whose optimizer is None on purpose."""
+    names = by_name(trainer.optimizer)
+    idle = [] if None in names else [n for n, _ in trainer.model.named_children() if n not in names]
+    return {
+        name: parameter
+        for name, parameter in trainer.model.named_parameters()
+        if parameter.requires_grad and name.split('.')[0] not in idle
+    }
+
+
+def without_optimizer(trainer: Any) -> str | None:
+    optimized = _optimized(trainer)
+    names = [name for name, p in _trainable(trainer).items() if p not in optimized]
+    return (
+        f'The parameter {listed(names)} is in no optimizer. Create it before the Trainer and '
+        'give it an optimizer, or freeze it with requires_grad_(False).'
+    ) if names else None  # fmt: skip
+
+
+def without_gradient(trainer: Any, run: Recorder) -> str | None:
+    names = [name for name in _trainable(trainer) if name not in run.with_gradient]
+    return (
+        f'The parameter {listed(names)} gets no gradient. Use it in the loss, without detach(); '
+        'or remove it, or freeze it with requires_grad_(False).'
+    ) if names else None  # fmt: skip
+
+
+def kept_graph(run: Recorder) -> str | None:
+    return (
+        f'{listed(run.graph_holders)} keeps a tensor with a graph after its update, and all '
+        'the memory behind it. Store tensor.detach() or tensor.item().'
+    ) if run.graph_holders else None  # fmt: skip
+
+
+def _close(a: Any, b: Any, tolerance: Tolerance) -> bool:
+    if not isinstance(a, (torch.Tensor, np.ndarray, np.generic, numbers.Number, str)):
+        return True  # such as a figure
+    a, b = to_numpy(a), to_numpy(b)
+    if a.shape != b.shape or a.dtype.kind not in 'fc':
+        return a.dtype.hasobject or np.array_equal(a, b)
+    return np.allclose(a, b, *tolerance, equal_nan=True)
+
+
+def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) -> str | None:
+    for (path, x), (_, y) in itertools.zip_longest(a.results, b.results, fillvalue=('review', 0)):
+        if not _close(x, y, loss if path == "review['scalars']['loss']" else values):
+            pairs = zip(a.inner, b.inner, strict=False)
+            origin = next(
+                (label for (label, u), (_, v) in pairs if not _close(u, v, values)), 'review'
+            )
+            return (
+                f'Validation is not deterministic: {path} differs between two passes, first in '
+                f'{origin}. Draw random numbers and change state only if self.training, as in '
+                'F.dropout(x, p, self.training); or raise deterministic_atol and loss_atol.'
+            )
+    return None
+
+
+def constant_loss(run: Recorder, tolerance: Tolerance) -> str | None:
+    before, after = run.losses[0], run.losses[-1]
+    if None in before:  # a manual model need not have one
+        return None
+    if not all(map(math.isfinite, before + after)):
+        return f'The validation loss is not finite: {before}, then {after}. Check the examples.'
+    return (
+        'The validation loss did not change in two updates: the gradient is zero, or the loss '
+        'does not depend on the parameters. Look for detach(), argmax or a learning rate of 0.'
+    ) if before and _close(np.array(before), np.array(after), tolerance) else None  # fmt: skip
+
+
+def changed(a: dict[str, int], b: dict[str, int]) -> list[str]:
+    paths = [path for path in {**a, **b} if a.get(path) != b.get(path)]
+    return list(dict.fromkeys(path.split('[')[0] for path in paths))
+
+
+def inexact_resume(whole: Recorder, stopped: Recorder, resumed: Recorder, model: Any) -> str | None:
+    weights = {f'model.{key}' for key in model.state_dict()}
+    last = max(whole.states)
+    same_end = weights.isdisjoint(changed(whole.states[last], resumed.states[last]))
+    if same_end and str(whole.losses[-1:]) == str(resumed.losses[-1:]):
+        return None
+    if lost := changed(stopped.states[1], resumed.states[1]):
+        return (
+            f'A resume would change the run: {listed(lost)} is not in the checkpoint. Make it a '
+            'persistent buffer, or save it with get_extra_state() and set_extra_state().'
+        )
+    return (
+        'A resume would change the run, through state outside the model and the optimizer. '
+        'Look for global variables, class attributes and generators without a seed.'
+    )

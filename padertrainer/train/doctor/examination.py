@@ -1,0 +1,213 @@
+"""The trial runs of `test_run`, in their order, and the checklist."""
+
+import contextlib
+import copy
+import datetime
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._checks import suggestion
+from padertrainer.base import Model
+from padertrainer.data.digest import digest
+from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.summary.model_info import num_parameters
+from padertrainer.train import dispatch, hooks
+from padertrainer.train.doctor import checks
+from padertrainer.train.doctor.snapshot import Snapshot
+from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
+from padertrainer.train.hooks.progress import total_updates
+from padertrainer.train.optimizer import by_name
+
+_MOST_EXAMPLES_FOR_A_METRIC = 100
+
+
+class Examination:
+    def __init__(
+        self, trainer: Any, device: Any, window: int, folders: tuple[Path, Path], sized: bool
+    ) -> None:
+        self.trainer, self.device, self.window = trainer, device, window
+        self.folders = folders
+        self.wrap = list if sized else WithoutLength
+        self.findings: list[tuple[str, str | None, bool]] = []
+        self.facts: list[str] = []
+        self.epoch_length: int | None = None
+        self._any_metric = 'loss'
+
+    def judge(self, title: str, finding: str | None, fatal: bool = False) -> None:
+        self.findings.append((title, finding, fatal))
+        if finding and fatal:
+            raise AssertionError(finding)
+
+    def report(self) -> None:
+        marks = [('FAIL' if fatal else 'warn') if bad else 'ok' for _, bad, fatal in self.findings]
+        lines = [
+            f'  [{m:^4}] {title}' for m, (title, _, _) in zip(marks, self.findings, strict=True)
+        ]
+        _console.say('\n'.join(['test_run:', *lines, *(f'  {fact}' for fact in self.facts)]))
+        for _, finding, fatal in self.findings:
+            if finding and not fatal and self.trainer.rank == 0:
+                warnings.warn(finding, stacklevel=4)
+
+    def _trial(self, folder: int, *own_hooks: Any) -> Any:
+        return stand_in(self.trainer, self.folders[folder], self.window, list(own_hooks))
+
+    @contextlib.contextmanager
+    def _opened(self, name: str, stage: str, data: Any) -> Iterator[Any]:
+        check_iterable(name, data)
+        if not isinstance(data, DataModule):
+            yield data
+            return
+        with dispatch.stage(self._trial(1), 'train', [data]):
+            state = copy.deepcopy(data.state_dict())
+            yield dataset_for(stage, data)
+            if state is not None:
+                data.load_state_dict(state)
+
+    def _load(self, train: Any, validation: Any) -> tuple[list[Any], list[Any], bool]:
+        count = 2 * self.window
+        with self._opened('train_iterator', 'train', train) as source:
+            self.epoch_length = length(source)
+            examples = peek(source, count)
+            repeats = isinstance(source, Iterator) or digest(examples) == digest(
+                peek(source, count)
+            )
+        if not examples:
+            raise ValueError('train_iterator is empty. Check its paths and filters.')
+        held_out = []
+        if getattr(type(self.trainer.model), 'review', None) is not Model.review or not hasattr(
+            self.trainer.model, 'manual_step'
+        ):
+            with self._opened('validation_iterator', 'validation', validation) as source:
+                held_out = peek(source, 2)
+            if not any(_ranks.gather(len(held_out))):
+                raise ValueError('validation_iterator is empty. Check its paths and filters.')
+        return list(itertools.islice(itertools.cycle(examples), count)), held_out, repeats
+
+    def examine(self, train: Any, validation: Any, values: Any, loss: Any) -> None:
+        trainer = self.trainer
+        examples, held_out, repeats = self._load(train, validation)
+        validates = any(_ranks.gather(len(held_out)))
+        if any(map(is_lazy, trainer.model.parameters())):  # they get their shapes, for good
+            self._trial(1).predict(examples[:1], device=self.device)
+        snapshot = Snapshot(
+            trainer.model, [x.optimizer for x in by_name(trainer.optimizer).values()]
+        )
+
+        def run(folder: int, stop_at: int | None = None, resume: bool = False) -> Recorder:
+            snapshot.restore()
+            recorder = Recorder()
+            recorder.stop_at = stop_at
+            trial = self._trial(folder, recorder)
+            if validates:
+                trial.register_validation_hook(
+                    self.wrap(_copied(held_out)),
+                    self._any_metric,
+                    False,
+                    None,
+                    trigger=(1, 'epoch'),
+                )
+            # Copies, as a model may change its examples in place.
+            data = self.wrap(_copied(examples))
+            trial.train(data, progress_bar=False, resume=resume, device=self.device)
+            return recorder
+
+        try:
+            self.judge('modules are registered', checks.hidden_modules(trainer))
+            self.judge('parameters have an optimizer', checks.without_optimizer(trainer))
+            if validates:
+                self._check_validation(held_out, values, loss)
+            whole_run = run(0)
+            self.judge('review and modify_summary work', None)
+            self.judge('parameters get gradients', checks.without_gradient(trainer, whole_run))
+            self.judge('graphs are released', checks.kept_graph(whole_run))
+            if validates:
+                tolerance = (min(loss[0], 1e-6), min(loss[1], 1e-6))
+                self.judge('the loss changes', checks.constant_loss(whole_run, tolerance), True)
+                self.judge('the metrics exist', self._missing_metric(whole_run.metrics), True)
+            self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True), repeats)
+            self._note_facts(whole_run.seconds)
+        finally:
+            snapshot.restore()
+
+    def _check_validation(self, held_out: list[Any], values: Any, loss: Any) -> None:
+        tracers = (Tracer(), Tracer())
+        for seed, tracer in enumerate(tracers):
+            _random.seed_everything(seed)
+            metrics = self._trial(1, tracer).evaluate(_copied(held_out), device=self.device)
+        self._any_metric = 'loss' if 'loss' in metrics else next(iter(metrics))
+        finding = checks.not_deterministic(*tracers, values, loss)
+        self.judge('validation is deterministic', finding, fatal=True)
+
+    def _missing_metric(self, metrics: dict[str, float]) -> str | None:
+        every = self.trainer.hooks
+        validations = [hook for hook in every if isinstance(hook, hooks.ValidationHook)]
+        wanted = [
+            (hook, key) for hook in validations for key in (hook.metric, hook.early_stopping_metric)
+        ]
+        plateaus = [h for h in every if isinstance(h, hooks.LRSchedulerHook) and h._on_plateau]
+        wanted += [(hook, plateau.metric) for plateau in plateaus for hook in validations[:1]]
+        for hook, key in wanted:
+            if key is None or key in metrics:
+                continue
+            # Its own data may give more than the two examples did.
+            with self._opened('validation_iterator', 'validation', hook.iterator) as source:
+                examples = peek(source, _MOST_EXAMPLES_FOR_A_METRIC)
+            given = self._trial(1).evaluate(examples, device=self.device)
+            if key not in given:
+                return (
+                    f'The validation metric {key!r} is not in the review. Add it to '
+                    f"review['scalars']. {suggestion(key, given)}"
+                )
+        return None
+
+    def _check_resume(
+        self, whole: Recorder, stopped: Recorder, resumed: Recorder, repeats: bool
+    ) -> None:
+        if self.device.type != 'cpu' and checks.changed(whole.states[1], stopped.states[1]):
+            self.facts.append('The resume was not compared: this device does not repeat an update.')
+            return
+        finding = checks.inexact_resume(whole, stopped, resumed, self.trainer.model)
+        if finding is None and not repeats:
+            finding = (
+                'A resume would change the run: train_iterator gives other examples from the same '
+                'random state. Seed its generators, or give it state_dict() and load_state_dict().'
+            )
+        self.judge('a resume is exact', finding)
+
+    def _note_facts(self, seconds: float) -> None:
+        trainer = self.trainer
+        size = num_parameters(trainer.model)
+        saved = _ranks.on_first(
+            lambda: (self.folders[0] / 'checkpoints/ckpt_latest.pth').stat().st_size
+        )
+        seconds *= trainer.virtual_minibatch_size / self.window
+        self.facts.append(
+            f'{size.total_count:,} parameters ({size.trainable_count:,} trainable), '
+            f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
+        )
+        stop = next(
+            (h.trigger for h in trainer.hooks if isinstance(h, hooks.StopTrainingHook)), None
+        )
+        per_epoch = self.epoch_length and math.ceil(
+            self.epoch_length / trainer.virtual_minibatch_size
+        )
+        if updates := total_updates(stop, per_epoch):
+            duration = datetime.timedelta(seconds=math.ceil(updates * seconds))
+            self.facts.append(
+                f'The whole run: {updates:,} updates, about {duration} '
+                'without loading and validation'
+            )
+
+
+def _copied(examples: list[Any]) -> list[Any]:
+    try:
+        return copy.deepcopy(examples)
+    except Exception:  # such as an open file
+        return examples

@@ -1,0 +1,110 @@
+"""Everything that a trial run could change in a model and its optimizers."""
+
+import collections
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer import _random, _tensors
+from padertrainer.data.digest import digest
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_STORES = ('_modules', '_parameters', '_buffers')
+
+
+def _is_ours_to_restore(value: Any) -> bool:
+    """Modules and the user's own helpers; not a library's logger, nor a trainer."""
+    if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)):
+        return True
+    module = sys.modules.get(type(value).__module__)
+    name = getattr(module, '__name__', 'builtins').split('.')[0]
+    installed = '-packages' in (getattr(module, '__file__', None) or '')
+    foreign = installed or name in sys.stdlib_module_names or hasattr(value, 'register_hook')
+    return hasattr(value, '__dict__') and not foreign and not isinstance(value, type)
+
+
+def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield every object in `root`, with the expression that reaches it."""
+    seen = set()
+    queue = collections.deque([(name, root)])
+    while queue:
+        path, value = queue.popleft()
+        if not isinstance(value, (int, float, str, type(None))):
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+        yield path, value
+        if isinstance(value, dict):
+            if path.endswith(_STORES):
+                owner = path.rpartition('.')[0]
+                queue.extend((f'{owner}.{key}', item) for key, item in value.items())
+            else:
+                labels = [repr(k) if isinstance(k, (str, int)) else '...' for k in value]
+                queue.extend(
+                    (f'{path}[{k}]', v) for k, v in zip(labels, value.values(), strict=True)
+                )
+        elif isinstance(value, (list, tuple, collections.deque)):
+            queue.extend((f'{path}[{index}]', item) for index, item in enumerate(value))
+        elif not isinstance(value, torch.Tensor) and _is_ours_to_restore(value):
+            yield f'{path}.__dict__', vars(value)
+            queue.extend((f'{path}.{key}', item) for key, item in vars(value).items())
+
+
+def fingerprint(model: Any) -> dict[str, int]:
+    result = {}
+    for path, value in walk(model, 'model'):
+        if _random.is_generator(value):
+            result[path] = digest(_random.get_generator_state(value))
+        elif isinstance(value, torch.Tensor):
+            result[path] = digest(_tensors.local(value))
+        elif isinstance(value, (int, float, str, np.ndarray, np.generic, type(None))):
+            result[path] = digest(value)
+    return result
+
+
+class Snapshot:
+    """Restores tensors, attributes and containers in place, so all references stay valid."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._random = _random.get_state()
+        self._saved: list[tuple[Any, Any]] = []
+        for _, value in walk(roots, ''):
+            if isinstance(value, torch.Tensor):
+                grad = value.grad if value.is_leaf else None
+                copy = value.detach().to('cpu', copy=True)
+                self._saved.append((value, (value.data, copy, grad, value.requires_grad)))
+            elif _random.is_generator(value):
+                self._saved.append((value, _random.get_generator_state(value)))
+            elif isinstance(value, dict):
+                self._saved.append((value, dict(value)))
+            elif isinstance(value, _CONTAINERS):
+                self._saved.append((value, list(value)))
+            elif type(value) is np.ndarray and value.flags.writeable:
+                self._saved.append((value, value.copy()))
+
+    def restore(self) -> None:
+        for value, saved in self._saved:
+            if isinstance(value, torch.Tensor):
+                memory, copy, grad, requires_grad = saved
+                if value.is_leaf:
+                    value.data = memory if 0 in memory.stride() else memory.copy_(copy)  # expanded
+                    value.requires_grad_(requires_grad).grad = grad
+            elif _random.is_generator(value):
+                _random.set_generator_state(value, saved)
+            elif isinstance(value, np.ndarray):
+                value[...] = saved
+            elif not _holds(value, saved):  # an unchanged one may be read-only
+                value.clear()
+                (value.update if isinstance(value, (dict, set)) else value.extend)(saved)
+        _random.set_state(self._random)
+
+
+def _holds(container: Any, saved: Any) -> bool:
+    def identities(x: Any) -> list[int]:
+        return [*map(id, x), *map(id, x.values() if isinstance(x, dict) else ())]
+
+    return identities(container) == identities(saved)

@@ -1,0 +1,147 @@
+"""A stand-in for the user's trainer, and the hook that watches it."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from padertrainer import _random, _tensors
+from padertrainer._nested import leaves
+from padertrainer.data.history import History, has_state
+from padertrainer.data.skipping import persistent_loaders
+from padertrainer.train import hooks
+from padertrainer.train.doctor.snapshot import fingerprint
+from padertrainer.train.hooks.release import graph_holders
+from padertrainer.train.optimizer import param_groups
+from padertrainer.train.precision import Precision
+from padertrainer.train.timer import ContextTimerDict
+
+
+def peek(source: Any, count: int) -> list[Any]:
+    """Return the first examples. Unless it is a one-off iterator, `source` is as it was."""
+    if isinstance(source, DataLoader):
+        source = copy.copy(source)  # its workers and its position stay with the copy
+        source._iterator = None
+    stateful = has_state(source) and not isinstance(source, DataLoader)
+    history = History(source)
+    before = copy.deepcopy((history.capture(), source.state_dict() if stateful else None))
+    unstarted = [loader for loader in persistent_loaders(source) if loader._iterator is None]
+    with _random.preserved():
+        examples = list(itertools.islice(source, count))
+    for loader in unstarted:
+        loader._iterator = None
+    history.rewind(before[0])
+    if stateful:
+        source.load_state_dict(before[1])
+    return examples
+
+
+class WithoutLength:
+    def __init__(self, examples: list[Any]) -> None:
+        self.examples = examples
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.examples)
+
+
+def stand_in(trainer: Any, folder: Path, window: int, own_hooks: list[Any]) -> Any:
+    """Return a trainer that shares the model and the optimizer, and nothing that it changes."""
+    trial = copy.copy(trainer)
+    trial._idle()
+    trial.storage_dir, trial.virtual_minibatch_size = folder, window
+    trial.iteration = trial.epoch = -1
+    trial.keep_last = trial._position = None
+    trial.compile = False  # it would take minutes
+    trial.loss_weights = copy.copy(trainer.loss_weights)
+    trial.progress_metrics = {}
+    trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
+    trial._precision = Precision(trainer.precision)
+    trial._precision.scale = min(trial._precision.scale, 16.0)  # no time to find the right one
+    trial._configured = trial.model
+    every_epoch = (1, 'epoch')
+    trial.hooks = [
+        hooks.SummaryHook(every_epoch),
+        hooks.CheckpointHook(every_epoch),
+        hooks.StopTrainingHook(every_epoch),
+        *own_hooks,
+        *(hook for hook in trainer.hooks if hook is trainer.model),
+    ]
+    for group in param_groups(trial.optimizer):  # a warm-up may start at 0
+        group['lr'] = group.get('initial_lr', group['lr'])
+    return trial
+
+
+class Recorder(hooks.Hook):
+    """Notes what the checks need. With `stop_at` it ends the run at that iteration."""
+
+    def __init__(self) -> None:
+        self.stop_at: int | None = None
+        self.states: dict[int, dict[str, int]] = {}
+        self.with_gradient: set[str] = set()
+        self.graph_holders: list[str] = []
+        self.losses: list[list[float]] = []
+        self.metrics: dict[str, float] = {}
+        self.seconds = 0.0
+
+    def pre_step(self, trainer: Any) -> None:
+        self.states[trainer.iteration] = fingerprint(trainer.model)
+        if trainer.iteration > 0:
+            self.graph_holders = self.graph_holders or graph_holders(trainer)
+        if trainer.iteration == self.stop_at:
+            raise hooks.StopTraining
+        self._start = perf_counter()
+
+    def on_before_optimizer_step(self, trainer: Any) -> None:
+        named = trainer.model.named_parameters()
+        self.with_gradient.update(name for name, p in named if p.grad is not None)
+
+    def post_optimize(self, trainer: Any, summary: Any) -> None:
+        if trainer.device.type == 'cuda':
+            torch.cuda.synchronize()
+        self.seconds = perf_counter() - self._start
+
+    def on_evaluation_start(self, trainer: Any, name: str | None) -> None:
+        self.losses.append([])
+
+    def on_evaluation_batch_end(self, trainer: Any, example: Any, output: Any, review: Any) -> None:
+        self.losses[-1].append(review['scalars'].get('loss'))
+
+    def on_evaluation_end(self, trainer: Any, name: str | None, metrics: dict[str, float]) -> None:
+        self.metrics = metrics
+
+
+class Tracer(hooks.Hook):
+    """Notes what each module returns in an evaluation, and then the outputs and reviews."""
+
+    def __init__(self) -> None:
+        self.inner: list[tuple[str, Any]] = []
+        self.results: list[tuple[str, Any]] = []
+        self._handles: list[Any] = []
+
+    def on_evaluation_start(self, trainer: Any, name: str | None) -> None:
+        for path, module in trainer.model.named_modules():
+            label = f'module {path!r} ({type(module).__name__})' if path else "the model's forward"
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._handles.append(
+                    module.register_forward_hook(lambda _, __, y, label=label: self._note(label, y))
+                )
+
+    def _note(self, label: str, output: Any) -> None:
+        for _, leaf in leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+                self.inner.append((label, leaf.flatten()[:1000].to('cpu', copy=True)))
+
+    def on_evaluation_batch_end(self, trainer: Any, example: Any, output: Any, review: Any) -> None:
+        for path, leaf in [*leaves(output, 'output'), *leaves(review, 'review')]:
+            if isinstance(leaf, torch.Tensor):
+                leaf = _tensors.local(leaf).to('cpu', copy=True)
+            self.results.append((path, leaf))
+
+    def teardown(self, trainer: Any, stage: str) -> None:
+        for handle in self._handles:
+            handle.remove()

@@ -1,0 +1,86 @@
+"""Writing whatever helps to debug a failed step, picklable or not."""
+
+import contextlib
+import copyreg
+import pickle
+import re
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import torch
+
+from padertrainer.checkpoint.files import write_whole
+from padertrainer.train.stopping import is_stop
+
+
+def _forgiving_pickle(file: IO[str]) -> Any:
+    """Return a stand-in for the pickle module that writes a repr where pickling fails."""
+    replaced: dict[int, tuple[Any, str]] = {}
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) not in replaced:
+                if _can_reduce(value):
+                    return NotImplemented  # its parts come here one by one
+                try:
+                    text = repr(value)
+                except Exception:
+                    text = object.__repr__(value)
+                replaced[id(value)] = (value, text)
+                print(f'Cannot pickle {text}, replace it with a str.', file=file)
+            return str, (replaced[id(value)][1],)
+
+    return types.SimpleNamespace(__name__='pickle', Pickler=Pickler, dump=pickle.dump)
+
+
+def _can_reduce(value: Any) -> bool:
+    try:
+        if isinstance(value, (type, types.FunctionType)):
+            pickle.dumps(value)
+        elif type(value) not in copyreg.dispatch_table:
+            reduced = value.__reduce_ex__(2)
+            if isinstance(reduced, str):
+                pickle.dumps(value)
+            else:  # what rebuilds it must be found by name
+                pickle.dumps([reduced[0], *(x for x in reduced[1] if isinstance(x, type))])
+    except Exception:
+        return False
+    return True
+
+
+def write_error_state(data: Mapping[str, Any], folder: Path, file: IO[str]) -> str:
+    written = []
+    module = _forgiving_pickle(file)
+    for key, value in data.items():
+        name = re.sub(r'[^\w.+-]', '_', str(key))
+        try:
+            write_whole(
+                folder / f'error_state_{name}.pth',
+                lambda target, value=value: torch.save(value, target, pickle_module=module),  # type: ignore[misc]
+            )
+            written.append(name)
+        except Exception as error:  # must not hide the error that is being reported
+            print(f'Cannot save {key}: {error}', file=file)
+    return str(folder / f'error_state_{{{",".join(written)}}}.pth')
+
+
+def dump(trainer: Any, **data: Any) -> str:
+    """Save the model, the trainer's state and `data`; return the lines that say where."""
+    state = {'model': trainer.model}
+    with contextlib.suppress(Exception):  # a hook's state may be what is broken
+        state['state_dict'] = trainer.state_dict()
+    options = {'folder': f'log/rank_{trainer.rank}'} if trainer.world_size > 1 else {}
+    pattern = str(trainer.log_error_state({**state, **data}, **options))
+    path = re.sub(r'\{[^{}]*\}\.pth$', f'{next(iter(data))}.pth', pattern)
+    return f'Saved {pattern}. Load one with\n    torch.load({path!r}, weights_only=False)'
+
+
+def reraise(trainer: Any, error: Exception, known: Mapping[str, Any]) -> NoReturn:
+    """Save what a failed step had computed, and raise its error again."""
+    if not is_stop(error):
+        print(dump(trainer, **known))
+    if isinstance(error, StopIteration):  # it would end some loop above without a word
+        raise RuntimeError('The model raised StopIteration.') from error
+    raise error

@@ -1,0 +1,115 @@
+"""Finding where a NaN comes from, by running the examples of an update again."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from padertrainer import _random
+from padertrainer._nested import leaves
+from padertrainer._tensors import is_finite
+from padertrainer.train.review import split_review
+
+
+def first_bad(value: Any, name: str) -> str | None:
+    """Return the expression for the first array or tensor in `value` that is not finite."""
+    for path, leaf in leaves(value, name):
+        if isinstance(leaf, (np.ndarray, np.generic, float)):
+            if np.asarray(leaf).dtype.kind in 'fc' and not np.isfinite(leaf).all():
+                return path
+        elif not is_finite(leaf):
+            return path
+    return None
+
+
+def explain(
+    trainer: Any, examples: Sequence[Any], rerun: Callable[..., Any] | None
+) -> tuple[Any, str]:
+    """Return the example to blame and one sentence. `rerun` wraps the step in autocast."""
+    for example in examples:
+        if path := first_bad(example, 'example'):
+            return example, f'The input {path} is not finite.'
+    if rerun is None:
+        return examples[-1], 'The inputs are finite.'
+    for name, parameter in trainer.model.named_parameters():
+        if not is_finite(parameter):
+            return examples[-1], f'The parameter {name!r} is not finite: lower the learning rate.'
+    for example in examples:
+        try:
+            with without_trace(trainer.model):
+                finding = _trace(trainer, example, rerun)
+        except Exception as error:
+            return example, f'Running the example again failed: {error!r}.'
+        if finding:
+            return example, finding
+    return examples[-1], 'Run again, the example is finite: the fault depends on chance or state.'
+
+
+@contextlib.contextmanager
+def without_trace(model: torch.nn.Module) -> Iterator[None]:
+    """An extra pass in this block changes neither the buffers nor the random state."""
+    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    try:
+        with _random.preserved(), torch.enable_grad():
+            yield
+    finally:
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
+    model = trainer.model
+    names = {
+        module: f'module {name!r} ({type(module).__name__})' if name else "the model's forward"
+        for name, module in model.named_modules()
+    }
+    findings: list[str] = []
+    owners: dict[Any, str] = {}  # who made each node of the graph
+    running: list[str] = []
+
+    def claim(value: Any, owner: str) -> None:
+        nodes = [leaf.grad_fn for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+        while nodes:
+            node = nodes.pop()
+            if node is not None and node not in owners:
+                owners[node] = owner
+                nodes += [previous for previous, _ in node.next_functions]
+
+    def before(module: Any, inputs: Any) -> None:
+        caller = running[-1] if running else 'review'
+        claim(inputs, caller)
+        if first_bad(inputs, 'x'):
+            findings.append(f'The first value that is not finite is computed in {caller}, '
+                            f'as the input of {names[module]}.')  # fmt: skip
+        running.append(names[module])
+
+    def after(module: Any, inputs: Any, output: Any) -> None:
+        claim(output, running.pop())
+        if first_bad(output, 'x'):
+            findings.append(f'The first output that is not finite is that of {names[module]}.')
+
+    def step() -> Any:
+        moved = model.example_to_device(example, trainer.device)
+        return split_review(model.review(moved, model(moved)), trainer.loss_weights, True)
+
+    with contextlib.ExitStack() as stack:
+        for module in names:
+            stack.enter_context(module.register_forward_pre_hook(before))
+            stack.enter_context(module.register_forward_hook(after))
+        loss, review = rerun(step)()
+    if not is_finite(loss):
+        parts = [key for key, value in review['scalars'].items() if first_bad(value, 'x')]
+        in_review = f"The model's output is finite; the fault is in review, in {parts[0]!r}."
+        return findings[0] if findings else in_review
+    findings.clear()  # an infinite mask does no harm
+    claim(loss, 'review')
+    for node, owner in owners.items():
+        sentence = f'The first gradient that is not finite comes from {node.name()} in {owner}.'
+        node.register_hook(
+            lambda grads, _, text=sentence: findings.append(text) if first_bad(grads, 'x') else None
+        )
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.autograd.grad(loss, trainable, allow_unused=True)
+    return findings[0] if findings else None

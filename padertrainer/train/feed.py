@@ -1,0 +1,175 @@
+"""The training examples of a run: epochs, windows, data modules and the ranks' shares."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from padertrainer import _console, _random, _ranks
+from padertrainer.checkpoint.encoding import storable
+from padertrainer.data.cursor import END, Cursor
+from padertrainer.data.digest import digest
+from padertrainer.data.history import reachable
+from padertrainer.data.module import DataModule, check_iterable, length
+from padertrainer.train.measuring import assigned
+
+
+class Feed:
+    def __init__(self, trainer: Any, data: Any) -> None:
+        self._trainer = trainer
+        self._module = data if isinstance(data, DataModule) else None
+        self._has_peers = _ranks.world_size() > 1
+        self._cursor = Cursor([] if self._module else data)
+        self._built: dict[str, Any] | None = None  # the circumstances of the module's dataset
+        self._saved: dict[str, Any] | None = None  # where `seek` has yet to go
+        self._left_out: list[int] = []
+        self._reported = False
+        self.in_epoch = False
+        self.seconds = 0.0  # spent fetching
+
+    def updates_per_epoch(self) -> int | None:
+        count = length(self._cursor.source)
+        return math.ceil(count / self._trainer.virtual_minibatch_size) if count else None
+
+    def _circumstances(self, module: DataModule) -> dict[str, Any]:
+        """Return what `train_dataset()` may depend on, so that a resume can call it alike."""
+        counters = {'iteration': self._trainer.iteration, 'epoch': self._trainer.epoch}
+        state = copy.deepcopy(module.state_dict())
+        return {**counters, 'random': _random.get_state(), 'module': state}
+
+    def _build(self, built: dict[str, Any]) -> None:
+        assert self._module is not None
+        self._built = built
+        with assigned(self._trainer, iteration=built['iteration'], epoch=built['epoch']):
+            source = self._module.train_dataset()
+        check_iterable('train_dataset()', source)
+        self._cursor = Cursor(source, self._cursor.passes)
+
+    def _set_epoch(self, number: int) -> None:
+        source = self._cursor.source
+        for part in () if type(source) in (list, tuple) else reachable(source).values():
+            # In one process the call is left to the script, as padertorch leaves it.
+            wants = self._has_peers or type(part).__name__ == 'DistributedSampler'
+            if wants and hasattr(type(part), 'set_epoch'):
+                part.set_epoch(number)
+
+    def begin_epoch(self) -> None:
+        start = perf_counter()
+        passes, module = self._cursor.passes, self._module
+        if module is not None:
+            every = module.reload_every_n_epochs
+            if self._built is None or (every and passes % every == 0):
+                self._build(self._circumstances(module))
+        self._set_epoch(passes)
+        self._cursor.begin()
+        self.in_epoch = True
+        self._note_time(start)
+        if self._has_peers and passes == 0:
+            digests = _ranks.gather(digest(self._cursor.pending))
+            if len(set(digests)) == 1 and _ranks.rank() == 0:
+                warnings.warn(
+                    'All ranks start on the same example: the data is not sharded. '
+                    'Give each its part with pt.data.shard or a DistributedSampler.',
+                    stacklevel=2,
+                )
+
+    def _note_time(self, start: float) -> None:
+        duration = perf_counter() - start
+        self.seconds += duration
+        self._trainer.train_timer.timings['time_per_data_loading'].append(duration)
+
+    def _take(self, size: int) -> Iterator[tuple[int, Any]]:
+        cursor = self._cursor
+        yield cursor.position, cursor.take()
+        for _ in range(size - 1):
+            start = perf_counter()
+            example = cursor.take()
+            self._note_time(start)
+            if example is END:
+                return
+            yield cursor.position - 1, example
+
+    def window(self) -> Any:
+        """Return the index and example for each part of one update.
+
+        With several ranks it is a list, of the same length on all of them.
+        """
+        size = self._trainer.virtual_minibatch_size
+        if not self._has_peers:
+            return self._take(size)
+        examples = list(self._take(size))
+        common = int(min(_ranks.columns(len(examples))[0])) if size > 1 else 1
+        self._left_out += [index for index, _ in examples[common:]]
+        return examples[:common]
+
+    def fetch(self, mark: bool) -> bool:
+        """Fetch the next update's first example; return False if this rank has none."""
+        start = perf_counter()
+        self._cursor.fetch(mark)
+        self._note_time(start)
+        return self._cursor.pending is not END
+
+    def end_epoch(self) -> None:
+        if self._has_peers:
+            self._report_left_out()
+        self._cursor.finish()
+        self.in_epoch = False
+
+    def _report_left_out(self) -> None:
+        count = len(self._left_out)
+        self._left_out = []
+        # Reading on leaves a source with state at its end; an endless one must not hold us up.
+        limit = count + (length(self._cursor.source) or 1000)
+        while count < limit and self._cursor.take() is not END:
+            count += 1
+        counts = [int(count) for count in _ranks.columns(count)[0]]
+        if any(counts) and not self._reported:
+            self._reported = True
+            _console.say(
+                f'An epoch ends when the first rank runs out of data. Epoch {self._trainer.epoch} '
+                f'left out {sum(counts)} examples, by rank {counts}.'
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        state = {'cursor': self._cursor.state_dict(storable)}
+        if self._module is not None:
+            state.update(built=self._built, module=self._module.state_dict())  # type: ignore[arg-type]
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Note the position. Getting there can take long, and waits for `seek`."""
+        self._saved = state
+        self.in_epoch = 'position' in state['cursor']
+        if self._module is not None and state.get('module') is not None:
+            self._module.load_state_dict(copy.deepcopy(state['module']))
+
+    def seek(self, tick: Callable[[], None]) -> None:
+        """Go to the position that was loaded, if that is still to do."""
+        state, module = self._saved, self._module
+        if state is None:
+            return
+        self._cursor.passes = state['cursor']['passes']
+        if module is not None and (state.get('built') or self.in_epoch):
+            self._build_again(module, state.get('built') or self._circumstances(module))
+        if 'length' in state['cursor'] and (module is None or self._built is not None):
+            if self.in_epoch:
+                self._set_epoch(self._cursor.passes - 1)
+            self._cursor.load_state_dict(state['cursor'], tick)
+        if self.in_epoch and _ranks.anyone(self._cursor.pending is END):  # the data has shrunk
+            self._cursor.finish()
+            self.in_epoch = False
+        self._saved = None
+
+    def _build_again(self, module: DataModule, built: dict[str, Any]) -> None:
+        now = copy.deepcopy(module.state_dict())
+        with _random.preserved():
+            _random.set_state(built['random'])
+            if built['module'] is not None:
+                module.load_state_dict(copy.deepcopy(built['module']))
+            self._build(built)
+        if now is not None:
+            module.load_state_dict(now)

@@ -1,0 +1,110 @@
+"""Choosing torch's fused optimizer kernels only where they are right.
+
+They walk parameter, gradient and state as flat memory. With a strided view, or a
+gradient or state in another layout, they update the wrong elements and do not say so.
+"""
+
+from typing import Any
+
+import torch
+
+from padertrainer._tensors import is_sharded
+
+FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_FULL = (torch.float32, torch.float64)
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return b.layout is torch.strided and (
+        a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+    )
+
+
+def place_steps(optimizer: Any) -> None:
+    """Put step counts on the device for a fused kernel, and on the host for the others."""
+    for group in optimizer.param_groups:
+        on_device = group.get('fused') or group.get('capturable')
+        for parameter in group['params']:
+            state = optimizer.state.get(parameter, {})
+            if 'fused' in group and isinstance(state.get('step'), torch.Tensor):
+                step = state['step']
+                state['step'] = (
+                    step.to(parameter.device, torch.float32) if on_device else step.cpu()
+                )
+
+
+class Chooser:
+    """Sets each group's `fused` flag before an update."""
+
+    def __init__(self, optimizer: Any, wish: bool | None) -> None:
+        self._optimizer = optimizer
+        self._wish = wish
+        self._is_sgd = type(optimizer) is torch.optim.SGD
+        self._checked: dict[int, tuple[Any, ...]] = {}  # the strides that were found sound
+        for group in optimizer.param_groups:
+            if wish is not False and not group['foreach']:
+                group['fused'] = self._allowed(group, group['params']) or None
+
+    def forget(self) -> None:
+        """The parameters or their state were replaced."""
+        self._checked.clear()
+
+    def choose(self, has_gradients: bool) -> None:
+        for group in self._optimizer.param_groups:
+            fused = self._wish is not False and has_gradients and self._is_right(group)
+            if fused != bool(group['fused']):
+                group['fused'] = fused or None  # None leaves torch its next best choice
+                place_steps(self._optimizer)
+
+    def _is_right(self, group: dict[str, Any]) -> bool:
+        active = []
+        unchanged = True
+        for parameter in group['params']:
+            grad = parameter.grad
+            if grad is not None:
+                active.append(parameter)
+                strides = self._checked.get(id(parameter))
+                if grad.layout is not torch.strided or not (
+                    strides == parameter.stride() == grad.stride()
+                ):
+                    unchanged = False
+        if unchanged:
+            return True
+        if self._is_sgd and group['momentum']:  # the kernel starts all buffers or none
+            started = {'momentum_buffer' in self._optimizer.state.get(p, ()) for p in active}
+            if len(started) > 1:
+                return False
+            remember = started == {True}
+        else:
+            remember = True
+        right = self._allowed(group, active) and all(_same_layout(p, p.grad) for p in active)
+        if self._wish and not right:
+            raise ValueError(
+                'fused=True would give wrong updates here: it needs dense real parameters (for '
+                'SGD in full precision) and gradients in the same layout. Pass fused=None.'
+            )
+        if right and remember:
+            self._checked.update({id(p): p.stride() for p in active})
+        return right
+
+    def _allowed(self, group: dict[str, Any], parameters: list[Any]) -> bool:
+        if group['foreach'] is not None or group['differentiable']:
+            return False
+        dtypes = _FULL if self._is_sgd else _FULL + _HALF
+        for parameter in parameters:
+            if type(parameter) is not torch.nn.Parameter and not is_sharded(parameter):
+                return False
+            if parameter.dtype not in dtypes or parameter.device.type not in ('cpu', 'cuda'):
+                return False
+            if parameter.layout is not torch.strided or not _is_dense(parameter):
+                return False
+            for value in self._optimizer.state.get(parameter, {}).values():
+                if torch.is_tensor(value) and value.ndim and not _same_layout(parameter, value):
+                    return False
+        return True

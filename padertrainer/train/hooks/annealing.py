@@ -1,0 +1,154 @@
+"""Piecewise linear schedules for learning rates, loss weights and model attributes."""
+
+import bisect
+import copy
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from padertrainer._checks import is_number, one_of
+from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.trigger import COUNTERS, parse_unit
+
+
+class AnnealingHook(TriggeredHook):
+    """On `trigger`, sets a value to its initial one times a piecewise linear factor.
+
+    The factor runs from (0, 1) through `breakpoints`, pairs of (counter in `unit`, factor),
+    and is constant after the last. Two breakpoints at one counter make a step.
+    Subclasses define `get_value` and `set_value`.
+    """
+
+    def __init__(self, trigger: Any, breakpoints: Iterable[Any], unit: str, name: Any) -> None:
+        super().__init__(trigger)
+        points = list(breakpoints)
+        if not points or not all(
+            hasattr(point, '__len__') and len(point) == 2 and all(map(is_number, point))
+            for point in points
+        ):
+            raise ValueError(
+                f'breakpoints={breakpoints!r} is not valid. '
+                'Give (counter, factor) pairs, such as [(0, 0), (100, 1)].'
+            )
+        self.breakpoints = sorted(points, key=operator.itemgetter(0))
+        self.unit = parse_unit(unit, COUNTERS)
+        self.name = name
+        #: The initial value.
+        self.scale: Any = None
+        self._position: int | None = None  # the counter at which the value was last set
+
+    def get_value(self, trainer: Any) -> Any:
+        raise NotImplementedError
+
+    def set_value(self, trainer: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def _factor(self, counter: int) -> float:
+        passed = bisect.bisect_right(self.breakpoints, counter, key=operator.itemgetter(0))
+        start, low = self.breakpoints[passed - 1] if passed else (0, 1.0)
+        if passed == len(self.breakpoints):
+            return low
+        end, high = self.breakpoints[passed]
+        return low + (high - low) / (end - start) * (counter - start)
+
+    def _note_base(self, trainer: Any) -> None:
+        if self.scale is None:
+            self.scale = copy.deepcopy(self.get_value(trainer))
+
+    def _apply(self, trainer: Any, counter: int) -> None:
+        self._note_base(trainer)
+        self._position = counter
+        self.set_value(trainer, self._factor(counter) * self.scale)
+
+    def pre_step(self, trainer: Any) -> None:
+        if self._fires(trainer):
+            self._apply(trainer, getattr(trainer, self.unit))
+
+    def on_load_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        self._note_base(trainer)  # the script's value, for a checkpoint that saved none
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'scale': self.scale, 'position': self._position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scale, self._position = state_dict['scale'], state_dict['position']
+
+    def _restore(self, trainer: Any, state: Any) -> None:
+        self.set_last(trainer.iteration, trainer.epoch)
+        if state is None:
+            self._apply(trainer, max(getattr(trainer, self.unit), 0))
+            return
+        self.load_state_dict(state)
+        if self._position is not None:
+            self._apply_again(trainer, self._position)
+
+    def _apply_again(self, trainer: Any, counter: int) -> None:
+        """The value itself is not in the checkpoint, and the trigger is silent."""
+        self._apply(trainer, counter)
+
+
+class LossWeightAnnealingHook(AnnealingHook):
+    """Anneals `trainer.loss_weights[name]`."""
+
+    def get_value(self, trainer: Any) -> Any:
+        return trainer.loss_weights[one_of('name', self.name, trainer.loss_weights or ())]
+
+    def set_value(self, trainer: Any, value: Any) -> None:
+        trainer.loss_weights[self.name] = value
+
+
+class ModelAttributeAnnealingHook(AnnealingHook):
+    """Anneals the model's attribute `name`, which may be dotted."""
+
+    def get_value(self, trainer: Any) -> Any:
+        return operator.attrgetter(self.name)(trainer.model)
+
+    def set_value(self, trainer: Any, value: Any) -> None:
+        path, _, attribute = self.name.rpartition('.')
+        setattr(
+            operator.attrgetter(path)(trainer.model) if path else trainer.model, attribute, value
+        )
+
+
+class LRAnnealingHook(AnnealingHook):
+    """Anneals the learning rates, each from its own start; with `name`, of that optimizer."""
+
+    def __init__(
+        self, trigger: Any, breakpoints: Iterable[Any], unit: str, name: str | None = None
+    ) -> None:
+        super().__init__(trigger, breakpoints, unit, name)
+        self._ratios: list[float] = []  # of each group's rate to the largest
+
+    def _groups(self, trainer: Any) -> list[dict[str, Any]]:
+        if self.name is None:
+            return param_groups(trainer.optimizer)
+        optimizers = by_name(trainer.optimizer)
+        return param_groups(optimizers[one_of('name', self.name, optimizers)])
+
+    def get_value(self, trainer: Any) -> Any:
+        return max(group['lr'] for group in self._groups(trainer))
+
+    def _note_base(self, trainer: Any) -> None:
+        if self.scale is None:
+            super()._note_base(trainer)
+            rates = [group['lr'] for group in self._groups(trainer)]
+            self._ratios = [float(rate / self.scale) if self.scale else 1.0 for rate in rates]
+
+    def set_value(self, trainer: Any, value: Any) -> None:
+        for index, group in enumerate(self._groups(trainer)):
+            group['lr'] = value * (self._ratios[index] if index < len(self._ratios) else 1.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), 'ratios': self._ratios}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._ratios = state_dict['ratios']
+
+    def _apply_again(self, trainer: Any, counter: int) -> None:
+        """The optimizer's state holds the rates."""
+
+    def _lower_base(self, factor: float) -> None:
+        if self.scale is not None:
+            self.scale = self.scale * factor

@@ -1,0 +1,90 @@
+"""Evaluating with an average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from padertrainer import _tensors
+from padertrainer._checks import is_number
+from padertrainer.checkpoint.weights import get_weights
+from padertrainer.train.hooks.base import TriggeredHook, active_run
+from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY
+
+
+class WeightAveragingHook(TriggeredHook):
+    """Keeps an exponential moving average of the weights, or with `decay=None` the plain mean.
+
+    The average starts with the first weights that `trigger` picks after an update.
+    Floating-point buffers, such as BatchNorm's statistics, are averaged too. Every
+    evaluation uses the average, and checkpoints hold it under `averaged_model`.
+    """
+
+    def __init__(self, decay: float | None = 0.999, trigger: Any = (1, 'iteration')) -> None:
+        super().__init__(trigger)
+        if decay is not None and not (is_number(decay) and 0 <= decay < 1):
+            raise ValueError(f'decay={decay!r} is not valid. Give a number in [0, 1), or None.')
+        self.decay = decay
+        self._average: dict[str, torch.Tensor] = {}
+        self._count = 0
+
+    @property
+    def priority(self) -> int:
+        return BEFORE_SUMMARY  # and so before any validation
+
+    def _weights(self, trainer: Any) -> dict[str, torch.Tensor]:
+        """Return the live tensors, with the averages moved to where these are."""
+        weights = {
+            key: value
+            for key, value in get_weights(trainer.model).items()
+            if torch.is_tensor(value) and value.is_floating_point()
+        }
+        for key, average in self._average.items():
+            self._average[key] = _tensors.placed_like(average, weights[key])
+        return weights
+
+    def pre_step(self, trainer: Any) -> None:
+        run = active_run(trainer)
+        if not self._fires(trainer) or trainer.iteration == 0 or (run and run.guard.dropped):
+            return
+        weights = self._weights(trainer)
+        self._count += 1
+        if self._count == 1:
+            self._average = {
+                key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+                for key, value in weights.items()
+                if _tensors.is_finite(_tensors.unsharded(value))  # a mask has no average
+            }
+            return
+        averages = [_tensors.local(average) for average in self._average.values()]
+        news = [_tensors.local(weights[key]).to(old.dtype) for key, old in self._average.items()]
+        share = 1 / self._count if self.decay is None else 1 - self.decay
+        torch._foreach_lerp_(averages, news, share)
+
+    @contextlib.contextmanager
+    def _evaluating(self, trainer: Any) -> Iterator[None]:
+        weights = self._weights(trainer)
+        own = {key: weights[key].clone() for key in self._average}
+        try:
+            for key, average in self._average.items():
+                weights[key].copy_(average)
+            yield
+        finally:
+            for key, value in own.items():
+                weights[key].copy_(value)
+
+    def on_save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint['averaged_model'] = {**get_weights(trainer.model), **self._average}
+
+    def on_load_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        self._count = 0
+        self._average = dict(checkpoint.get('averaged_model', {}))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'count': self._count, 'keys': list(self._average)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        keys = [key for key in state_dict['keys'] if key in self._average]
+        self._average = {key: self._average[key].clone() for key in keys}  # unties tied weights
+        self._count = state_dict['count'] if keys else 0

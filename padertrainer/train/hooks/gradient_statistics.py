@@ -1,0 +1,133 @@
+"""How much the gradients of single updates scatter around their mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from padertrainer import _tensors
+from padertrainer._checks import whole
+from padertrainer.train.explain import without_trace
+from padertrainer.train.hooks.base import TriggeredHook, active_run
+from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, widest
+
+
+class GradientStatisticsHook(TriggeredHook):
+    """Logs statistics of the gradient g of each update, before clipping.
+
+    Per update: `grad/norm(batch)` = ‖g‖. Per interval: `grad/norm` = ‖mean g‖ and
+    `grad/reg` = mean ‖g‖² - ‖mean g‖².
+
+    For training with label noise, `clean_loss(model, example)` returns the loss without
+    it. Then g is the gradient of that loss, and the hook adds `grad/noisy_norm(batch)` and
+    `grad/tr_G` = `batch_size` * (mean ‖g_noisy‖² - mean ‖g‖²). The extra pass sees the
+    same dropout as the real one, and changes neither random state nor buffers.
+    """
+
+    def __init__(
+        self,
+        trigger: Any = (1, 'epoch'),
+        clean_loss: Callable[[Any, Any], torch.Tensor] | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__(trigger)
+        self.clean_loss = clean_loss
+        self.batch_size = 1 if clean_loss is None else whole('batch_size', batch_size, 1)
+        self._clean: list[torch.Tensor] = []
+        self._example: list[torch.Tensor] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        self._count = 0
+        self._sums: dict[str, torch.Tensor] = {}
+        self._squares: Any = 0.0
+        self._noisy_squares: Any = 0.0
+
+    @property
+    def priority(self) -> int:
+        return BEFORE_SUMMARY
+
+    def _trainable(self, trainer: Any) -> dict[str, Any]:
+        return {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+
+    def on_train_start(self, trainer: Any) -> None:
+        parameters = self._trainable(trainer)
+        manual = hasattr(trainer.model, 'manual_step')
+        if self.clean_loss and (manual or any(map(_tensors.is_sharded, parameters.values()))):
+            raise ValueError(
+                "clean_loss works neither with manual_step nor with parallel='fsdp'. Leave it out."
+            )
+
+    def on_train_batch_start(self, trainer: Any, example: Any) -> None:
+        if self.clean_loss is None:
+            return
+        model, parameters = trainer.model, list(self._trainable(trainer).values())
+        with without_trace(model):
+            moved = model.example_to_device(example, trainer.device)
+            loss = trainer._precision.wrap(self.clean_loss, trainer.device)(model, moved)
+            self._example = list(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+    def on_after_backward(self, trainer: Any) -> None:
+        if self._example:
+            weighted = torch._foreach_mul(self._example, active_run(trainer).update.weight)
+            self._clean = list(
+                torch._foreach_add(self._clean, weighted) if self._clean else weighted
+            )
+            self._example = []
+
+    def on_before_optimizer_step(self, trainer: Any) -> None:
+        parameters = self._trainable(trainer)
+        named = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        if self._clean:
+            noisy = _norm(list(named.values()))
+            trainer.log('grad/noisy_norm(batch)', noisy)
+            self._noisy_squares = self._noisy_squares + noisy**2
+            if trainer.world_size > 1:
+                for gradient in self._clean:
+                    torch.distributed.all_reduce(gradient)
+            torch._foreach_div_(
+                self._clean, trainer.world_size * active_run(trainer).update.divisor
+            )
+            named = dict(zip(parameters, self._clean, strict=True))
+        gradients = [g.to_dense() if g.is_sparse else g for g in named.values()]
+        if not gradients:
+            return
+        norm = _norm(gradients)
+        trainer.log('grad/norm(batch)', norm)
+        self._count += 1
+        self._squares = self._squares + norm**2
+        for name, gradient in zip(named, gradients, strict=True):
+            if name not in self._sums:
+                dtype = torch.promote_types(gradient.dtype, widest(gradients))
+                self._sums[name] = torch.zeros_like(gradient, dtype=dtype)
+            elif type(self._sums[name]) is not type(gradient) or not gradient.is_cpu:  # just loaded
+                self._sums[name] = _tensors.placed_like(self._sums[name], gradient)
+        torch._foreach_add_(
+            [_tensors.local(self._sums[name]) for name in named],
+            list(map(_tensors.local, gradients)),
+        )
+
+    def pre_step(self, trainer: Any) -> None:
+        self._clean = []
+        if self._fires(trainer) and self._count:
+            norm = _norm(list(self._sums.values())) / self._count
+            mean_square = self._squares / self._count
+            trainer.log('grad/norm', norm)
+            trainer.log('grad/reg', mean_square - norm**2)
+            if self.clean_loss is not None:
+                excess = self._noisy_squares / self._count - mean_square
+                trainer.log('grad/tr_G', self.batch_size * excess)
+            self._reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        squares = (float(self._squares), float(self._noisy_squares))
+        return {'count': self._count, 'sums': self._sums, 'squares': squares}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._count = state_dict['count']
+        self._sums = {name: total.clone() for name, total in state_dict['sums'].items()}
+        self._squares, self._noisy_squares = state_dict['squares']
+
+
+def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.linalg.vector_norm(_tensors.norms(tensors, dtype=widest(tensors)))

@@ -1,0 +1,59 @@
+"""The scalars of each summary as a line of JSON."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from padertrainer.checkpoint.files import write_whole
+from padertrainer.train.hooks.base import Hook
+
+
+class JsonlLoggerHook(Hook):
+    """Appends one line per summary to `path`, by default `metrics.jsonl` in the storage folder.
+
+    A line holds `iteration`, `epoch`, `prefix`, `scalars` and `timings`; NaN is null.
+    Lines that a resume or a back-off has undone are removed.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = None if path is None else Path(path).expanduser()
+        self._valid_up_to: int | None = None
+
+    def _file(self, trainer: Any) -> Path:
+        return self.path or trainer.storage_dir / 'metrics.jsonl'
+
+    def set_last(self, iteration: int, epoch: int) -> None:
+        self._valid_up_to = iteration
+
+    def on_train_start(self, trainer: Any) -> None:
+        if self._valid_up_to is None and self.path is None:  # from a start that failed
+            self._valid_up_to = -1
+        self.pre_step(trainer)
+
+    def pre_step(self, trainer: Any) -> None:
+        last, self._valid_up_to = self._valid_up_to, None
+        if last is not None and trainer.rank == 0 and self._file(trainer).exists():
+            lines = self._file(trainer).read_bytes().splitlines(keepends=True)
+            kept = [line for line in lines if line.endswith(b'\n') and _iteration(line) <= last]
+            if kept != lines:
+                write_whole(self._file(trainer), lambda file: file.writelines(kept))
+
+    def on_summary(self, trainer: Any, prefix: str, summary: Mapping[str, Any]) -> None:
+        if trainer.rank == 0:
+            line = {'iteration': trainer.iteration, 'epoch': trainer.epoch, 'prefix': prefix}
+            for kind in ('scalars', 'timings'):
+                items = summary[kind].items()
+                line[kind] = {str(k): float(v) if math.isfinite(v) else None for k, v in items}
+            self._file(trainer).parent.mkdir(parents=True, exist_ok=True)
+            with open(self._file(trainer), 'a') as file:
+                file.write(json.dumps(line) + '\n')
+
+
+def _iteration(line: bytes) -> int:
+    try:
+        return json.loads(line)['iteration']
+    except (ValueError, KeyError, TypeError):  # somebody else's line
+        return -1

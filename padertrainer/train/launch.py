@@ -1,0 +1,148 @@
+"""Before and after the loop: checks, the lock, the device, the writer."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from padertrainer import _console, _ranks
+from padertrainer._checks import one_of
+from padertrainer.checkpoint.lock import locked
+from padertrainer.checkpoint.store import Store
+from padertrainer.data.module import check_iterable
+from padertrainer.summary.output import SilentWriter, open_writer
+from padertrainer.train import devices, dispatch, parallel, resuming
+from padertrainer.train.hooks import (
+    EmissionsTrackerHook,
+    ProgressBarHook,
+    StopTrainingHook,
+    ValidationHook,
+)
+from padertrainer.train.loop import Run
+from padertrainer.train.measuring import assigned
+from padertrainer.train.optimizer import follow_model
+from padertrainer.train.signals import Signals
+
+
+def train(
+    trainer: Any, data: Any, progress_bar: bool, track_emissions: bool, resume: Any, device: Any
+) -> None:
+    check_iterable('train_dataset', data)
+    one_of('resume', resume, (False, True, 'auto'))
+    device = devices.resolve(trainer.device if device is None else device)
+    _check_setup(trainer)
+    follow_model(trainer.optimizer, trainer.model)
+    extra: list[Any] = []
+    if track_emissions:
+        extra.append(EmissionsTrackerHook(trainer._summary_trigger))
+    hooks = trainer._all_hooks()
+    stop = next((hook.trigger for hook in hooks if isinstance(hook, StopTrainingHook)), None)
+    if progress_bar and not any(isinstance(hook, ProgressBarHook) for hook in hooks):
+        extra.append(ProgressBarHook(stop or trainer._stop_trigger))
+    validations = [hook for hook in hooks if isinstance(hook, ValidationHook)]
+    for hook in validations:
+        hook._dataset = None
+
+    with contextlib.ExitStack() as stack:
+        resumes = _ranks.on_first(lambda: _claim_folder(trainer, resume, stack))
+        stack.enter_context(ending_all_ranks())
+        sources = [data, *(hook.iterator for hook in validations)]
+        stack.enter_context(dispatch.stage(trainer, 'train', sources, extra))
+        run = Run(trainer, data, Signals())
+        stack.enter_context(assigned(trainer, _run=run))
+        (resuming.resume if resumes else resuming.start_anew)(run)
+        _set_train_mode(trainer.model)
+        stack.enter_context(parallel.placed(trainer, device, training=True))
+        run.saver.start()
+        trainer.optimizer_zero_grad()
+        trainer.train_timer.clear()
+        trainer.validate_timer.clear()
+        writer = SilentWriter()
+        if trainer.rank == 0:
+            first_step = trainer.iteration + 1 if resumes else 0
+            writer = open_writer(trainer.writer_cls, trainer.storage_dir, first_step)
+        stack.callback(writer.close)
+        stack.enter_context(assigned(trainer, writer=writer))
+        stack.enter_context(run.signals)
+        run.execute()
+
+
+def _check_setup(trainer: Any) -> None:
+    model = trainer.model
+    if trainer._run is not None:
+        raise RuntimeError('train was called while this trainer is training.')
+    if hasattr(model, 'manual_step'):
+        for given, what in (
+            (trainer.world_size > 1, 'several ranks'),
+            (trainer.accumulation == 'mean', "accumulation='mean'"),
+            (trainer.compile is not False, 'compile (compile its submodules instead)'),
+        ):
+            if given:
+                raise ValueError(f'A model with manual_step cannot train with {what}.')
+    elif not hasattr(model, 'review') and all(
+        step.__module__.startswith('padertrainer.') for step in (trainer.step, trainer.train_step)
+    ):
+        raise TypeError(
+            f'The model, a {type(model).__name__}, has no review method. '
+            'Derive it from pt.Model and define review(inputs, outputs).'
+        )
+    check_validations(trainer.hooks)
+
+
+def check_validations(hooks: list[Any]) -> None:
+    validations = [hook for hook in hooks if isinstance(hook, ValidationHook)]
+    if sum(getattr(hook, 'n_back_off', 0) > 0 for hook in validations) > 1:
+        raise ValueError('Only one validation hook may back off. Give the others n_back_off=0.')
+    links = [hook._link for hook in validations]
+    for hook in validations:
+        if links.count(hook._link) > 1:
+            raise ValueError(
+                f'Two validation hooks would both link {hook._link}. Give each its own name.'
+            )
+
+
+def _claim_folder(trainer: Any, resume: Any, stack: contextlib.ExitStack) -> bool:
+    """Lock the folder, and return whether the run resumes. A refusal changes nothing."""
+    folder = trainer.storage_dir
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f'storage_dir={folder} is a file. Give a folder.')
+    if folder.exists() or resume is not True:
+        stack.enter_context(locked(folder))
+    store = Store(trainer.checkpoint_dir)
+    if resume is False and store.holds_progress():
+        raise FileExistsError(
+            f'storage_dir={folder} already holds checkpoints. '
+            "Pass resume=True or 'auto' to go on, or choose a new folder."
+        )
+    if resume is True and not store.candidates():
+        if not store.folder.is_dir():
+            store.newest()  # raises, with the remedy
+        return False  # killed during its first save, and `resume=checkpoint_dir.exists()`
+    return bool(resume and store.candidates())
+
+
+def _set_train_mode(model: Any) -> None:
+    if not model.training:
+        model.train()
+        return
+    frozen: list[str] = []
+    for name, module in model.named_modules():
+        if not module.training and not name.startswith(tuple(f'{outer}.' for outer in frozen)):
+            frozen.append(name)
+    if frozen:
+        _console.say(f'These modules stay in eval mode: {", ".join(frozen)}.')
+
+
+@contextlib.contextmanager
+def ending_all_ranks() -> Iterator[None]:
+    """After an error on this rank, wake the others, which would wait for it for ever."""
+    try:
+        yield
+    except Exception as error:
+        if _ranks.world_size() > 1:
+            if not isinstance(error, _ranks.RankFailed):
+                # Now, as torchrun may end this process before Python has printed it.
+                print(f'Rank {_ranks.rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
+            _ranks.disconnect()
+        raise

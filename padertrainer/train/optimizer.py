@@ -1,0 +1,269 @@
+"""Optimizers that get their parameters later, and clip the gradients.
+
+`fused=None` uses torch's fused kernels for each update at which they give the right
+result, True insists on them and False never uses them. `gradient_clipping` is the
+largest 2-norm of all gradients together; None only measures it.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from padertrainer import _tensors
+from padertrainer._checks import is_number, one_of
+from padertrainer.train import fusing
+
+__all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer']
+
+_NO_LIMIT = 1e10
+
+
+class Optimizer:
+    """Wraps `optimizer_cls(parameters, **kwargs)`, which it builds in `set_parameters`."""
+
+    optimizer_cls: Any = None
+    #: The torch optimizer. A Trainer never replaces it, so a scheduler may hold it.
+    optimizer: Any = None
+    parameters: Any = None
+    fused: bool | None = None
+    _may_wait = True  # for the device, to see whether the norm needs clipping
+    _fusing: fusing.Chooser | None = None
+
+    def __init__(self, gradient_clipping: float | None, **kwargs: Any) -> None:
+        if gradient_clipping is not None and not (
+            is_number(gradient_clipping) and gradient_clipping > 0
+        ):
+            raise ValueError(
+                f'gradient_clipping={gradient_clipping!r} is not valid. '
+                'Give a norm above 0, or None for no clipping.'
+            )
+        self.gradient_clipping = gradient_clipping
+        self.fused = one_of('fused', kwargs.pop('fused', None), (None, True, False))
+        if self.fused and self.optimizer_cls not in fusing.FUSABLE:
+            raise ValueError(f'fused=True: {type(self).__name__} has no fused form. Pass None.')
+        if isinstance(kwargs.get('lr'), str):
+            raise ValueError(f'lr={kwargs["lr"]!r} is a string. Give a number.')
+        self.optimizer_kwargs = kwargs
+
+    def set_parameters(self, parameters: Iterable[Any]) -> None:
+        self.parameters = tuple(parameters)
+        self.optimizer = self.optimizer_cls(self.parameters, **self.optimizer_kwargs)
+        if type(self.optimizer) in fusing.FUSABLE:
+            self._fusing = fusing.Chooser(self.optimizer, self.fused)
+
+    def check_if_set(self) -> None:
+        if self.optimizer is None:
+            raise RuntimeError(
+                f'This {type(self).__name__} has no parameters yet. '
+                'Give it to a Trainer, or call set_parameters.'
+            )
+
+    def clip_grad(self) -> torch.Tensor:
+        """Clip the gradients and return their norm before clipping."""
+        self.check_if_set()
+        gradients = _tensors.gradients(parameters_of(self))
+        norm = _tensors.total_norm(gradients)
+        limit = self.gradient_clipping
+        if limit is not None and (
+            limit < norm.item() + 1e-6 < float('inf') if self._may_wait else limit < _NO_LIMIT
+        ):
+            _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.check_if_set()
+        if self._fusing is not None:
+            self._fusing.choose(has_gradients=closure is None)
+        return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+
+    def zero_grad(self) -> None:
+        self.check_if_set()
+        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+            return self.optimizer.zero_grad()
+        for group in self.optimizer.param_groups:  # the same, without the profiler's overhead
+            for parameter in group['params']:
+                parameter.grad = None
+
+    def to(self, device: Any) -> None:
+        """Move the state to `device`. Step counts stay where their kernel wants them."""
+        if device is None:
+            return
+        self.check_if_set()
+        for state in self.optimizer.state.values():
+            for key, value in state.items():
+                if key != 'step' and isinstance(value, torch.Tensor):
+                    state[key] = value.to(device)
+        fusing.place_steps(self.optimizer)
+        if self._fusing is not None:
+            self._fusing.forget()
+
+    def cpu(self) -> None:
+        self.to('cpu')
+
+    def cuda(self, device: int | None = None) -> None:
+        self.to('cuda' if device is None else device)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.check_if_set()
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.check_if_set()
+        kernels = [group.get('fused') for group in self.optimizer.param_groups]
+        self.optimizer.load_state_dict(state_dict)
+        for group, fused in zip(self.optimizer.param_groups, kernels, strict=True):
+            if 'fused' in group:  # the choice belongs to this process, not to the checkpoint
+                group['fused'] = fused
+        fusing.place_steps(self.optimizer)
+        if self._fusing is not None:
+            self._fusing.forget()
+
+
+class Adam(Optimizer):
+    """Wraps :class:`torch.optim.Adam`."""
+
+    optimizer_cls: Any = torch.optim.Adam
+
+    def __init__(
+        self,
+        gradient_clipping: float | None = 1e10,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        options = {'betas': betas, 'eps': eps, 'weight_decay': weight_decay, 'amsgrad': amsgrad}
+        super().__init__(gradient_clipping, lr=lr, **options, fused=fused)
+
+
+class AdamW(Adam):
+    """Wraps :class:`torch.optim.AdamW`."""
+
+    optimizer_cls = torch.optim.AdamW
+
+    def __init__(
+        self,
+        gradient_clipping: float | None = 1e10,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(gradient_clipping, lr, betas, eps, weight_decay, amsgrad, fused)
+
+
+class SGD(Optimizer):
+    """Wraps :class:`torch.optim.SGD`."""
+
+    optimizer_cls = torch.optim.SGD
+
+    def __init__(
+        self,
+        gradient_clipping: float | None = 1e10,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        options = {'momentum': momentum, 'dampening': dampening, 'weight_decay': weight_decay}
+        super().__init__(gradient_clipping, lr=lr, **options, nesterov=nesterov, fused=fused)
+
+
+class Adadelta(Optimizer):
+    """Wraps :class:`torch.optim.Adadelta`, which has no fused form."""
+
+    optimizer_cls = torch.optim.Adadelta
+
+    def __init__(
+        self,
+        gradient_clipping: float | None = 1e10,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        fused: bool | None = None,
+    ) -> None:
+        options = {'rho': rho, 'eps': eps, 'weight_decay': weight_decay}
+        super().__init__(gradient_clipping, lr=lr, **options, fused=fused)
+
+
+def parameters_of(wrapper: Any) -> list[torch.Tensor]:
+    return [parameter for group in wrapper.optimizer.param_groups for parameter in group['params']]
+
+
+def by_name(optimizer: Any) -> dict[str | None, Any]:
+    """Return a trainer's optimizers; a single one has the name None."""
+    return optimizer if isinstance(optimizer, dict) else {None: optimizer}
+
+
+def param_groups(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for one in by_name(optimizer).values() for group in one.optimizer.param_groups]
+
+
+def bind(optimizer: Any, model: torch.nn.Module) -> Any:
+    """Return the Trainer's argument `optimizer` as wrappers that have their parameters."""
+    if not isinstance(optimizer, dict):
+        return _bind_one('optimizer', optimizer, model)
+    children = dict(getattr(model, '_orig_mod', model).named_children())
+    for name in optimizer:
+        one_of('The key of optimizer', name, children)
+    for name, child in children.items():
+        if name not in optimizer and any(p.requires_grad for p in child.parameters()):
+            raise ValueError(
+                f"optimizer has no entry for the model's child {name!r}. "
+                'Give it an optimizer, or None to leave it untrained.'
+            )
+    return {
+        name: _bind_one(f'optimizer[{name!r}]', one, children[name])
+        for name, one in optimizer.items()
+        if one is not None
+    }
+
+
+def _bind_one(name: str, optimizer: Any, module: torch.nn.Module) -> Any:
+    if isinstance(optimizer, torch.optim.Optimizer):  # runs as the user has built it
+        wrapper = Optimizer(None)
+        wrapper.optimizer, wrapper.optimizer_cls = optimizer, type(optimizer)
+        wrapper.parameters = tuple(parameters_of(wrapper))
+        return wrapper
+    if isinstance(optimizer, type) or not hasattr(optimizer, 'set_parameters'):
+        raise TypeError(
+            f'{name}={optimizer!r} is not an optimizer. Give an instance such as '
+            'pt.optimizer.Adam(), a torch optimizer, or a dict of them.'
+        )
+    optimizer.set_parameters(module.parameters())
+    return optimizer
+
+
+def replace_parameters(wrapper: Any, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
+    """Swap parameters inside the torch optimizer, whose state follows them."""
+    state = wrapper.optimizer.state
+    for group in wrapper.optimizer.param_groups:
+        group['params'][:] = [replacements.get(old, old) for old in group['params']]
+    for old in [old for old in state if old in replacements]:
+        state[replacements[old]] = state.pop(old)
+    wrapper.parameters = tuple(parameters_of(wrapper))
+
+
+def follow_model(optimizer: Any, model: torch.nn.Module) -> None:
+    """Point the optimizers at a model that was assigned after the Trainer was built."""
+    own = set(model.parameters())
+    for name, wrapper in by_name(optimizer).items():
+        if own.isdisjoint(parameters_of(wrapper)):
+            groups = wrapper.optimizer.param_groups
+            if len(groups) > 1:
+                raise ValueError(
+                    "The optimizer holds none of trainer.model's parameters. "
+                    'Build the optimizer and the Trainer for this model.'
+                )
+            module = model if name is None else model.get_submodule(name)
+            wrapper.parameters = tuple(module.parameters())
+            groups[0]['params'][:] = wrapper.parameters
+            wrapper.optimizer.state.clear()

@@ -1,0 +1,232 @@
+"""How a step reaches the model: directly, compiled, through DDP or through FSDP2.
+
+The loss is computed in `review`, so wrapping the model alone would miss a parameter that
+only `review` uses. The wrappers hold a module whose forward is the whole step.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from padertrainer import _ranks
+from padertrainer.train.measuring import assigned
+from padertrainer.train.optimizer import by_name
+
+_Step = Callable[[Any, Any, Any], Any]  # (model, example, device)
+_END: Any = object()
+
+
+class Single:
+    """One process. The other modes override what differs."""
+
+    #: Whether a rank can leave an evaluation without the others.
+    may_leave_alone = True
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._uses_graphs = False
+
+    def _training_model(self) -> Any:
+        trainer, options = self._trainer, self._trainer.compile
+        if options is False:
+            return trainer.model
+        options = {} if options is True else options
+        self._uses_graphs = options.get('mode') in ('reduce-overhead', 'max-autotune')
+        return torch.compile(trainer.model, **options)
+
+    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+        """Return the function of an example, and of whether it is its window's last."""
+        model, device = self._training_model(), self._trainer.device
+
+        def forward(example: Any, is_last: bool) -> Any:
+            if self._uses_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            return step(model, example, device)
+
+        return forward
+
+    def evaluation(self, step: _Step) -> Callable[[Any], Any]:
+        return lambda example: step(self._trainer.model, example, self._trainer.device)
+
+    def mark_last(self, window: Any) -> Iterable[tuple[int, Any, bool]]:
+        return ((index, example, True) for index, example in window)
+
+    def in_step(self, dataset: Any) -> Iterator[tuple[Any, bool]]:
+        """Yield each example to evaluate, and whether it counts."""
+        return ((example, True) for example in dataset)
+
+    def after_backward(self) -> None:
+        if self._uses_graphs and self._trainer.virtual_minibatch_size > 1:
+            for parameter in self._trainer.model.parameters():
+                if parameter.grad is not None:  # the next replay overwrites the graph's memory
+                    parameter.grad = parameter.grad.clone()
+
+    def mean(self, weight: Any) -> Any:
+        """Return the ranks' mean `weight`, or 1 where that is 0."""
+        if isinstance(weight, torch.Tensor):
+            return weight + (weight == 0)
+        return weight or 1.0
+
+    def reduce_gradients(self) -> None:
+        """Average what the wrapper has not."""
+
+    def share_buffers(self) -> None:
+        """Give all ranks the buffers of rank 0."""
+
+    def release(self) -> None:
+        """Leave the model as a plain one."""
+
+
+class _WholeStep(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+def _through(wrapper: Any, step: Callable[[], Any]) -> Any:
+    """Run `step` inside `wrapper`, which gets to see only the loss, the first of its results."""
+    rest = []
+
+    def run() -> Any:
+        first, *others = step()
+        rest.extend(others)
+        return first
+
+    return (wrapper(run), *rest)
+
+
+def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+    by_type: dict[Any, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_type.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
+    for group in by_type.values():
+        joined = torch.cat([tensor.reshape(-1) for tensor in group])
+        torch.distributed.broadcast(joined, 0)
+        for tensor, part in zip(group, joined.split([t.numel() for t in group]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+class _Distributed(Single):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._has_buffers = any(True for _ in trainer.model.buffers())
+
+    def mark_last(self, window: Any) -> Iterable[tuple[int, Any, bool]]:
+        return [(index, example, index == window[-1][0]) for index, example in window]
+
+    def mean(self, weight: Any) -> Any:
+        if isinstance(weight, torch.Tensor):
+            weight = weight.item()
+        weights = _ranks.columns(weight)[0]
+        return sum(weights) / len(weights) or 1.0
+
+    def share_buffers(self) -> None:
+        if self._has_buffers:
+            _broadcast(self._trainer.model.buffers())
+
+
+class Replicated(_Distributed):
+    """Each rank holds the whole model."""
+
+    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+        model = self._trainer.model
+        self.share_buffers()
+        # Looking for unused parameters also keeps the buckets, and so the rounding, fixed.
+        ddp: Any = torch.nn.parallel.DistributedDataParallel
+        names = inspect.signature(ddp).parameters
+        buffers = 'forward_sync_buffers' if 'forward_sync_buffers' in names else 'broadcast_buffers'
+        options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True, buffers: False}
+        wrapper = ddp(_WholeStep(model), **options)
+        inner = super().training(step)
+
+        def forward(example: Any, is_last: bool) -> Any:
+            with contextlib.nullcontext() if is_last else wrapper.no_sync():
+                return _through(wrapper, lambda: inner(example, is_last))
+
+        return forward
+
+
+class Sharded(_Distributed):
+    """Each rank holds a part of each parameter, and a block is gathered while it runs."""
+
+    may_leave_alone = False
+
+    def __init__(self, trainer: Any) -> None:
+        from padertrainer.train.sharding import Sharding
+
+        super().__init__(trainer)
+        self._root: Any = _WholeStep(trainer.model)
+        self._sharding = Sharding(self._root, trainer.device, by_name(trainer.optimizer).values())
+        self.share_buffers()
+
+    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+        inner = super().training(step)
+
+        def forward(example: Any, is_last: bool) -> Any:
+            self._root.set_requires_gradient_sync(is_last)
+            return _through(self._root, lambda: inner(example, is_last))
+
+        return forward
+
+    def evaluation(self, step: _Step) -> Callable[[Any], Any]:
+        inner = super().evaluation(step)
+
+        def forward(example: Any) -> Any:
+            result = _through(self._root, lambda: (None, *inner(example)))[1:]
+            self._root.reshard()  # no backward pass follows that would
+            return result
+
+        return forward
+
+    def in_step(self, dataset: Any) -> Iterator[tuple[Any, bool]]:
+        """Every forward pass needs all ranks, so one that has run out repeats an example."""
+        examples, spare, run = iter(dataset), _END, self._trainer._run
+        while True:
+            example = next(examples, _END)
+            signalled = run is not None and run.signals.received
+            spare = spare if example is _END else example
+            busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, signalled)
+            if not any(busy) or any(stop):
+                return
+            if any(lacking):
+                donor = busy.index(1)
+                gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
+                spare = gift if spare is _END else spare
+            yield spare, example is not _END
+
+    def reduce_gradients(self) -> None:
+        self._sharding.reduce_whole_gradients()
+
+    def release(self) -> None:
+        self._sharding.undo()
+
+
+@contextlib.contextmanager
+def placed(trainer: Any, device: torch.device, training: bool) -> Iterator[None]:
+    """Put the model on `device` in the trainer's parallel mode, for the time of the block."""
+    has_peers = _ranks.world_size() > 1
+    if has_peers:
+        _ranks.connect()
+        if device.type == 'cuda':
+            torch.cuda.set_device(device)
+    if has_peers and trainer.parallel == 'fsdp':
+        trainer.device = device  # the whole model may not fit there
+        mode: Single = Sharded(trainer)
+    else:
+        trainer.to(device)
+        trainer.device = device  # also under a `to` that does nothing
+        mode = Replicated(trainer) if has_peers and training else Single(trainer)
+    with assigned(trainer, _parallel=mode):
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            if trainer._run is not None and not trainer._run.failed:  # agreed by all ranks
+                mode.release()
+            raise
+        mode.release()

@@ -1,0 +1,55 @@
+"""Autocast, and the loss scale that keeps fp16 gradients from vanishing."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+DTYPES = {'fp32': None, 'bf16': torch.bfloat16, 'fp16': torch.float16}
+_FIRST_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
+
+
+class Precision:
+    """The scale lives on the host, where one factor serves any number of optimizers."""
+
+    def __init__(self, name: str) -> None:
+        self.dtype = DTYPES[name]
+        self.scales = name == 'fp16'
+        self.scale = _FIRST_SCALE if self.scales else 1.0
+        self._good_updates = 0
+
+    def wrap(self, function: Callable[..., Any], device: Any, cache: bool = True) -> Any:
+        """Return `function` under autocast. The cast weights' cache ends with each call."""
+        if self.dtype is None:
+            return function
+
+        def with_autocast(*args: Any) -> Any:
+            with torch.autocast(_kind(device), self.dtype, cache_enabled=cache):
+                return function(*args)
+
+        return with_autocast
+
+    def suspended(self, device: Any) -> Any:
+        if self.dtype is None:
+            return contextlib.nullcontext()
+        return torch.autocast(_kind(device), enabled=False)
+
+    def adapt(self, overflow: bool) -> None:
+        """Called after each update: halve after an overflow, double after a long time without."""
+        self._good_updates = 0 if overflow else self._good_updates + 1
+        if overflow:
+            self.scale /= 2
+        elif self._good_updates == _GROWTH_INTERVAL:
+            self.scale, self._good_updates = min(2 * self.scale, 2.0**32), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'scale': self.scale, 'good_updates': self._good_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self._good_updates = state['scale'], state['good_updates']
+
+
+def _kind(device: Any) -> str:
+    return 'cpu' if device is None else torch.device(device).type

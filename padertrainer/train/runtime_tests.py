@@ -1,0 +1,112 @@
+"""Finding bugs before the long job."""
+
+import contextlib
+import os
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._checks import whole
+from padertrainer.configurable import Configurable
+from padertrainer.train import devices, launch
+from padertrainer.train.doctor.examination import Examination
+from padertrainer.train.optimizer import follow_model
+
+__all__ = ['test_run', 'test_run_from_config']
+
+
+def test_run(
+    trainer: Any,
+    train_iterator: Any,
+    validation_iterator: Any,
+    device: Any = None,
+    test_with_known_iterator_length: bool = False,
+    temporary_directory: str | os.PathLike[str] | None = None,
+    *,
+    deterministic_atol: float = 1e-5,
+    deterministic_rtol: float = 1e-5,
+    loss_atol: float = 1e-6,
+    loss_rtol: float = 1e-6,
+    virtual_minibatch_size: int | None = None,
+) -> None:
+    """Train twice for two updates, once with a resume, and print a checklist.
+
+    What surely breaks training raises an AssertionError: a malformed review, a failing
+    `modify_summary`, a missing metric, validation that is not deterministic, a loss that
+    does not change. What may be intended is a warning. Registered hooks are not called.
+    The trainer, the model, the data and the random state are afterwards as they were.
+    """
+    window = trainer.virtual_minibatch_size
+    if virtual_minibatch_size is not None:
+        window = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
+    device = devices.resolve(trainer.device if device is None else device)
+    follow_model(trainer.optimizer, trainer.model)
+    with _folders(trainer, temporary_directory) as folders, launch.ending_all_ranks():
+        doctor = Examination(trainer, device, window, folders, test_with_known_iterator_length)
+        try:
+            with _random.preserved(), _console.silenced(), _as_assertion():
+                doctor.examine(
+                    train_iterator,
+                    validation_iterator,
+                    (deterministic_rtol, deterministic_atol),
+                    (loss_rtol, loss_atol),
+                )
+        finally:
+            doctor.report()
+
+
+def test_run_from_config(
+    trainer_config: Any,
+    train_iterator: Any,
+    validation_iterator: Any,
+    test_with_known_iterator_length: bool = False,
+) -> None:
+    """Build a trainer from its config, in a temporary folder, and do a `test_run`."""
+    with tempfile.TemporaryDirectory() as folder, _random.preserved():
+        trainer = Configurable.from_config({**trainer_config, 'storage_dir': folder})
+        test_run(
+            trainer, train_iterator, validation_iterator, None, test_with_known_iterator_length
+        )
+
+
+# Or pytest would collect them from every module that imports them.
+test_run.__test__ = test_run_from_config.__test__ = False  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _folders(trainer: Any, given: Any) -> Iterator[tuple[Path, Path]]:
+    parent = None
+    if trainer.world_size > 1:  # all machines must see it
+        parent = next(folder for folder in trainer.storage_dir.parents if folder.exists())
+    with contextlib.ExitStack() as stack:
+
+        def create() -> tuple[Path, Path]:
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix='.test_run', dir=parent))
+            first = Path(name, 'whole') if given is None else Path(given).expanduser()
+            if first.exists() and any(first.iterdir()):
+                raise ValueError(f'temporary_directory={given} holds files. Give an empty folder.')
+            return first.resolve(), Path(name, 'resumed').resolve()
+
+        yield _ranks.on_first(create)
+        _ranks.anyone(False)  # no rank still reads from it
+
+
+@contextlib.contextmanager
+def _as_assertion() -> Iterator[None]:
+    """Our own refusals and a failing `modify_summary` are findings; other errors are not."""
+    try:
+        yield
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(frame.f_code.co_name == 'modify_summary' for frame in frames):
+            raise AssertionError(
+                f'modify_summary failed with {error!r}. It is called for training and for '
+                'validation, so let it check which keys are there.'
+            ) from error
+        is_ours = frames[-1].f_globals.get('__name__', '').startswith('padertrainer.')
+        if is_ours and isinstance(error, ValueError):
+            raise AssertionError(str(error)) from error
+        raise

@@ -1,0 +1,197 @@
+"""Between a trainer and its checkpoint store: what is saved, kept and rolled back."""
+
+import contextlib
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from padertrainer import _ranks, _tensors
+from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint.background import Job, Snapshots
+from padertrainer.checkpoint.lock import locked
+from padertrainer.checkpoint.retention import LATEST
+from padertrainer.checkpoint.store import Store
+from padertrainer.checkpoint.weights import get_weights
+from padertrainer.summary import output
+from padertrainer.summary.model_info import num_parameters
+from padertrainer.train import dispatch, guard, state
+from padertrainer.train.hooks import ValidationHook
+
+#: Parameters below this size are written at once: a thread and a copy would not pay.
+BACKGROUND_BYTES = 8_000_000
+
+
+def apply_checkpoint(trainer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Load an encoded checkpoint into `trainer`, and return its 'run' entry."""
+    checkpoint = encoding.decode(checkpoint)
+    trainer._events.on_load_checkpoint(checkpoint)
+    trainer.load_state_dict(checkpoint)
+    run = checkpoint.get('run', {})
+    state.set_triggers(trainer.hooks, run.get('triggers', {}))
+    return run
+
+
+def load_newest(trainer: Any, map_location: Any) -> None:
+    run = trainer._run
+    if run is not None and run.started:
+        return run.saver.roll_back()
+    store = Store(trainer.checkpoint_dir) if run is None else run.saver.store
+    if run is None or not run.has_peers:
+        path, checkpoint = store.newest(map_location)
+    else:  # rank 0 chooses, so that all load the same
+        path = _ranks.on_first(lambda: store.newest('meta')[0])
+        checkpoint = files.load(path, map_location)
+    with dispatch.listening(trainer):
+        trainer._position = apply_checkpoint(trainer, checkpoint)
+    if run is not None:
+        run.saver.recover(path, checkpoint.get('store', {}))
+
+
+def save_outside_run(trainer: Any, path: Path) -> None:
+    saver = Saver(trainer)
+    saver.start()
+    position = trainer._position or {}
+    owns_folder = path.parent == saver.store.folder and trainer.rank == 0
+    with (
+        dispatch.listening(trainer),
+        locked(trainer.storage_dir) if owns_folder else contextlib.nullcontext(),
+    ):
+        saver.save(
+            path, position if position.get('iteration') == trainer.iteration else None, False
+        )
+
+
+class Saver:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.store = Store(trainer.checkpoint_dir)
+        #: Set to have a checkpoint saved in this `pre_step` round.
+        self.wanted = False
+        self.job: Job | None = None
+        self._job_path = Path()
+        self._rolled_back = False
+        self._snapshots = Snapshots()
+        self._masks: dict[str, bool] = {}
+        self._is_large = False
+
+    def start(self) -> None:
+        """Look at the weights that the run starts with."""
+        model = self._trainer.model
+        parameters = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+        masks = guard.masks(get_weights(model)).items()
+        self._masks = {key: has_nan and key not in parameters for key, has_nan in masks}
+        self._is_large = num_parameters(model).total_bytes >= BACKGROUND_BYTES
+
+    def _rankers(self) -> list[ValidationHook]:
+        return [hook for hook in self._trainer.hooks if isinstance(hook, ValidationHook)]
+
+    def _links(self) -> dict[str, str | None]:
+        return {h._link: h.ckpt_ranking[0][0] if h.ckpt_ranking else None for h in self._rankers()}
+
+    def _ranked(self) -> set[str]:
+        return {name for hook in self._rankers() for name, _ in hook.ckpt_ranking}
+
+    def _plan(self, name: str, rotate: bool) -> dict[str, Any]:
+        if not rotate:
+            return self.store.plan(name, {}, (), None, False)
+        keep_last = self._trainer.keep_last
+        limits = [hook.max_checkpoints for hook in self._rankers()]
+        if keep_last is None and limits and None not in limits:
+            keep_last = 1
+        return self.store.plan(name, self._links(), self._ranked(), keep_last, self._rolled_back)
+
+    def save(self, path: Path, run: Any, rotate: bool, background: bool = False) -> None:
+        """Write the trainer's state, with `run` for an exact resume, to `path`."""
+        self.wait()
+        trainer = self._trainer
+        in_store = path.parent == self.store.folder
+        if rotate:
+            for hook in self._rankers():
+                hook._trim(path.name)
+        checkpoint = trainer.state_dict()
+        if run is not None:
+            checkpoint['run'] = run
+        trainer._events.on_save_checkpoint(checkpoint)
+        background = background and self._is_large
+        snapshots = self._snapshots if background else Snapshots()
+        checkpoint = encoding.encode(checkpoint, functools.partial(_on_host, snapshots, background))
+        snapshots.finish()
+        if _ranks.rank() == 0:
+            if in_store:
+                checkpoint['store'] = self._plan(path.name, rotate)
+            write = functools.partial(self._write, checkpoint, path)
+            if background:
+                self.job, self._job_path = Job(write), path
+            else:
+                write()
+                trainer._events.on_checkpoint_saved(path)
+        if rotate:
+            self.wanted = self._rolled_back = False
+
+    def _write(self, checkpoint: dict[str, Any], path: Path) -> None:
+        guard.check_state(checkpoint, self._masks)
+        if 'store' in checkpoint:
+            self.store.commit(checkpoint)
+        else:
+            files.save(checkpoint, path)
+
+    def poll(self) -> None:
+        if self.job is not None and not self.job.is_alive():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the background write is done, and raise its error."""
+        if self.job is not None:
+            job, self.job = self.job, None
+            job.result()
+            self._trainer._events.on_checkpoint_saved(self._job_path)
+
+    def roll_back(self, name: str = LATEST) -> None:
+        """Go back to a checkpoint. The next save commits this, and deletes the later files."""
+        trainer = self._trainer
+        _ranks.on_first(self.wait)
+        ranked = self._ranked()
+        apply_checkpoint(trainer, files.load(self.store.folder / name))
+        for hook in self._rankers():
+            hook._keep_ranked(ranked | {name})
+        trainer.train_timer.clear()
+        trainer.model.create_snapshot = True
+        output.forget_from(trainer.writer, trainer.iteration + 1, output.BACK_OFF)
+        self.wanted = self._rolled_back = True
+
+    def recover(self, path: Path, plan: dict[str, Any]) -> None:
+        """After loading `path` for a resume: finish its save, and rank only what is there."""
+
+        def tidy() -> set[str]:
+            self.store.recover(path, self._trainer.iteration, plan)
+            present = set(self.store.candidates())
+            for hook in self._rankers():
+                for name, _ in hook.ckpt_ranking:
+                    if name == path.name or self.store.is_intact(name):
+                        break
+                    if self.store.restore_from_copy(name, hook._link):
+                        present.add(name)
+                        break
+                    present.discard(name)
+                    warnings.warn(
+                        f'The best checkpoint {name} is damaged or gone. The next takes its place.',
+                        stacklevel=2,
+                    )
+            return present
+
+        present = _ranks.on_first(tidy)
+        for hook in self._rankers():
+            hook._keep_ranked(present)
+        _ranks.on_first(lambda: self.store.link(self._links()))
+
+
+def _on_host(snapshots: Snapshots, always_copy: bool, tensor: torch.Tensor) -> Any:
+    tensor = _tensors.unsharded(tensor)
+    if _ranks.rank() != 0:
+        return None
+    # torch.save would write all the memory behind a view, such as a whole dataset.
+    is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return snapshots.copy(tensor) if always_copy or is_view or not tensor.is_cpu else tensor

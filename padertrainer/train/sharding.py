@@ -1,0 +1,97 @@
+"""Putting a model under FSDP2, and making it a plain model again."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from padertrainer import _tensors
+from padertrainer.train.optimizer import replace_parameters
+
+#: A smaller block is not worth a gather of its own, and stays whole during the step.
+SMALLEST_BLOCK = 500_000
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def _blocks(root: nn.Module) -> Iterator[nn.Module]:
+    """Yield the large layers of lists that share no parameter with the rest, inner ones first."""
+    uses = collections.Counter(p for _, p in root.named_parameters(remove_duplicate=False))
+    for container in reversed([m for m in root.modules() if isinstance(m, _CONTAINERS)]):
+        for block in container.children():
+            own = list(block.parameters())
+            large = sum(parameter.numel() for parameter in own) >= SMALLEST_BLOCK
+            has_forward = type(block).forward is not nn.Module.forward
+            if large and has_forward and all(uses[parameter] == 1 for parameter in own):
+                yield block
+
+
+class Sharding:
+    """The optimizers follow their parameters, so that a scheduler keeps working."""
+
+    def __init__(self, root: nn.Module, device: torch.device, optimizers: Iterable[Any]) -> None:
+        self._root, self._optimizers = root, list(optimizers)
+        self._modules = [
+            (module, type(module), {k: _shallow(v) for k, v in vars(module).items()})
+            for module in root.modules()
+        ]
+        self._plain = dict(root.named_parameters())
+        for parameter in self._plain.values():
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+            distributed.broadcast(parameter.data, 0)
+        self._scalars = [p for p in self._plain.values() if p.ndim == 0]  # cannot be split
+        for scalar in self._scalars:
+            scalar.data = scalar.data.to(device)
+        mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+        for module in [*_blocks(root), root]:
+            sharded: Any = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
+            if hasattr(sharded, 'set_reduce_scatter_unused_params'):
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        self._swap({self._plain[name]: new for name, new in root.named_parameters()})
+        for parameter in self._plain.values():
+            if parameter.ndim:
+                parameter.data = parameter.data.new_empty(0)
+
+    def _swap(self, replacements: dict[Any, Any]) -> None:
+        for wrapper in self._optimizers:
+            replace_parameters(wrapper, replacements)
+            for parameter, state in wrapper.optimizer.state.items():
+                for key, value in state.items():
+                    if torch.is_tensor(value) and key != 'step':
+                        state[key] = _tensors.placed_like(value, parameter)
+            for group in wrapper.optimizer.param_groups:
+                if self._scalars and 'foreach' in group:  # no kernel takes both kinds at once
+                    group.update(foreach=False, **({'fused': None} if 'fused' in group else {}))
+            if getattr(wrapper, '_fusing', None) is not None:
+                wrapper._fusing.forget()
+
+    def reduce_whole_gradients(self) -> None:
+        for scalar in self._scalars:
+            if scalar.requires_grad:
+                scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+                distributed.all_reduce(scalar.grad)
+                scalar.grad /= distributed.get_world_size()
+
+    def undo(self) -> None:
+        """Gather the weights into the user's own parameter objects, on the CPU."""
+        sharded = dict(self._root.named_parameters())
+        for name, parameter in sharded.items():
+            self._plain[name].data = _tensors.unsharded(parameter.detach()).to('cpu', copy=True)
+            self._plain[name].requires_grad_(parameter.requires_grad)
+        for module, kind, before in self._modules:
+            module.__class__ = kind
+            for key in list(vars(module)):
+                if 'fsdp' in key or 'composable_api' in key:
+                    del vars(module)[key]
+                elif key == '_parameters' or key.startswith('_forward_'):
+                    vars(module)[key] = before[key]
+        self._root.to('cpu')  # also makes recurrent layers look at their weights again
+        self._swap({parameter: self._plain[name] for name, parameter in sharded.items()})
+
+
+def _shallow(value: Any) -> Any:
+    return value.copy() if isinstance(value, dict) else None

@@ -1,0 +1,78 @@
+"""Named timers that cost next to nothing."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+_SHARES = ('data_loading', 'to_device', 'forward', 'review', 'backward', 'optimize')
+
+
+class _Span:
+    __slots__ = ('_key', '_starts', '_timings')
+
+    def __init__(self, timings: dict[str, list[float]], key: str) -> None:
+        self._timings, self._key = timings, key
+        self._starts: list[float] = []
+
+    def __enter__(self) -> '_Span':
+        self._starts.append(perf_counter())
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        duration = perf_counter() - self._starts.pop()
+        if kind is None:
+            self._timings[self._key].append(duration)
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self._starts[-1] += perf_counter() - start
+
+
+class ContextTimerDict:
+    """`with timer[key]:` appends the block's seconds to `timer.timings[key]`."""
+
+    timestamp = staticmethod(perf_counter)
+
+    def __init__(self) -> None:
+        self.timings: dict[str, list[float]] = defaultdict(list)
+        self._spans: dict[str, _Span] = {}
+
+    def __getitem__(self, key: str) -> _Span:
+        try:
+            return self._spans[key]
+        except KeyError:
+            return self._spans.setdefault(key, _Span(self.timings, key))
+
+    def __call__(self, key: str, iterable: Iterable[Any]) -> Iterator[Any]:
+        """Yield from `iterable`, timing each fetch."""
+        start = perf_counter()
+        for item in iterable:
+            self.timings[key].append(perf_counter() - start)
+            yield item
+            start = perf_counter()
+
+    @property
+    def as_dict(self) -> dict[str, np.ndarray]:
+        return {key: np.array(values) for key, values in self.timings.items()}
+
+    def clear(self) -> None:
+        self.timings.clear()
+
+
+def reduce_timings(timer: Any) -> dict[str, Any]:
+    """Empty `timer` into means; the parts of an iteration become shares of its time."""
+    timings = {key: values for key, values in timer.as_dict.items() if len(values)}
+    timer.clear()
+    total = np.sum(timings.get('time_per_iteration', 0))
+    shares = {
+        f'time_rel_{part}': timings.pop(f'time_per_{part}').sum() / total
+        for part in _SHARES
+        if total > 0 and f'time_per_{part}' in timings
+    }
+    return {**shares, **{key: values.mean() for key, values in timings.items()}}

@@ -1,0 +1,461 @@
+"""The Trainer: what users call, and the steps that they override."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import IO, Any
+
+import torch
+
+from padertrainer import _ranks
+from padertrainer._checks import one_of, whole, whole_or_none
+from padertrainer.checkpoint.retention import file_name
+from padertrainer.configurable import Configurable
+from padertrainer.data.batch import example_to_device
+from padertrainer.data.module import dataset_for
+from padertrainer.train import (
+    devices,
+    dispatch,
+    error_state,
+    evaluation,
+    launch,
+    measuring,
+    runtime_tests,
+    saving,
+    state,
+)
+from padertrainer.train.guard import Guard
+from padertrainer.train.hooks import (
+    BackOffValidationHook,
+    CheckpointHook,
+    StopTrainingHook,
+    SummaryHook,
+)
+from padertrainer.train.optimizer import Adam, bind, by_name
+from padertrainer.train.parallel import Single
+from padertrainer.train.precision import DTYPES, Precision
+from padertrainer.train.review import split_review
+from padertrainer.train.timer import ContextTimerDict
+
+__all__ = ['ContextTimerDict', 'Trainer']
+
+_Path = str | os.PathLike[str]
+
+
+class Trainer(Configurable):
+    """Trains `model` and keeps its summaries and checkpoints in `storage_dir`.
+
+    The constructor writes nothing. `iteration` counts updates; it and `epoch` are -1
+    before training.
+
+    :param optimizer: A wrapper from :mod:`padertrainer.train.optimizer` or a torch optimizer;
+        or a dict from the names of the model's children to these, or to None.
+    :param loss_weights: A weight for each of the review's `losses`.
+    :param virtual_minibatch_size: The number of examples per update.
+    :param keep_last: Keep this many newest checkpoints besides the ranked ones. None keeps
+        all without a validation hook, else the latest.
+    :param max_skipped_updates: Drop up to this many updates in a row that are not finite.
+    :param accumulation: 'sum' adds the gradients of an update's examples; 'mean' takes
+        their mean, weighted by the reviews' `weight`.
+    :param precision: 'fp32', 'bf16' or 'fp16'.
+    :param compile: True, or a dict of arguments for :func:`torch.compile`.
+    :param parallel: 'ddp' or 'fsdp'; matters only under torchrun.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        storage_dir: _Path,
+        optimizer: Any,
+        loss_weights: dict[str, float] | None = None,
+        summary_trigger: Any = (1, 'epoch'),
+        checkpoint_trigger: Any = (1, 'epoch'),
+        stop_trigger: Any = (1, 'epoch'),
+        virtual_minibatch_size: int = 1,
+        *,
+        keep_last: int | None = None,
+        max_skipped_updates: int = 0,
+        accumulation: str = 'sum',
+        precision: str = 'fp32',
+        compile: bool | dict[str, Any] = False,
+        parallel: str = 'ddp',
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f'model={model!r} is no torch module. Give an instance of a pt.Model.')
+        if not isinstance(storage_dir, (str, os.PathLike)):
+            raise TypeError(f'storage_dir={storage_dir!r} is no path. Give the folder of the run.')
+        if not isinstance(compile, (bool, Mapping)):
+            raise TypeError(f"compile={compile!r} is not valid. Give True or {{'mode': ...}}.")
+        if not isinstance(loss_weights, (Mapping, type(None))):
+            raise TypeError(f'loss_weights={loss_weights!r} is not valid. Give a dict by loss.')
+        self.model: Any = model
+        self.storage_dir = Path(storage_dir).expanduser().resolve()
+        self.loss_weights = loss_weights
+        self.virtual_minibatch_size = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
+        self.keep_last = whole_or_none('keep_last', keep_last, 1)
+        self.max_skipped_updates = whole('max_skipped_updates', max_skipped_updates)
+        self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
+        self.precision = one_of('precision', precision, tuple(DTYPES))
+        self.compile = compile
+        self.parallel = one_of('parallel', parallel, ('ddp', 'fsdp'))
+        self.hooks: list[Any] = [
+            _hook_for('summary_trigger', SummaryHook, summary_trigger),
+            _hook_for('checkpoint_trigger', CheckpointHook, checkpoint_trigger),
+            _hook_for('stop_trigger', StopTrainingHook, stop_trigger),
+        ]
+        self.optimizer = bind(optimizer, model)
+
+        self.iteration = self.epoch = -1
+        self.device: Any = None
+        self.writer: Any = None
+        self.writer_cls: Any = _writer
+        self.train_timer, self.validate_timer = ContextTimerDict(), ContextTimerDict()
+        #: 'train', 'validation', 'test', 'predict' or None.
+        self.stage: str | None = None
+        #: The index of the current example in this epoch or evaluation.
+        self.example_index: int | None = None
+        #: What the progress bar shows. Hooks may write to it.
+        self.progress_metrics: dict[str, Any] = {}
+
+        self._summary_trigger = summary_trigger
+        self._checkpoint_trigger = checkpoint_trigger
+        self._stop_trigger = stop_trigger
+        self._precision = Precision(precision)
+        self._configured: Any = None  # the model whose `configure_hooks` was called
+        self._position: Any = None  # the 'run' entry of the last checkpoint saved or loaded
+        self._validated_at: float | None = None
+        self._idle()
+
+    def _idle(self) -> None:
+        """Set what a run or an evaluation replaces while it lasts."""
+        self._run: Any = None
+        self._events: Any = None
+        self._collector: Any = None
+        self._parallel = Single(self)
+        self._averages = True
+
+    @classmethod
+    def finalize_dogmatic_config(cls, config: Any) -> None:
+        """The optimizer is Adam, unless the config has a factory or a dict of optimizers."""
+        given = config.get('optimizer', {})
+        if isinstance(given, Mapping) and not any(isinstance(x, Mapping) for x in given.values()):
+            config['optimizer'] = {'factory': Adam}
+
+    @property
+    def rank(self) -> int:
+        """The number of this process under torchrun, else 0."""
+        return _ranks.rank()
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes under torchrun, else 1."""
+        return _ranks.world_size()
+
+    # Hooks
+
+    def register_hook(self, hook: Any) -> None:
+        """Append a hook, or a list or tuple of hooks, to `self.hooks`."""
+        for one in hook if isinstance(hook, (list, tuple)) else [hook]:
+            if isinstance(one, (list, tuple)):
+                self.register_hook(one)
+                continue
+            dispatch.check_hook(one)
+            launch.check_validations([*self.hooks, one])
+            self.hooks.append(one)
+
+    def register_validation_hook(
+        self,
+        validation_iterator: Any,
+        metric: str = 'loss',
+        maximize: bool = False,
+        max_checkpoints: int | None = 1,
+        n_back_off: int = 0,
+        lr_update_factor: float = 1 / 10,
+        back_off_patience: int | None = None,
+        early_stopping_patience: int | None = None,
+        *,
+        trigger: Any = None,
+        name: str | None = None,
+        min_delta: float = 0.0,
+        early_stopping_metric: str | None = None,
+        early_stopping_maximize: bool = False,
+    ) -> None:
+        """Register a :class:`~padertrainer.train.hooks.BackOffValidationHook`.
+
+        Without a `trigger` it validates on the checkpoint trigger.
+        """
+        options = {k: v for k, v in locals().items() if k not in ('self', 'validation_iterator')}
+        options['trigger'] = self._checkpoint_trigger if trigger is None else trigger
+        self.register_hook(BackOffValidationHook(iterator=validation_iterator, **options))
+
+    def _all_hooks(self) -> list[Any]:
+        if self._configured is not self.model:
+            self._configured = self.model
+            dispatch.warn_of_near_misses(self.model)
+            self.register_hook(getattr(self.model, 'configure_hooks', list)() or [])
+        return self.hooks
+
+    def log(self, name: str, value: Any, *, progress: bool = False) -> None:
+        """Add a scalar to the current summary; with `progress`, show it in the bar too."""
+        if self._collector is None and self._run is None and self.stage != 'predict':
+            raise RuntimeError(f'log({name!r}) needs a summary. Call it in a hook or the model.')
+        if self.stage != 'predict':
+            for hook in [self._collector] if self._collector else self._run.summaries:
+                hook.update_summary({'scalars': {name: value}})
+        if progress:
+            self._show({name: value})
+
+    def _show(self, metrics: Mapping[str, Any]) -> None:
+        if self._reads_now:
+            numbers = {k: v.item() if torch.is_tensor(v) else v for k, v in metrics.items()}
+            self.progress_metrics.update(numbers)
+        else:
+            self._run.late.put(dict(metrics), self.progress_metrics.update)
+
+    @property
+    def _reads_now(self) -> bool:
+        return self._run is None or self._run.late is None or self.stage != 'train'
+
+    # Running
+
+    def train(
+        self,
+        train_dataset: Any,
+        *,
+        progress_bar: bool = True,
+        track_emissions: bool = False,
+        resume: bool | str = False,
+        device: Any = None,
+    ) -> None:
+        """Train until a hook stops the run, and save the final state.
+
+        `resume=True` continues from the newest intact checkpoint, 'auto' does if there is one,
+        and False refuses a folder that holds any beyond iteration 0. `device=None` is the
+        device of an earlier `to`, else a GPU if there is one. After SIGTERM, SIGUSR1 or SIGXCPU
+        the run is saved and TrainingInterrupted raised; after Ctrl-C, KeyboardInterrupt.
+        """
+        launch.train(self, train_dataset, progress_bar, track_emissions, resume, device)
+
+    def test_run(
+        self,
+        train_iterator: Any,
+        validation_iterator: Any,
+        device: Any = None,
+        *,
+        test_with_known_iterator_length: bool = False,
+        temporary_directory: _Path | None = None,
+        deterministic_atol: float = 1e-5,
+        deterministic_rtol: float = 1e-5,
+        loss_atol: float = 1e-6,
+        loss_rtol: float = 1e-6,
+        virtual_minibatch_size: int | None = None,
+    ) -> None:
+        """Look for bugs in seconds; see :func:`padertrainer.train.runtime_tests.test_run`."""
+        options = {name: value for name, value in locals().items() if name != 'self'}
+        runtime_tests.test_run(self, **options)
+
+    def validate(self, validation_iterator: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Lazily yield `(example, model_output, review)`, computed in eval mode.
+
+        Once the generator ends or is closed, modes and random state are as before.
+        """
+        start, timings = perf_counter(), self.validate_timer.timings
+        if self._validated_at is not None:
+            timings['non_validation_time'].append(start - self._validated_at)
+        dataset = dataset_for('validation', validation_iterator)
+        with dispatch.listening(self):
+            yield from measuring.results(self, dataset, self.validation_step)
+        self._validated_at = perf_counter()
+        timings['validation_time'].append(self._validated_at - start)
+
+    def evaluate(
+        self, dataset: Any, *, checkpoint: Any = None, name: str | None = None, device: Any = None
+    ) -> dict[str, float]:
+        """Return the scalars of a validation on `dataset`, over all ranks. No file is written.
+
+        `checkpoint` is 'best', 'latest' or a path; the trainer's own weights are back afterwards.
+        """
+        return evaluation.evaluate(self, 'validation', dataset, checkpoint, name, device)
+
+    def test(
+        self, dataset: Any, *, checkpoint: Any = None, name: str | None = None, device: Any = None
+    ) -> dict[str, float]:
+        """Like `evaluate`, in the stage 'test'."""
+        return evaluation.evaluate(self, 'test', dataset, checkpoint, name, device)
+
+    def predict(
+        self, dataset: Any, *, checkpoint: Any = None, device: Any = None, keep_outputs: bool = True
+    ) -> list[Any]:
+        """Return the model's outputs, on the CPU, for this rank's examples; `review` is not called.
+
+        Without `keep_outputs` only `on_evaluation_batch_end` sees them.
+        """
+        return evaluation.predict(self, dataset, checkpoint, device, keep_outputs)
+
+    # Steps to override. Autocast, the parallel wrapper and loss scaling lie outside them.
+
+    def step(self, model: Any, example: Any, timer: Any, device: Any) -> tuple[Any, Any, Any, Any]:
+        """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
+        known = {'example': example}
+        try:
+            with timer['time_per_to_device']:
+                example = known['example'] = self._example_to_device(model, example, device)
+            with timer['time_per_forward']:
+                output = known['model_out'] = model(example)
+            with timer['time_per_review']:
+                review = known['review'] = model.review(example, output)
+                loss, review = self._review_to_loss_and_summary(review)
+        except Exception as error:
+            error_state.reraise(self, error, known)
+        return loss, example, output, review
+
+    def _example_to_device(self, model: Any, example: Any, device: Any) -> Any:
+        return getattr(model, 'example_to_device', example_to_device)(example, device)
+
+    def _review_to_loss_and_summary(self, review: Any) -> tuple[Any, dict[str, Any]]:
+        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
+        return split_review(review, self.loss_weights, self._reads_now, needs_loss)
+
+    def train_step(self, model: Any, example: Any, device: Any) -> tuple[Any, Any, Any, Any]:
+        """Called for each training example; returns what `step` does."""
+        return self.step(model, example, self.train_timer, device)
+
+    def validation_step(self, model: Any, example: Any, device: Any) -> tuple[Any, Any, Any]:
+        """Called for each validation or test example; returns `(example, model_output, review)`."""
+        return self.step(model, example, self.validate_timer, device)[1:]
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Called with each training example's unscaled loss; `manual_step` calls it itself."""
+        loss.backward()
+
+    def optimizer_step(self) -> dict[str, Any]:
+        """Called once per update: clip, step and zero the gradients; returns what to log."""
+        summary = self._with_rates(self.clip_grad({}))
+        for optimizer in by_name(self.optimizer).values():
+            optimizer.step()
+        if self._run is not None:
+            self._run.update.before_zero_grad()
+        self.optimizer_zero_grad()
+        return summary
+
+    def _with_rates(self, summary: dict[str, Any]) -> dict[str, Any]:
+        scalars = summary.setdefault('scalars', {})
+        for name, optimizer in by_name(self.optimizer).items():
+            prefix = 'lr' if name is None else f'lr/{name}'
+            for index, group in enumerate(optimizer.optimizer.param_groups):
+                scalars[f'{prefix}/param_group_{index}'] = group['lr']
+        return summary
+
+    def clip_grad(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Clip the gradients, and add their norms to `summary`. Raises if one is not finite."""
+        scalars, histograms = (
+            summary.setdefault('scalars', {}),
+            summary.setdefault('histograms', {}),
+        )
+        guard = Guard(self) if self._run is None else self._run.guard
+        for name, optimizer in by_name(self.optimizer).items():
+            key = 'grad_norm' if name is None else f'{name}_grad_norm'
+            scalars[key] = histograms[f'{key}_'] = norm = optimizer.clip_grad()
+            guard.check_norm(norm, summary)
+        return summary
+
+    def optimizer_zero_grad(self) -> None:
+        """Drop the gradients of all optimizers."""
+        if self._run is not None and self._run.started:
+            self._run.update.before_zero_grad()
+        for optimizer in by_name(self.optimizer).values():
+            optimizer.zero_grad()
+
+    def apply_gradients(
+        self, name: str | None = None, closure: Callable[[], Any] | None = None
+    ) -> None:
+        """In `manual_step`: clip, step and zero the optimizer `name`, or all of them.
+
+        A `closure` computes the loss, calls `backward` and returns the loss, as LBFGS needs it.
+        """
+        if self._run is None or not hasattr(self.model, 'manual_step'):
+            raise RuntimeError("Call apply_gradients in a model's manual_step(trainer, example).")
+        self._run.update.apply_gradients(name, closure)
+
+    # Checkpoints
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """The folder of the checkpoints. Asking for it waits for a write in the background."""
+        if self._run is not None:
+            self._run.saver.wait()
+        return self.storage_dir / 'checkpoints'
+
+    def default_checkpoint_path(self) -> Path:
+        return self.checkpoint_dir / file_name(self.iteration)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the model's, optimizer's and hooks' state and the counters, not copied."""
+        return state.get_state(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned, and tell the hooks that the counters jumped."""
+        state.set_state(self, state_dict)
+
+    def save_checkpoint(self, checkpoint_path: _Path | None = None) -> None:
+        """Write a checkpoint and return once it is durable.
+
+        A run resumes only between updates. So within an update, and under torchrun, a save
+        into `checkpoint_dir` is put off until the end of the next `pre_step` round.
+        """
+        path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
+        path = path.parent.resolve() / path.name
+        if self._run is None:
+            saving.save_outside_run(self, path)
+        else:  # an override may want to see the file
+            self._run.write(path, may_lag=type(self).save_checkpoint is Trainer.save_checkpoint)
+
+    def load_checkpoint(self, map_location: Any = 'cpu') -> None:
+        """Load the newest intact checkpoint; within a run, go back to the latest one."""
+        saving.load_newest(self, map_location)
+
+    def log_error_state(
+        self, data_dict: Mapping[str, Any], folder: str = 'log', file: IO[str] = sys.stdout
+    ) -> str:
+        """Write each entry to `<folder>/error_state_<key>.pth`, and return the files' pattern.
+
+        An object that cannot be pickled becomes its repr, with a line in `file`.
+        """
+        stream = sys.stdout if file is _FIRST_STDOUT else file
+        return error_state.write_error_state(data_dict, self.storage_dir / folder, stream)
+
+    # Devices
+
+    def to(self, device: Any) -> None:
+        """Move the model and the optimizer's state; None does nothing."""
+        if device is not None:
+            self.device = devices.resolve(device)
+            self.model.to(self.device)
+            for optimizer in by_name(self.optimizer).values():
+                optimizer.to(self.device)
+
+    def cpu(self) -> None:
+        self.to('cpu')
+
+    def cuda(self, device: int | None = None) -> None:
+        self.to('cuda' if device is None else device)
+
+
+_FIRST_STDOUT = sys.stdout  # stands for the current one, which sacred and pytest replace
+
+
+def _writer(logdir: str) -> Any:
+    from padertrainer.summary.writer import Writer  # tensorboardX is slow to import
+
+    return Writer(logdir)
+
+
+def _hook_for(argument: str, kind: Any, trigger: Any) -> Any:
+    try:
+        if trigger is None:
+            raise ValueError("Give (period, unit), such as (1, 'epoch').")
+        return kind(trigger)
+    except ValueError as error:
+        raise ValueError(f'{argument}={trigger!r} is not valid: {error}') from None
