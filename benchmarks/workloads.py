@@ -1,0 +1,83 @@
+"""The models and data that the benchmarks train."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class MLP(nn.Sequential):
+    """64-64-10 at batch 32."""
+
+    updates = 2000
+
+    def __init__(self):
+        super().__init__(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+    def batch(self):
+        return torch.randn(32, 64), torch.randint(10, (32,))
+
+    def loss(self, output, target):
+        return functional.cross_entropy(output, target)
+
+
+class Transformer(nn.Module):
+    """A 4-layer encoder of width 256 on 2 x 32 tokens."""
+
+    updates = 40
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(100, 256)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4))
+        )
+        self.output = nn.Linear(256, 100)
+
+    def forward(self, tokens):
+        return self.output(self.layers(self.embedding(tokens)))
+
+    def batch(self):
+        return torch.randint(100, (2, 32)), torch.randint(100, (2, 32))
+
+    def loss(self, output, target):
+        return functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+class BLSTM(nn.Module):
+    """A mask estimator with 2 x 256 units on 4 x 100 frames of 257 bins."""
+
+    updates = 30
+
+    def __init__(self):
+        super().__init__()
+        self.blstm = nn.LSTM(257, 256, bidirectional=True, batch_first=True)
+        self.mask = nn.Sequential(nn.Linear(512, 257), nn.Sigmoid())
+
+    def forward(self, spectrum):
+        return self.mask(self.blstm(spectrum)[0])
+
+    def batch(self):
+        return torch.rand(4, 100, 257), torch.rand(4, 100, 257)
+
+    def loss(self, output, target):
+        return functional.mse_loss(output, target)
+
+
+WORKLOADS = {'mlp': MLP, 'transformer': Transformer, 'blstm': BLSTM}
+
+
+def as_model(library, net):
+    """Wrap `net` in the Model class of padertrainer or padertorch."""
+
+    class Model(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, batch):
+            return self.net(batch[0])
+
+        def review(self, batch, output):
+            return {'loss': self.net.loss(output, batch[1])}
+
+    return Model()
