@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-os.environ['OMP_NUM_THREADS'] = '1'  # for child processes too
+os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'  # for child processes too
 os.environ['MPLBACKEND'] = 'Agg'
 torch.set_num_threads(1)
 settings.register_profile(

@@ -44,8 +44,10 @@ class Cursor:
         self.position = 0
         self.pending = _NOT_FETCHED
         self._iterator: Iterator[Any] | None = None
-        self._history = History(source)
-        self._stateful = has_state(source)
+        self._keeps_history = has_state(source)
+        self._history = History([] if self._keeps_history else source)
+        self._stateful = self._keeps_history or skipping.is_stateful_loader(source)
+        self._just_loaded = False
         self._replayed = not self._stateful and not skipping.can_skip(source)
         self._start: dict[str, Any] = {}
         self._mark: dict[str, Any] | None = None
@@ -57,11 +59,13 @@ class Cursor:
         """Start a pass and fetch its first example."""
         self.position = 0
         self._draws.clear()
-        self._start = {'random': _random.get_state()}
-        if not self._stateful:
-            self._start['history'] = self._history.capture()
+        self._start = {'random': _random.get_state(), 'history': self._history.capture()}
         self._iterator = iter(self.source)
         self.pending = next(self._iterator, END)
+        retry, self._just_loaded = self._just_loaded, False
+        if self.pending is END and retry:  # the loaded state was the end of the last pass
+            _random.set_state(self._start['random'])
+            return self.begin()
         self.passes += 1
         if self.pending is END:
             self._refuse_empty()
@@ -115,10 +119,9 @@ class Cursor:
         """Return the position; `storable` says whether a checkpoint can hold an example."""
         state: dict[str, Any] = {'passes': self.passes, 'length': length(self.source)}
         if self._iterator is None:
-            if not self._stateful:
-                state['history'] = self._history.capture()
-            elif self.passes:  # asking a fresh StatefulDataLoader would start its first pass
-                state['mark'] = self._here()
+            state['history'] = self._history.capture()
+            if self._keeps_history:
+                state['source'] = copy.deepcopy(self.source.state_dict())
             return state
         state.update(position=self.position, start=self._start, draws=list(self._draws))
         state.update(mark=self._mark or self._here(), digest=digest(self.pending))
@@ -134,15 +137,18 @@ class Cursor:
             draws = skipping.background_draws(self._history)
             if 'shared' in draws:
                 reasons.append('prefetching threads draw from a shared random generator')
-            if self.passes > ('position' in state) and not self._stateful:
+            if self.passes > ('position' in state):
                 for loader in skipping.persistent_loaders(self.source):
                     iter(loader)  # only its first pass draws seeds for the workers
                     reasons.append('persistent workers keep random state that cannot be saved')
             if 'position' in state:
-                reasons += self._seek(state, self._replayed or bool(draws), tick)
+                replay = self._replayed or bool(draws)
+                if skipping.is_stateful_loader(self.source):  # it saves no worker's generator
+                    replay = skipping.workers_draw(self._history)
+                reasons += self._seek(state, replay, tick)
             else:
-                self._history.restore(state.get('history', {}))
-                self._load_source(state.get('mark', {}))
+                self._history.restore(state['history'])
+                self._just_loaded = self._load_source(state)
         if state['length'] != length(self.source):
             reasons.append(
                 f'train_dataset had {state["length"]} examples and now has {length(self.source)}'
@@ -150,9 +156,11 @@ class Cursor:
         if reasons:
             warn_inexact(reasons[-1])
 
-    def _load_source(self, mark: dict[str, Any]) -> None:
-        if self._stateful and 'source' in mark:
-            self.source.load_state_dict(mark['source'])
+    def _load_source(self, state: dict[str, Any]) -> bool:
+        loads = self._stateful and 'source' in state
+        if loads:
+            self.source.load_state_dict(state['source'])
+        return loads
 
     def _seek(self, state: dict[str, Any], replay: bool, tick: Callable[[], None]) -> list[str]:
         self.position, self._start, mark = state['position'], state['start'], state['mark']
@@ -160,11 +168,10 @@ class Cursor:
         count = self.position + ('example' in state)
         same = True
         _random.set_state(self._start['random'])
-        self._history.restore(self._start.get('history', {}))
-        if self._stateful:
-            self._load_source(mark)
+        self._history.restore(self._start['history'])
+        if not replay and self._load_source(mark):
             self._iterator = iter(self.source)
-        elif replay:
+        elif replay or self._stateful:
             self._iterator = iter(self.source)
             same = self._replay(self._iterator, count, tick)
         else:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
@@ -28,8 +29,9 @@ _COUNTERS = ('epoch', '_epoch')
 
 
 def has_state(source: Any) -> bool:
+    """A StatefulDataLoader's state is left out: it is good only within a pass."""
     pair = hasattr(source, 'state_dict') and hasattr(source, 'load_state_dict')
-    return pair and not isinstance(source, (type, torch.nn.Module))
+    return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:

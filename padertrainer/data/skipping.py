@@ -83,6 +83,25 @@ def background_draws(history: History) -> set[str]:
     return draws
 
 
+def is_stateful_loader(source: Any) -> bool:
+    return isinstance(source, data.DataLoader) and hasattr(source, 'load_state_dict')
+
+
+def workers_draw(history: History) -> bool:
+    """Find out by loading one example whether a loader's workers draw random numbers."""
+    loader = history.source
+    if not loader.num_workers or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    before = history.capture()
+    with _random.preserved():
+        state = digest((_random.get_state(), history.generators()))
+        item = loader.dataset[len(loader.dataset) - 1]
+        loader.collate_fn(item if loader.batch_sampler is None else [item])
+        draws = state != digest((_random.get_state(), history.generators()))
+    history.rewind(before)
+    return draws
+
+
 def persistent_loaders(source: Any) -> list[data.DataLoader]:
     parts = [] if type(source) in (list, tuple) else reachable(source).values()
     return [p for p in parts if isinstance(p, data.DataLoader) and p.persistent_workers]

@@ -103,7 +103,7 @@ class Run:
             self.hooks_to_come += 1
             self.saver.wanted = True
             self._signal = self.signals.received
-        if not self.feed.in_epoch:  # no example is pending, so no mark is needed
+        if self.is_saved or not self.feed.in_epoch:  # else a signal waits for the next mark
             self._signal = self.signals.received or self._signal
         self._agree(True)
         leaves = events.stop or self._signal

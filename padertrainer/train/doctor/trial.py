@@ -27,7 +27,7 @@ def peek(source: Any, count: int) -> list[Any]:
     if isinstance(source, DataLoader):
         source = copy.copy(source)  # its workers and its position stay with the copy
         source._iterator = None
-    stateful = has_state(source) and not isinstance(source, DataLoader)
+    stateful = has_state(source)
     history = History(source)
     before = copy.deepcopy((history.capture(), source.state_dict() if stateful else None))
     unstarted = [loader for loader in persistent_loaders(source) if loader._iterator is None]
