@@ -65,7 +65,8 @@ class GradientStatisticsHook(TriggeredHook):
         with without_trace(model):
             moved = model.example_to_device(example, trainer.device)
             loss = trainer._precision.wrap(self.clean_loss, trainer.device)(model, moved)
-            self._example = list(torch.autograd.grad(loss, parameters, materialize_grads=True))
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        self._example = [g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients]
 
     def on_after_backward(self, trainer: Any) -> None:
         if self._example:
