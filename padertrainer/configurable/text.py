@@ -43,12 +43,18 @@ def read(path: Path) -> Any:
 def parse(content: str | bytes, suffix: str, name: str = 'The config') -> Any:
     if len(content) > MOST_BYTES:
         raise ValueError(f'{name} is larger than {MOST_BYTES} bytes. Keep data in other files.')
+    text = ''
     try:
         text = _decode(content) if isinstance(content, bytes) else content
         text = re.sub('\r\n?', '\n', text.lstrip('\ufeff'))
         config = _parse_json(text) if _is_json(suffix) else _parse_yaml(text)
     except _Fault as fault:
-        raise ValueError(f'{name}, line {fault.args[0]}: {fault.args[1]}.') from None
+        line, problem = fault.args
+        # As a repr, which shows tabs and odd spaces.
+        quote = ''.join(
+            f' The line reads {x[:60]!r}.' for x in text.split('\n')[line - 1 : line] if x
+        )
+        raise ValueError(f'{name}, line {line}: {problem}.{quote}') from None
     if config is None:
         raise ValueError(f'{name} is empty.')
     return config
@@ -82,7 +88,7 @@ def _parse_json(text: str) -> Any:
                 levels[-1].add(key)
             if problem:
                 raise _Fault(text.count('\n', 0, token.start()) + 1, problem)
-        return json.loads(text)
+        return json.loads(text) if text.strip() else None
     except json.JSONDecodeError as error:
         raise _Fault(error.lineno, f'{error.msg} at column {error.colno}') from None
 
@@ -91,8 +97,13 @@ def _parse_yaml(text: str) -> Any:
     import yaml
 
     class Loader(getattr(yaml, 'CSafeLoader', yaml.SafeLoader)):  # type: ignore[misc]
-        pass
+        def construct_object(self, node: Any, deep: bool = False) -> Any:
+            try:
+                return super().construct_object(node, deep)
+            except (ValueError, KeyError) as error:
+                raise _Fault(node.start_mark.line + 1, str(error)) from None
 
+    Loader.add_constructor('tag:yaml.org,2002:timestamp', Loader.construct_yaml_str)  # as in JSON
     Loader.add_implicit_resolver(*_FLOAT, _FLOAT_STARTS)
     try:
         _check_yaml(yaml.parse(text, Loader))

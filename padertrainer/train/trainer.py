@@ -88,8 +88,10 @@ class Trainer(Configurable):
             raise TypeError(f'storage_dir={storage_dir!r} is no path. Give the folder of the run.')
         if not isinstance(compile, (bool, Mapping)):
             raise TypeError(f"compile={compile!r} is not valid. Give True or {{'mode': ...}}.")
-        if not isinstance(loss_weights, (Mapping, type(None))):
-            raise TypeError(f'loss_weights={loss_weights!r} is not valid. Give a dict by loss.')
+        if loss_weights is not None and (
+            not isinstance(loss_weights, Mapping) or str in map(type, loss_weights.values())
+        ):
+            raise TypeError(f'loss_weights={loss_weights!r} is not valid. Give a dict of numbers.')
         self.model: Any = model
         self.storage_dir = Path(storage_dir).expanduser().resolve()
         self.loss_weights = loss_weights

@@ -100,16 +100,21 @@ def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) 
     return None
 
 
-def constant_loss(run: Recorder, tolerance: Tolerance) -> str | None:
-    before, after = run.losses[0], run.losses[-1]
-    if None in before:  # a manual model need not have one
-        return None
+def constant_loss(run: Recorder, model: Any, tolerance: Tolerance) -> str | None:
+    before, after = (run.losses[0], run.losses[-1]) if run.losses else ([], [])
+    if None in before:  # a manual model need not have a loss
+        before = after = []
     if not all(map(math.isfinite, before + after)):
         return f'The validation loss is not finite: {before}, then {after}. Check the examples.'
+    # BatchNorm's statistics can move the loss although nothing is learnt.
+    names = {f'model.{name}' for name, _ in model.named_parameters(remove_duplicate=False)}
+    learns = not names.isdisjoint(changed(run.states[0], run.states[max(run.states)]))
+    if learns and not (before and _close(np.array(before), np.array(after), tolerance)):
+        return None
     return (
-        'The validation loss did not change in two updates: the gradient is zero, or the loss '
-        'does not depend on the parameters. Look for detach(), argmax or a learning rate of 0.'
-    ) if before and _close(np.array(before), np.array(after), tolerance) else None  # fmt: skip
+        'The loss did not change through two updates: the gradient is zero, or the loss does '
+        'not depend on the parameters. Look for detach(), argmax or a learning rate of 0.'
+    )
 
 
 def changed(a: dict[str, int], b: dict[str, int]) -> list[str]:

@@ -127,9 +127,10 @@ class Examination:
             self.judge('review and modify_summary work', None)
             self.judge('parameters get gradients', checks.without_gradient(trainer, whole_run))
             self.judge('graphs are released', checks.kept_graph(whole_run))
+            tolerance = (min(loss[0], 1e-6), min(loss[1], 1e-6))
+            finding = checks.constant_loss(whole_run, trainer.model, tolerance)
+            self.judge('the loss changes', finding, fatal=True)
             if validates:
-                tolerance = (min(loss[0], 1e-6), min(loss[1], 1e-6))
-                self.judge('the loss changes', checks.constant_loss(whole_run, tolerance), True)
                 self.judge('the metrics exist', self._missing_metric(whole_run.metrics), True)
             self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True), repeats)
             self._note_facts(whole_run.seconds)
