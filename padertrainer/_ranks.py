@@ -6,6 +6,7 @@ Every function also works in a single process.
 
 import atexit
 import contextlib
+import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar('T')
+_UNUSED_TAG = 7777
 _side_group: Any = None
 
 
@@ -60,11 +62,21 @@ def connect() -> Any:
 
 
 def disconnect() -> None:
-    """Close the connections, which wakes every rank that waits for this one."""
     global _side_group
     _side_group = None
     if _started():
         dist.destroy_process_group()
+
+
+def abandon() -> None:
+    """After an error, wake every rank that waits for this one, even if this process lives on."""
+    # gloo has no abort, but a receive that times out closes all connections of its group.
+    for group in (_side_group, dist.group.WORLD) if _started() else ():
+        with contextlib.suppress(RuntimeError, ValueError):
+            peer = (rank() + 1) % world_size()
+            work: Any = dist.irecv(torch.empty(1), peer, group=group, tag=_UNUSED_TAG)
+            work.wait(datetime.timedelta(milliseconds=1))
+    disconnect()
 
 
 @contextlib.contextmanager

@@ -100,6 +100,35 @@ def first(batch):
     return batch[0]
 
 
+class CountingSampler(data.Sampler):
+    def __init__(self):
+        self.n = 0
+
+    def __iter__(self):
+        self.n += 1
+        return iter(np.random.default_rng(self.n).permutation(SIZE).tolist())
+
+
+class StatefulSampler(InPlaceSampler):
+    def state_dict(self):
+        return {'order': self.order, 'epoch': self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+RNG = np.random.default_rng()
+
+
+def draw():
+    return RNG.random()
+
+
+def with_a_global_generator():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state  # as at import
+    return loader(lambda item: noisy(item, draw()))
+
+
 SOURCES = {
     'list': lambda: examples(SIZE),
     'loader': loader,
@@ -124,4 +153,7 @@ SOURCES = {
     ),
     'frozen': lambda: pt.data.take(loader(), 6, freeze=True),
     'endless': endless,
+    'counting sampler': lambda: loader(sampler=CountingSampler()),
+    'stateful sampler': lambda: loader(dict, sampler=StatefulSampler()),
+    'global generator': with_a_global_generator,
 }

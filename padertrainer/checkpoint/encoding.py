@@ -41,10 +41,12 @@ def encode(value: Any, tensor: Callable[[Any], Any] = lambda x: x, path: str = '
             result._metadata = encode(value._metadata)
         return result
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in 'biufc':
-        array = np.array(value, dtype=value.dtype.newbyteorder('='), order='C')
-        return {TAG: 'array', 'value': (torch.from_numpy(array), isinstance(value, np.generic))}
-    name, content = _describe(value, path)
-    return {TAG: name, 'value': encode(content, tensor, path)}
+        # As bytes in a tensor, because torch cannot pickle every dtype.
+        content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        shape = None if isinstance(value, np.generic) else value.shape
+        return {TAG: 'array', 'value': (content, value.dtype.str, shape)}
+    name, parts = _describe(value, path)
+    return {TAG: name, 'value': encode(parts, tensor, path)}
 
 
 def _describe(value: Any, path: str) -> tuple[str, Any]:
@@ -104,6 +106,12 @@ def _find(where: tuple[str, str], accept: Callable[[Any], bool]) -> Any:
     return found
 
 
+def _array(content: Any) -> Any:
+    data, dtype, shape = content
+    array = np.frombuffer(data.cpu().numpy().tobytes(), dtype).copy()
+    return array[0] if shape is None else array.reshape(shape)
+
+
 def _record(content: Any) -> Any:
     instance = object.__new__(_find(content[0], _is_record))
     vars(instance).update(content[1])
@@ -111,7 +119,7 @@ def _record(content: Any) -> Any:
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    'array': lambda x: x[0].cpu().numpy()[()] if x[1] else x[0].cpu().numpy(),
+    'array': _array,
     'other array': lambda x: np.fromiter(x[0], dtype=x[1]).reshape(x[2]),
     'path': Path,
     'bytes': bytes.fromhex,

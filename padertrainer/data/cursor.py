@@ -118,6 +118,7 @@ class Cursor:
     def state_dict(self, storable: Callable[[Any], bool]) -> dict[str, Any]:
         """Return the position; `storable` says whether a checkpoint can hold an example."""
         state: dict[str, Any] = {'passes': self.passes, 'length': length(self.source)}
+        state['outline'] = self._history.outline()
         if self._iterator is None:
             state['history'] = self._history.capture()
             if self._keeps_history:
@@ -147,8 +148,10 @@ class Cursor:
                     replay = skipping.workers_draw(self._history)
                 reasons += self._seek(state, replay, tick)
             else:
-                self._history.restore(state['history'])
+                self._history.rewind(state['history'])
                 self._just_loaded = self._load_source(state)
+        if state['outline'] != self._history.outline():
+            reasons.append('train_dataset holds other examples, as after a split without a seed')
         if state['length'] != length(self.source):
             reasons.append(
                 f'train_dataset had {state["length"]} examples and now has {length(self.source)}'
@@ -168,7 +171,7 @@ class Cursor:
         count = self.position + ('example' in state)
         same = True
         _random.set_state(self._start['random'])
-        self._history.restore(self._start['history'])
+        self._history.rewind(self._start['history'])
         if not replay and self._load_source(mark):
             self._iterator = iter(self.source)
         elif replay or self._stateful:

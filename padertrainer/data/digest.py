@@ -13,7 +13,7 @@ from padertrainer.utils import to_numpy
 
 
 def digest(example: Any) -> int:
-    """Objects of unknown types count by their type alone: their repr may hold an address."""
+    """Other objects count by their type and their arrays: a repr may hold an address."""
     total = 0
     for path, leaf in leaves(example):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
@@ -23,6 +23,8 @@ def digest(example: Any) -> int:
         elif isinstance(leaf, (str, bytes, numbers.Number, np.generic, PurePath)):
             content = repr(leaf).encode()
         else:
-            content = type(leaf).__name__.encode()
+            inner = leaves(getattr(leaf, '__dict__', {}))
+            arrays = [x for _, x in inner if isinstance(x, (np.ndarray, torch.Tensor))]
+            content = f'{type(leaf).__name__} {arrays and digest(arrays)}'.encode()
         total += zlib.crc32(content, zlib.crc32(path.encode()))  # a sum: key order is free
     return total % 2**32

@@ -6,18 +6,21 @@ Such state is found by following the source's attributes and functions.
 """
 
 import collections
+import copy
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
+from padertrainer.data.digest import digest
 
 _MOST_OBJECTS = 2000
 _LONGEST_CONTAINER = 32  # longer ones hold examples, not machinery
@@ -25,7 +28,10 @@ _OPAQUE = (
     str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, np.generic,
     torch.Tensor,
 )  # fmt: skip
-_COUNTERS = ('epoch', '_epoch')
+_LIBRARIES = ('torch', 'lazy_dataset', 'numpy', 'padertrainer')
+_SAMPLE = 32
+#: Lives as long as the source does, so that a second `train` on it knows the first order.
+_first_orders: 'weakref.WeakKeyDictionary[Any, dict[str, Any]]' = weakref.WeakKeyDictionary()
 
 
 def has_state(source: Any) -> bool:
@@ -51,8 +57,11 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             except ValueError:  # not assigned yet
                 continue
         for name in value.__code__.co_names:
-            if _random.is_generator(value.__globals__.get(name)):
-                yield name, value.__globals__[name]
+            other = value.__globals__.get(name)
+            home = getattr(other if callable(other) else type(other), '__module__', None)
+            is_neighbour = home == value.__module__ and not str(home).startswith(_LIBRARIES)
+            if is_neighbour or _random.is_generator(other):
+                yield name, other
     elif hasattr(value, '__dict__'):
         # A loader's live iterator is rebuilt, not restored.
         yield from ((k, v) for k, v in list(vars(value).items()) if k != '_iterator')
@@ -83,14 +92,35 @@ class History:
     def __init__(self, source: Any) -> None:
         self.source = source
         self._parts = {} if type(source) in (list, tuple) else reachable(source)
-        # Only iterables decide an order. What they shuffle in place shows against this copy.
-        self._orders = {
-            f'{path}.{name}': (value, value.copy())
-            for path, part in self._parts.items()
-            if hasattr(part, '__iter__') and hasattr(part, '__dict__')
-            for name, value in vars(part).items()
-            if type(value) is list or _is_index_array(value)
-        }
+        # Only iterables decide an order. What they change in place shows against its first state.
+        self._orders: dict[str, tuple[Any, Any]] = {}
+        self._counters: dict[str, tuple[Any, str, int]] = {}
+        for path, part in self._parts.items():
+            attributes = getattr(part, '__dict__', {})
+            decides = hasattr(part, '__iter__') and bool(attributes)
+            first = _first_state(part) if decides else {}
+            for name, value in attributes.items():
+                if decides and (type(value) is list or _is_index_array(value)):
+                    self._orders[f'{path}.{name}'] = (value, first.setdefault(name, value.copy()))
+                elif type(value) is int and (
+                    name.lstrip('_') == 'epoch' or path.endswith('sampler')
+                ):
+                    self._counters[f'{path}.{name}'] = (part, name, first.setdefault(name, value))
+
+    def outline(self) -> int:
+        """Return a cheap checksum of which examples there are, without loading any."""
+        source = self.source
+        if type(source) in (list, tuple):
+            return digest([source[0], source[len(source) // 2], source[-1]] if source else [])
+        samples = {}
+        for path, part in self._parts.items():
+            if isinstance(part, Subset):
+                samples[path] = np.asarray(part.indices[:_SAMPLE])
+            elif isinstance(part, TensorDataset):
+                samples[path] = [tensor[:1] for tensor in part.tensors]  # type: ignore[assignment]
+            elif type(part).__name__ == 'SliceDataset':
+                samples[path] = np.asarray(part.slice[:_SAMPLE])
+        return digest(samples)
 
     def generators(self) -> dict[str, Any]:
         """Return the cheap part of `capture`, which also changes within a pass."""
@@ -107,12 +137,12 @@ class History:
         for path, part in self._parts.items():
             attributes = getattr(part, '__dict__', {})
             if part is not self.source and has_state(part):
-                state[path] = part.state_dict()
-            for name in _COUNTERS:
-                if type(attributes.get(name)) is int:
-                    state[f'{path}.{name}'] = attributes[name]
+                state[path] = copy.deepcopy(part.state_dict())
             if attributes.get('freeze') and '_frozen' in attributes and storable(part._frozen):
                 state[f'{path}._frozen'] = attributes['_frozen']
+        for path, (part, name, start) in self._counters.items():
+            if getattr(part, name) != start:  # or a changed setting would be undone
+                state[path] = getattr(part, name)
         for path, (now, first) in self._orders.items():
             order = _order(now, first, always=path.endswith('._permutation'))
             if order is not None:
@@ -120,7 +150,9 @@ class History:
         return state
 
     def rewind(self, state: dict[str, Any]) -> None:
-        """Like `restore`, for a state of this very object: undo first shuffles too."""
+        """Go back to what `capture` returned, which leaves out what was still unchanged."""
+        for part, name, start in self._counters.values():
+            setattr(part, name, start)
         for path, (now, first) in self._orders.items():
             if path not in state and _order(now, first, always=False) is not None:
                 now[:] = first
@@ -130,7 +162,7 @@ class History:
         for path, value in state.items():
             part = self._parts.get(path)
             owner, _, name = path.rpartition('.')
-            if name in (*_COUNTERS, '_frozen') and owner in self._parts:
+            if (path in self._counters or name == '_frozen') and owner in self._parts:
                 setattr(self._parts[owner], name, value)
             elif path in self._orders:
                 now, first = self._orders[path]
@@ -139,7 +171,14 @@ class History:
             elif _random.is_generator(part):
                 _random.set_generator_state(part, value)
             elif part is not None and has_state(part):
-                part.load_state_dict(value)
+                part.load_state_dict(copy.deepcopy(value))
+
+
+def _first_state(part: Any) -> dict[str, Any]:
+    try:
+        return _first_orders.setdefault(part, {})
+    except TypeError:  # it cannot be hashed
+        return {}
 
 
 def _is_index_array(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 
 from padertrainer import _ranks
 from padertrainer._checks import whole
-from padertrainer.data.module import check_iterable, length
+from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.skipping import is_lazy_dataset
 
 
@@ -35,9 +35,15 @@ class _Slice(IterableDataset):
         return len(range(total)[self.part])
 
 
+def _check(dataset: Any) -> None:
+    check_iterable('dataset', dataset)
+    if isinstance(dataset, DataModule):
+        raise TypeError('dataset is a DataModule. Call this within its train_dataset() instead.')
+
+
 def take(dataset: Any, n: int, *, freeze: bool = False) -> Any:
     """Return the first `n` examples of each pass, or with `freeze` the same `n` every time."""
-    check_iterable('dataset', dataset)
+    _check(dataset)
     return _Slice(dataset, slice(whole('n', n, 1)), freeze)
 
 
@@ -47,7 +53,7 @@ def shard(dataset: Any) -> Any:
     A lazy_dataset pipeline is split at its source, so each rank shuffles its own part.
     An iterable without indices must yield the same order on all ranks.
     """
-    check_iterable('dataset', dataset)
+    _check(dataset)
     if isinstance(dataset, DataLoader) and isinstance(dataset.sampler, RandomSampler):
         raise TypeError(
             'shard got a shuffling DataLoader, whose order differs between ranks. '

@@ -153,7 +153,13 @@ def stage(
             vars(module)['_prepared'] = True
     with assigned(trainer, stage=name, _events=events):
         try:
+            count = len(trainer.hooks)
             events.setup(name)
+            if len(trainer.hooks) != count:  # `setup` has registered hooks
+                for hook in trainer.hooks[count:]:
+                    Events(trainer, [hook]).setup(name)
+                events = Events(trainer, [*trainer.hooks, *extra], [trainer.model, *modules])
+                trainer._events = events
             yield
         except BaseException:
             events.call_all('teardown', name, failed=True)

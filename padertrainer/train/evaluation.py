@@ -11,12 +11,14 @@ import torch
 from padertrainer import _ranks
 from padertrainer._nested import map_nested
 from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint.retention import best_link
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.data.module import check_iterable, dataset_for
 from padertrainer.train import devices, measuring, parallel
 from padertrainer.train.dispatch import stage as in_stage
 from padertrainer.train.hooks import ValidationHook, WeightAveragingHook
+from padertrainer.train.hooks.base import is_a
 from padertrainer.train.timer import ContextTimerDict
 
 
@@ -25,16 +27,17 @@ def _locate(trainer: Any, checkpoint: Any) -> Path:
     if checkpoint == 'latest':
         return Store(folder).newest()[0]
     if checkpoint == 'best':
-        hook = next((hook for hook in trainer.hooks if isinstance(hook, ValidationHook)), None)
+        hook = next((hook for hook in trainer.hooks if is_a(hook, 'ValidationHook')), None)
         if hook is None:
             raise ValueError(
                 "checkpoint='best' needs a validation hook, which says what is best. "
                 'Register one, or give the path of a file.'
             )
-        if (folder / hook._link).is_file():
-            return folder / hook._link
-        target = Store(folder).newest()[1].get('store', {}).get('links', {}).get(hook._link)
-        return folder / (target or hook._link)  # the folder was copied without its links
+        link = best_link(hook.metric, getattr(hook, 'name', None))
+        if (folder / link).is_file():
+            return folder / link
+        target = Store(folder).newest()[1].get('store', {}).get('links', {}).get(link)
+        return folder / (target or link)  # the folder was copied without its links
     if (
         not isinstance(checkpoint, (str, os.PathLike))
         or not Path(checkpoint).expanduser().is_file()
@@ -96,6 +99,7 @@ def evaluate(
 
         def announce(trainer: Any) -> None:
             trainer._events.on_summary(prefix, collector.summary)
+            collector.reset_summary()
 
         return measuring.measure(trainer, collector, dataset, name, announce)
 

@@ -27,7 +27,9 @@ class Feed:
         self._left_out: list[int] = []
         self._reported = False
         self.in_epoch = False
-        self.seconds = 0.0  # spent fetching
+        self._loading = self._training = 0.0  # seconds
+        self._updates = 0
+        self._advised = False
 
     def updates_per_epoch(self) -> int | None:
         count = length(self._cursor.source)
@@ -77,8 +79,23 @@ class Feed:
 
     def _note_time(self, start: float) -> None:
         duration = perf_counter() - start
-        self.seconds += duration
+        self._loading += duration
         self._trainer.train_timer.timings['time_per_data_loading'].append(duration)
+
+    def watch(self, seconds: float) -> None:
+        """Called with the time of each update: say once if loading takes a large share."""
+        if not self._updates:  # the first one also starts workers and fills caches
+            seconds = self._loading = 0.0
+        self._training += seconds
+        self._updates += 1
+        if self._advised or self._loading < self._training / 3:
+            return
+        if self._updates > 5 and self._loading > max(0.25, 0.001 * self._updates):
+            self._advised = True
+            _console.say(
+                f'Loading data takes {self._loading / self._training:.0%} of the training time. '
+                "Try DataLoader(num_workers=...), lazy_dataset's prefetch, or caching the features."
+            )
 
     def _take(self, size: int) -> Iterator[tuple[int, Any]]:
         cursor = self._cursor

@@ -98,7 +98,8 @@ class Chooser:
             return False
         dtypes = _FULL if self._is_sgd else _FULL + _HALF
         for parameter in parameters:
-            if type(parameter) is not torch.nn.Parameter and not is_sharded(parameter):
+            shardable = is_sharded(parameter) and not self._is_sgd
+            if type(parameter) is not torch.nn.Parameter and not shardable:
                 return False
             if parameter.dtype not in dtypes or parameter.device.type not in ('cpu', 'cuda'):
                 return False

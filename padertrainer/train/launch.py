@@ -144,5 +144,5 @@ def ending_all_ranks() -> Iterator[None]:
             if not isinstance(error, _ranks.RankFailed):
                 # Now, as torchrun may end this process before Python has printed it.
                 print(f'Rank {_ranks.rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
-            _ranks.disconnect()
+            _ranks.abandon()
         raise

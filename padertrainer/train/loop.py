@@ -19,6 +19,7 @@ from padertrainer.train.hooks import (
     SummaryHook,
     ValidationHook,
 )
+from padertrainer.train.hooks.base import is_a
 from padertrainer.train.optimizer import by_name
 from padertrainer.train.saving import Saver
 from padertrainer.train.signals import CutShort, Signals, interruption
@@ -47,16 +48,15 @@ class Run:
         self.repeated: tuple[Any, int] | None = None
         self.is_saved = False
         self._signal = 0
-        self._seconds = self._updates = 0.0
-        self._advised = self._all_ranks_save = False
+        self._all_ranks_save = self._finished = False
+        self._save_asked = False  # maybe on this rank alone
 
         hooks = self.events.owners
         self.summaries = [
-            h for h in hooks if isinstance(h, SummaryHook) and not isinstance(h, ValidationHook)
+            h for h in hooks if is_a(h, 'SummaryHook') and not is_a(h, 'ValidationHook')
         ]
         self.shows_progress = any(isinstance(hook, ProgressBarHook) for hook in hooks)
-        # By name, because padertorch's counts too.
-        self._saves = any(k.__name__ == 'CheckpointHook' for h in hooks for k in type(h).__mro__)
+        self._saves = any(is_a(hook, 'CheckpointHook') for hook in hooks)
         savers = (CheckpointHook, StopTrainingHook, ValidationHook)
         self._saving_triggers = [hook.trigger for hook in hooks if isinstance(hook, savers)]
         for hook in hooks:
@@ -114,7 +114,7 @@ class Run:
 
     def _may_save(self) -> bool:
         """Whether the coming round can save, as far as that can be foreseen."""
-        if self.has_peers or self._signal or self.events.stop or self.saver.wanted:
+        if self.has_peers or self._signal or self.events.stop or self._save_asked:
             return True
         iteration, epoch = self.trainer.iteration, self.trainer.epoch
         for trigger in self._saving_triggers:  # noqa: SIM110 (faster than any)
@@ -124,12 +124,14 @@ class Run:
 
     def _agree(self, has_more: bool) -> bool:
         """Share with all ranks what only one may know. Return whether all have more data."""
+        wanted, self._save_asked = self.saver.wanted or self._save_asked, False
         if not self.has_peers:
+            self.saver.wanted = wanted
             return has_more
-        more, stop, number, wanted, seconds = _ranks.columns(
-            has_more, self.events.stop, self._signal, self.saver.wanted, self.clock.read()
+        more, stop, number, wishes, seconds = _ranks.columns(
+            has_more, self.events.stop, self._signal, wanted, self.clock.read()
         )
-        self.events.stop, self.saver.wanted = any(stop), any(wanted)
+        self.events.stop, self.saver.wanted = any(stop), any(wishes)
         self._signal, self.clock.held = int(max(number)), seconds[0]
         return all(more)
 
@@ -148,24 +150,7 @@ class Run:
                 hook.summary['scalars']['skipped_updates'] = [self.guard.skipped] * (
                     self.trainer.rank == 0
                 )
-        if not self._advised:
-            self._watch_loading(seconds)
-
-    def _watch_loading(self, seconds: float) -> None:
-        if not self._updates:  # the first update also starts workers and fills caches
-            seconds = self.feed.seconds = 0.0
-        self._seconds += seconds
-        self._updates += 1
-        loading = self.feed.seconds
-        if loading > max(0.25, self._seconds / 3, 0.001 * self._updates) and self._updates > 5:
-            self._advised = True
-            _console.say(
-                f'Loading data takes {loading / self._seconds:.0%} of the training time. Try '
-                "DataLoader(num_workers=...), lazy_dataset's prefetch, or caching the features."
-            )
-
-    def updates_per_epoch(self) -> int | None:
-        return self.feed.updates_per_epoch()
+        self.feed.watch(seconds)
 
     def settle(self) -> None:
         """Wait for the values that are read late, and for a checkpoint that is being written."""
@@ -184,17 +169,20 @@ class Run:
 
     def write(self, path: Path, may_lag: bool) -> None:
         """Do what `save_checkpoint` asks for, or put it off until the run can be resumed."""
-        resumable = self.hooks_to_come is not None and self.trainer.stage == 'train'
-        if not (self._all_ranks_save or (resumable and not self.has_peers)):
-            if path.parent == self.saver.store.folder:
-                self.saver.wanted = True
-            else:
-                self.saver.save(path, None, rotate=False)
-            return
-        self.settle()
-        self.trainer._position = resuming.position(self)
-        rotate = path == self.trainer.default_checkpoint_path()
-        self.saver.save(path, self.trainer._position, rotate, may_lag and self._all_ranks_save)
+        trainer = self.trainer
+        resumable = self.hooks_to_come is not None and trainer.stage == 'train'
+        at_once = self._all_ranks_save or (resumable and not self.has_peers)
+        is_default = path == trainer.default_checkpoint_path()
+        if at_once:
+            self.settle()
+            trainer._position = resuming.position(self)
+            self.saver.save(path, trainer._position, is_default, may_lag and self._all_ranks_save)
+        elif not is_default:
+            self.saver.save(path, None, in_store=False)
+        elif not self._finished:
+            self._save_asked = True
+        elif not self.has_peers:
+            self.saver.save(path, resuming.last_position(trainer), in_store=True)
 
     def _start(self) -> None:
         trainer = self.trainer
@@ -227,6 +215,7 @@ class Run:
                 if self.has_peers or not is_stop(error):
                     raise
                 self._stop_within_update()
+            self._finished = True
             self.settle()
             self._signal = self._signal or self.signals.received
             self._agree(True)  # no rank goes on before the files are there
@@ -251,7 +240,7 @@ class Run:
         self.trainer.model.zero_grad()
         if self._saves and not self.is_saved:
             self.settle()
-            self.saver.save(self.trainer.default_checkpoint_path(), None, rotate=True)
+            self.saver.save(self.trainer.default_checkpoint_path(), None, in_store=True)
 
     def _close(self, error: BaseException | None) -> None:
         self.hooks_to_come = None

@@ -9,6 +9,7 @@ import torch
 
 from padertrainer import _console, _random, _ranks
 from padertrainer.data.module import length
+from padertrainer.summary.accumulate import take_means
 from padertrainer.train.signals import CutShort
 
 
@@ -43,11 +44,13 @@ def results(trainer: Any, dataset: Any, step: Callable[..., Any]) -> Generator[A
     """Yield `step(model, example, device)` for each example, computed in eval mode."""
     events, timer, parallel = trainer._events, trainer.validate_timer, trainer._parallel
     step = parallel.evaluation(trainer._precision.wrap(step, trainer.device))
-    with eval_mode(trainer.model), assigned(trainer, example_index=0):
+    stage = trainer.stage if trainer.stage in ('test', 'predict') else 'validation'
+    with eval_mode(trainer.model), averaged(trainer), assigned(trainer, example_index=0):
         start = perf_counter()
         for index, (example, counts) in enumerate(parallel.in_step(dataset)):
             timer.timings['time_per_data_loading'].append(perf_counter() - start)
-            with torch.no_grad():  # never across the yield, where the caller may leave
+            # Never across the yield, where the caller may leave.
+            with torch.no_grad(), assigned(trainer, stage=stage):
                 if counts:
                     trainer.example_index = index
                     events.on_evaluation_batch_start(example)
@@ -63,10 +66,12 @@ def results(trainer: Any, dataset: Any, step: Callable[..., Any]) -> Generator[A
 
 @contextlib.contextmanager
 def averaged(trainer: Any) -> Iterator[None]:
+    """Within the block, the model has the weights that a WeightAveragingHook has averaged."""
     with contextlib.ExitStack() as stack:
-        for hook in getattr(trainer, 'hooks', ()) if vars(trainer).get('_averages') else ():
-            if hasattr(hook, '_evaluating'):
-                stack.enter_context(hook._evaluating(trainer))
+        for hook in trainer.hooks if vars(trainer).get('_averages') else ():
+            if hasattr(hook, '_averaged_weights'):
+                stack.enter_context(hook._averaged_weights(trainer))
+                stack.enter_context(assigned(trainer, _averages=False))
         yield
 
 
@@ -83,14 +88,16 @@ def measure(
 ) -> dict[str, float]:
     """Collect the reviews of `dataset` in a SummaryHook, and return the reduced scalars.
 
-    In a run, a signal ends it with CutShort.
+    A signal ends a hook's validation with CutShort; the resume repeats it.
     """
-    run, events = vars(trainer).get('_run'), vars(trainer).get('_events')
+    run: Any = vars(trainer).get('_run')
+    events = vars(trainer).get('_events')
     stage = 'test' if getattr(trainer, 'stage', None) == 'test' else 'validation'
     model = trainer.model
     collector.reset_summary()
+    may_cut = run is not None and collector in trainer.hooks and run.hooks_to_come is not None
     with (
-        assigned(trainer, stage=stage, _collector=collector),
+        assigned(trainer, stage=stage, _collector=collector, _may_cut=may_cut),
         assigned(model, create_snapshot=True),
         eval_mode(model),
         averaged(trainer),
@@ -101,11 +108,11 @@ def measure(
         for *_, review in with_bar(trainer, reviews, dataset):
             model.create_snapshot = False
             collector.update_summary(review)
-            if run is not None and run.signals.received and trainer._parallel.may_leave_alone:
+            if may_cut and run.signals.received and trainer._parallel.may_leave_alone:
                 break
         if hasattr(reviews, 'close'):
             reviews.close()
-        if run is not None and _ranks.anyone(bool(run.signals.received)):
+        if may_cut and _ranks.anyone(bool(run.signals.received)):
             trainer.validate_timer.clear()
             raise CutShort
         with torch.no_grad():
@@ -116,4 +123,10 @@ def measure(
         write(trainer)
         if events is not None:
             events.on_evaluation_end(name, dict(metrics))
+        if _ranks.anyone(
+            bool(collector.summary['scalars'])
+        ):  # `trainer.log` in `on_evaluation_end`
+            late = take_means(collector.summary, weighted=False)['scalars']
+            metrics.update(_ranks.gather({key: float(value) for key, value in late.items()})[0])
+            write(trainer)
     return metrics

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from padertrainer import _tensors
+from padertrainer import _console, _tensors
 from padertrainer._checks import is_number, one_of
 from padertrainer.train import fusing
 
@@ -205,6 +205,17 @@ def by_name(optimizer: Any) -> dict[str | None, Any]:
 
 def param_groups(optimizer: Any) -> list[dict[str, Any]]:
     return [group for one in by_name(optimizer).values() for group in one.optimizer.param_groups]
+
+
+def report_settings(owner: str, asked: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Name the script's settings that a checkpoint overrides."""
+    changes = [
+        f'{key}={saved[key]!r}, not {value!r}'
+        for key, value in asked.items()
+        if isinstance(value, (int, float)) and saved.get(key, value) != value
+    ]
+    if changes:
+        _console.say(f'The {owner} keeps its saved settings: {"; ".join(changes)}.')
 
 
 def bind(optimizer: Any, model: torch.nn.Module) -> Any:

@@ -189,7 +189,7 @@ class Sharded(_Distributed):
         examples, spare, run = iter(dataset), _END, self._trainer._run
         while True:
             example = next(examples, _END)
-            signalled = run is not None and run.signals.received
+            signalled = self._trainer._may_cut and run.signals.received
             spare = spare if example is _END else example
             busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, signalled)
             if not any(busy) or any(stop):

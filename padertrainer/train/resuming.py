@@ -41,6 +41,12 @@ def position(run: Any) -> dict[str, Any]:
     }
 
 
+def last_position(trainer: Any) -> dict[str, Any] | None:
+    """Return the position that was last saved or loaded, if the trainer is still there."""
+    position = trainer._position
+    return position if position and position['iteration'] == trainer.iteration else None
+
+
 def continue_random(run: Any) -> None:
     """In the repeated round: where it was saved, undo what the hooks before drew again."""
     random, hooks_to_come = run.repeated
@@ -99,7 +105,7 @@ def resume(run: Any) -> None:
         data = own['validation'].get(uid, {})
         if data.get('module') is not None and isinstance(hook.iterator, DataModule):
             hook.iterator.load_state_dict(data['module'])
-        hook._history().restore(data.get('history', {}))
+        hook._history().rewind(data.get('history', {}))
     for hook, create_snapshot in zip(run.summaries, saved['create_snapshot'], strict=False):
         trainer.model.create_snapshot = hook.create_snapshot = create_snapshot
     run.guard.skipped, run.guard.skipped_in_a_row = saved['skipped']

@@ -17,8 +17,9 @@ from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.summary import output
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import dispatch, guard, state
+from padertrainer.train import dispatch, guard, resuming, state
 from padertrainer.train.hooks import ValidationHook
+from padertrainer.train.hooks.base import is_a
 
 #: Parameters below this size are written at once: a thread and a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
@@ -53,15 +54,12 @@ def load_newest(trainer: Any, map_location: Any) -> None:
 def save_outside_run(trainer: Any, path: Path) -> None:
     saver = Saver(trainer)
     saver.start()
-    position = trainer._position or {}
-    owns_folder = path.parent == saver.store.folder and trainer.rank == 0
-    with (
-        dispatch.listening(trainer),
-        locked(trainer.storage_dir) if owns_folder else contextlib.nullcontext(),
-    ):
-        saver.save(
-            path, position if position.get('iteration') == trainer.iteration else None, False
-        )
+    in_store = path.parent == saver.store.folder
+    lock = (
+        locked(trainer.storage_dir) if in_store and trainer.rank == 0 else contextlib.nullcontext()
+    )
+    with dispatch.listening(trainer), lock:
+        saver.save(path, resuming.last_position(trainer), in_store)
 
 
 class Saver:
@@ -70,6 +68,8 @@ class Saver:
         self.store = Store(trainer.checkpoint_dir)
         #: Set to have a checkpoint saved in this `pre_step` round.
         self.wanted = False
+        #: What `load_checkpoint` loads within a run.
+        self.target = LATEST
         self.job: Job | None = None
         self._job_path = Path()
         self._rolled_back = False
@@ -91,26 +91,30 @@ class Saver:
     def _links(self) -> dict[str, str | None]:
         return {h._link: h.ckpt_ranking[0][0] if h.ckpt_ranking else None for h in self._rankers()}
 
-    def _ranked(self) -> set[str]:
-        return {name for hook in self._rankers() for name, _ in hook.ckpt_ranking}
+    def _wanted(self) -> set[str]:
+        """Return the files that a hook ranks, or would rank again after a back-off."""
+        hooks = [hook for hook in self._trainer.hooks if is_a(hook, 'ValidationHook')]
+        ranked = {name for hook in hooks for name, _ in hook.ckpt_ranking}
+        return ranked.union(*(getattr(hook, '_best_of_others', ()) for hook in hooks))
 
-    def _plan(self, name: str, rotate: bool) -> dict[str, Any]:
-        if not rotate:
+    def _plan(self, name: str) -> dict[str, Any]:
+        if self._trainer._run is None:  # only a run links the best and deletes
             return self.store.plan(name, {}, (), None, False)
         keep_last = self._trainer.keep_last
         limits = [hook.max_checkpoints for hook in self._rankers()]
         if keep_last is None and limits and None not in limits:
             keep_last = 1
-        return self.store.plan(name, self._links(), self._ranked(), keep_last, self._rolled_back)
+        return self.store.plan(name, self._links(), self._wanted(), keep_last, self._rolled_back)
 
-    def save(self, path: Path, run: Any, rotate: bool, background: bool = False) -> None:
-        """Write the trainer's state, with `run` for an exact resume, to `path`."""
+    def save(self, path: Path, run: Any, in_store: bool, background: bool = False) -> None:
+        """Write the trainer's state, with `run` for an exact resume, to `path`.
+
+        Unless `in_store` it is the user's own file, which is neither linked nor rotated.
+        """
         self.wait()
         trainer = self._trainer
-        in_store = path.parent == self.store.folder
-        if rotate:
-            for hook in self._rankers():
-                hook._trim(path.name)
+        for hook in self._rankers() if in_store and trainer._run is not None else ():
+            hook._before_save(path.name, self._links())
         checkpoint = trainer.state_dict()
         if run is not None:
             checkpoint['run'] = run
@@ -121,14 +125,14 @@ class Saver:
         snapshots.finish()
         if _ranks.rank() == 0:
             if in_store:
-                checkpoint['store'] = self._plan(path.name, rotate)
+                checkpoint['store'] = self._plan(path.name)
             write = functools.partial(self._write, checkpoint, path)
             if background:
                 self.job, self._job_path = Job(write), path
             else:
                 write()
                 trainer._events.on_checkpoint_saved(path)
-        if rotate:
+        if in_store:
             self.wanted = self._rolled_back = False
 
     def _write(self, checkpoint: dict[str, Any], path: Path) -> None:
@@ -149,11 +153,12 @@ class Saver:
             job.result()
             self._trainer._events.on_checkpoint_saved(self._job_path)
 
-    def roll_back(self, name: str = LATEST) -> None:
-        """Go back to a checkpoint. The next save commits this, and deletes the later files."""
+    def roll_back(self) -> None:
+        """Go back to `target`. The next save commits this, and deletes the later files."""
         trainer = self._trainer
         _ranks.on_first(self.wait)
-        ranked = self._ranked()
+        ranked = self._wanted()
+        name, self.target = self.target, LATEST
         apply_checkpoint(trainer, files.load(self.store.folder / name))
         for hook in self._rankers():
             hook._keep_ranked(ranked | {name})
@@ -167,7 +172,7 @@ class Saver:
 
         def tidy() -> set[str]:
             self.store.recover(path, self._trainer.iteration, plan)
-            present = set(self.store.candidates())
+            present = {file.name for file in self.store.folder.iterdir()}
             for hook in self._rankers():
                 for name, _ in hook.ckpt_ranking:
                     if name == path.name or self.store.is_intact(name):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.distributed import _composable_state
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -84,10 +85,13 @@ class Sharding:
             self._plain[name].requires_grad_(parameter.requires_grad)
         for module, kind, before in self._modules:
             module.__class__ = kind
+            _composable_state._module_state_mapping.pop(module, None)
             for key in list(vars(module)):
                 if 'fsdp' in key or 'composable_api' in key:
                     del vars(module)[key]
-                elif key == '_parameters' or key.startswith('_forward_'):
+                elif key == '_parameters' or key.startswith(
+                    ('_forward_', '_load_state_dict_', '_state_dict_')
+                ):
                     vars(module)[key] = before[key]
         self._root.to('cpu')  # also makes recurrent layers look at their weights again
         self._swap({parameter: self._plain[name] for name, parameter in sharded.items()})

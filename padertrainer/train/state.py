@@ -10,7 +10,10 @@ from padertrainer.checkpoint import files
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import trigger as triggers
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, report_settings
+
+_FORGETFUL = ('padertorch.train.hooks.LRAnnealingHook', 'padertorch.train.hooks.LRSchedulerHook')
+_NO_SETTINGS = {'lr', 'initial_lr', 'max_lr', 'min_lr', 'momentum', 'fused', 'foreach'}  # they move
 
 
 def by_uid(hooks: Iterable[Any]) -> dict[str, Any]:
@@ -81,6 +84,14 @@ def _set_optimizers(trainer: Any, saved: Mapping[Any, Any]) -> None:
                     f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in '
                     f'the checkpoint, with {sorted(theirs[0])}. Use that, or a new folder.'
                 )
+        sizes = [[len(group['params']) for group in groups] for groups in (own, theirs)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"The optimizer's groups hold {sizes[0]} parameters, the checkpoint's {sizes[1]}. "
+                'Add any group that a hook added in the run before you call train.'
+            )
+        settings = {key: own[0][key] for key in own[0].keys() - _NO_SETTINGS}
+        report_settings('optimizer', settings, theirs[0])
         wrapper.load_state_dict(saved[name])
         for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):
             for key in old.keys() - group.keys():  # from a scheduler that is new in this run
@@ -100,8 +111,8 @@ def _set_hooks(trainer: Any, saved: Mapping[str, Any], complete: bool) -> None:
     states = {id(hook): saved.get(uid) for uid, hook in stateful.items()}
     for hook in trainer._all_hooks():
         state = states.get(id(hook))
-        if hasattr(hook, '_restore'):
-            hook._restore(trainer, state)
+        if hasattr(hook, '_restore_state'):
+            hook._restore_state(trainer, state)
             continue
         if hasattr(hook, 'set_last'):
             hook.set_last(trainer.iteration, trainer.epoch)
@@ -109,6 +120,13 @@ def _set_hooks(trainer: Any, saved: Mapping[str, Any], complete: bool) -> None:
             hook.load_state_dict(state)
     if trainer._run is not None and trainer._run.started:
         return  # a back-off: any difference was reported at the start
+    for hook in hooks:
+        if any(f'{kind.__module__}.{kind.__name__}' in _FORGETFUL for kind in type(hook).__mro__):
+            warnings.warn(
+                f"padertorch's {type(hook).__name__} saves no state, so its schedule changes on "
+                'this resume. Import the hook from padertrainer.train.hooks.',
+                stacklevel=2,
+            )
     if gone := [uid for uid in saved if uid not in stateful]:
         warnings.warn(
             f'The checkpoint holds state of the hooks {gone}, which are not registered now. '

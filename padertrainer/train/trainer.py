@@ -14,7 +14,7 @@ from padertrainer._checks import one_of, whole, whole_or_none
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
-from padertrainer.data.module import dataset_for
+from padertrainer.data.module import DataModule, dataset_for
 from padertrainer.train import (
     devices,
     dispatch,
@@ -136,7 +136,7 @@ class Trainer(Configurable):
         self._events: Any = None
         self._collector: Any = None
         self._parallel = Single(self)
-        self._averages = True
+        self._averages, self._may_cut = True, False
 
     @classmethod
     def finalize_dogmatic_config(cls, config: Any) -> None:
@@ -201,11 +201,11 @@ class Trainer(Configurable):
 
     def log(self, name: str, value: Any, *, progress: bool = False) -> None:
         """Add a scalar to the current summary; with `progress`, show it in the bar too."""
-        if self._collector is None and self._run is None and self.stage != 'predict':
+        if self.stage is None:
             raise RuntimeError(f'log({name!r}) needs a summary. Call it in a hook or the model.')
-        if self.stage != 'predict':
-            for hook in [self._collector] if self._collector else self._run.summaries:
-                hook.update_summary({'scalars': {name: value}})
+        hooks = [self._collector] if self._collector else []  # `predict` and `validate` have none
+        for hook in self._run.summaries if self.stage == 'train' and self._run else hooks:
+            hook.update_summary({'scalars': {name: value}})
         if progress:
             self._show({name: value})
 
@@ -266,8 +266,13 @@ class Trainer(Configurable):
         start, timings = perf_counter(), self.validate_timer.timings
         if self._validated_at is not None:
             timings['non_validation_time'].append(start - self._validated_at)
-        dataset = dataset_for('validation', validation_iterator)
-        with dispatch.listening(self):
+        own_stage = self.stage is None and isinstance(validation_iterator, DataModule)
+        with (
+            dispatch.stage(self, 'validation', [validation_iterator])
+            if own_stage
+            else dispatch.listening(self)
+        ):
+            dataset = dataset_for('validation', validation_iterator)
             yield from measuring.results(self, dataset, self.validation_step)
         self._validated_at = perf_counter()
         timings['validation_time'].append(self._validated_at - start)
@@ -405,7 +410,7 @@ class Trainer(Configurable):
         """Write a checkpoint and return once it is durable.
 
         A run resumes only between updates. So within an update, and under torchrun, a save
-        into `checkpoint_dir` is put off until the end of the next `pre_step` round.
+        to the default path is put off until the end of the next `pre_step` round.
         """
         path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
         path = path.parent.resolve() / path.name

@@ -1,6 +1,7 @@
 """One update: from the examples of a window to changed weights."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
@@ -157,6 +158,7 @@ class ManualUpdate(Update):
         trainer, guard = self._trainer, self._guard
         guard.begin_update()
         self._applied = False
+        undo = self._undoing() if trainer.max_skipped_updates else None
         for index, example in window:
             trainer.example_index = index
             guard.examples.append(example)
@@ -174,7 +176,23 @@ class ManualUpdate(Update):
                 stacklevel=2,
             )
         trainer.model.zero_grad()
+        if undo is not None and (guard.dropped or not guard.admits([])):
+            undo()
         guard.end_update()
+
+    def _undoing(self) -> Callable[[], None]:
+        """A manual step may have changed the weights by the time that its fault shows."""
+        wrappers = list(by_name(self._trainer.optimizer).values())
+        states = copy.deepcopy([wrapper.state_dict() for wrapper in wrappers])
+        weights = [(p, p.detach().clone()) for wrapper in wrappers for p in parameters_of(wrapper)]
+
+        def undo() -> None:
+            for wrapper, state in zip(wrappers, states, strict=True):
+                wrapper.load_state_dict(state)
+            for parameter, values in weights:
+                parameter.data.copy_(values)
+
+        return undo
 
     def apply_gradients(self, name: str | None, closure: Callable[[], Any] | None) -> None:
         trainer = self._trainer

@@ -118,3 +118,37 @@ def test_spoiled_state_is_not_saved(tmp_path, part):
     with pytest.raises(RuntimeError, match='not finite, so no checkpoint'):
         trainer.train(examples(1))
     assert load(tmp_path)['iteration'] == 0
+
+
+@pytest.mark.parametrize('fault', ['losses', 'gradients'])
+def test_a_manual_step_is_dropped_whole(tmp_path, fault):
+    class Manual(Spoiled):
+        def manual_step(self, trainer, example):
+            trainer.backward(self(example).mean())
+            trainer.apply_gradients('first')
+            review = self.review(example, self(example))
+            trainer.backward(review['loss'])
+            trainer.apply_gradients('last')
+            return review
+
+    def train(name, data):
+        optimizers = {'first': pt.optimizer.Adam(), 'last': pt.optimizer.Adam(), 'norm': None}
+        options = {'max_skipped_updates': 1, 'summary_trigger': every(1)}
+        trainer = make(
+            tmp_path / name, lambda: Manual(**{fault: [1]}), optimizers, len(data), **options
+        )
+        trainer.train(data)
+        return weights(trainer)
+
+    assert_equal(train('a', examples(3)), train('b', examples(3)[::2]))
+
+
+def test_an_interval_of_dropped_updates_spares_modify_summary(tmp_path):
+    class Strict(Spoiled):
+        def modify_summary(self, summary):
+            assert summary['scalars']['loss']
+            return super().modify_summary(summary)
+
+    options = {'max_skipped_updates': 1, 'summary_trigger': every(1)}
+    make(tmp_path, lambda: Strict([1]), stop=3, **options).train(examples(3))
+    assert curves(tmp_path)['training/skipped_updates'] == [(1, 0), (2, 1), (3, 1)]

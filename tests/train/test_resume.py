@@ -397,3 +397,51 @@ def test_clock_triggers(tmp_path, monkeypatch):
         now[0] += 777  # only the time in `train` counts
         trainer.train(sources.loader(), resume='auto')
     assert saved == [0, 3, 5, 6, 9, 11, 12]
+
+
+def test_another_split_is_noticed_at_an_epochs_end(tmp_path):
+    def train(stop, seed):
+        trainer = make(tmp_path, stop=stop, seed=seed)
+        part = torch.utils.data.random_split(examples(20), [4, 16])[0]
+        trainer.train(DataLoader(part, batch_size=None), resume='auto')
+
+    train(4, 0)
+    with pytest.warns(UserWarning, match='holds other examples'):
+        train(6, 1)
+
+
+def test_a_resume_with_the_same_dataset_object():
+    data = sources.SOURCES['own sampler']()
+    assert run([3, 6, 8], source=lambda: data)[0] == run(source='own sampler')[0]
+
+
+def test_a_scheduler_without_state_is_stepped_forward(tmp_path):
+    class Noam:
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+            trainer.optimizer.optimizer.param_groups[0]['lr'] = 0.001 * self.steps
+
+    for stop in (3, 5):
+        trainer = make(tmp_path, stop=stop)
+        trainer.register_hook(hooks.LRSchedulerHook(Noam(), every(1)))
+        trainer.train(examples(2), resume='auto')
+    assert rate(trainer) == 0.005
+
+
+def test_overridden_settings_are_named(tmp_path, capsys):
+    def train(stop, scheduler, **settings):
+        trainer = make(tmp_path, optimizer=pt.optimizer.Adam(lr=1, **settings), stop=stop)
+        trainer.register_hook(
+            hooks.LRSchedulerHook(scheduler(trainer.optimizer.optimizer), every(1))
+        )
+        trainer.train(examples(2), resume='auto')
+        return rate(trainer)
+
+    train(1, lambda o: lr_scheduler.StepLR(o, 2, 0.1))
+    assert train(2, lambda o: lr_scheduler.StepLR(o, 2, 0.3), weight_decay=0.5) == 0.1
+    output = capsys.readouterr().out
+    assert 'weight_decay=0, not 0.5' in output and 'gamma=0.1, not 0.3' in output
+    with pytest.warns(UserWarning, match='now a ExponentialLR'):
+        assert train(3, lambda o: lr_scheduler.ExponentialLR(o, 0.5)) == 0.125

@@ -135,3 +135,9 @@ def test_the_code_after_train_does_not_run_and_the_process_ends(tmp_path):
     )
     result = python(path, status=143)
     assert 'evaluating' not in result.stdout and 'Traceback' not in result.stderr
+
+
+def test_a_signal_within_a_hooks_own_evaluation_is_saved(tmp_path):
+    evaluates = on(on_train_epoch_end=lambda t: t.evaluate(examples(2)))
+    assert forked(train, tmp_path, [evaluates, sender('on_evaluation_batch_end', 3)]) == 143
+    assert load(tmp_path)['iteration'] == 3

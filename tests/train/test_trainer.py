@@ -383,3 +383,24 @@ def test_imports_are_lazy_and_layers_are_refused():
     from padertrainer.trainer import Trainer
 
     assert (Adam, Trainer) == (pt.train.optimizer.Adam, pt.Trainer)
+
+
+@pytest.mark.parametrize('event', ['pre_step', 'post_step', 'on_train_epoch_end', 'close'])
+def test_a_hook_saves_a_file_of_its_own(tmp_path, event):
+    trainer = make(tmp_path, keep_last=1)
+    trainer.register_hook(
+        on(**{event: lambda t, *_: t.save_checkpoint(t.checkpoint_dir / 'ckpt_mine.pth')})
+    )
+    trainer.train(examples(2))
+    assert listing(tmp_path) == ['ckpt_4.pth', 'ckpt_latest.pth', 'ckpt_mine.pth']
+    assert load(tmp_path, 'mine')['iteration'] == 4 - (event == 'post_step')
+
+
+def test_a_hook_registered_in_setup_is_called(tmp_path):
+    trainer, calls = make(tmp_path, stop=1), []
+    late = on(
+        setup=lambda t, stage: calls.append(stage), pre_step=lambda t: calls.append(t.iteration)
+    )
+    trainer.register_hook(on(setup=lambda t, stage: t.register_hook(late)))
+    trainer.train(examples(1))
+    assert calls == ['train', 0, 1]

@@ -182,3 +182,30 @@ def test_an_empty_validation_set(tmp_path):
     trainer.register_validation_hook([])
     with pytest.raises(ValueError, match='validation dataset, a list, is empty'):
         trainer.train(examples(1))
+
+
+def test_a_back_off_keeps_the_best_that_another_hook_returns_to(tmp_path):
+    scores = [5, 5, 4, 1, 0, 9, 0.5, 9, 0, 9]  # first hook: 0, 2, 4, 6, 8, 6; second: 0, 3, 6, 6
+    trainer = make(tmp_path, Scored([*scores, 9]), stop=8)
+    trainer.register_validation_hook(
+        examples(1), 'score', n_back_off=1, back_off_patience=1, trigger=every(2)
+    )
+    trainer.register_validation_hook(examples(1), 'score', name='b', trigger=every(3))
+    trainer.train(examples(20))
+    assert link(tmp_path, 'best_b_score') == 'ckpt_3.pth'
+    assert load(tmp_path, 'best_b_score')['iteration'] == 3
+
+
+def test_a_scalar_logged_at_the_end_of_a_validation_can_rank(tmp_path):
+    trainer = make(tmp_path, stop=2)
+    trainer.register_validation_hook(examples(1), 'wer')
+    trainer.register_hook(
+        on(
+            on_evaluation_end=lambda t, *_: t.log('wer', abs(t.iteration - 1)),
+            on_train_end=lambda t: t.log('final', 7),
+        )
+    )
+    trainer.train(examples(1))
+    seen = curves(tmp_path)
+    assert (seen['validation/wer'], seen['training/final']) == ([(0, 1), (1, 0), (2, 1)], [(2, 7)])
+    assert link(tmp_path, 'best_wer') == 'ckpt_1.pth'

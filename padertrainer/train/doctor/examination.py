@@ -23,7 +23,7 @@ from padertrainer.train.doctor import checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
 from padertrainer.train.hooks.progress import total_updates
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, param_groups
 
 _MOST_EXAMPLES_FOR_A_METRIC = 100
 
@@ -102,6 +102,8 @@ class Examination:
 
         def run(folder: int, stop_at: int | None = None, resume: bool = False) -> Recorder:
             snapshot.restore()
+            for group in param_groups(trainer.optimizer):  # a warm-up may start at 0
+                group['lr'] = group.get('initial_lr', group['lr'])
             recorder = Recorder()
             recorder.stop_at = stop_at
             trial = self._trial(folder, recorder)

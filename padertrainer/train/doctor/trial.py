@@ -17,7 +17,6 @@ from padertrainer.data.skipping import persistent_loaders
 from padertrainer.train import hooks
 from padertrainer.train.doctor.snapshot import fingerprint
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.optimizer import param_groups
 from padertrainer.train.precision import Precision
 from padertrainer.train.timer import ContextTimerDict
 
@@ -71,8 +70,6 @@ def stand_in(trainer: Any, folder: Path, window: int, own_hooks: list[Any]) -> A
         *own_hooks,
         *(hook for hook in trainer.hooks if hook is trainer.model),
     ]
-    for group in param_groups(trial.optimizer):  # a warm-up may start at 0
-        group['lr'] = group.get('initial_lr', group['lr'])
     return trial
 
 

@@ -74,7 +74,7 @@ class AnnealingHook(TriggeredHook):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.scale, self._position = state_dict['scale'], state_dict['position']
 
-    def _restore(self, trainer: Any, state: Any) -> None:
+    def _restore_state(self, trainer: Any, state: Any) -> None:
         self.set_last(trainer.iteration, trainer.epoch)
         if state is None:
             self._apply(trainer, max(getattr(trainer, self.unit), 0))

@@ -63,7 +63,7 @@ class WeightAveragingHook(TriggeredHook):
         torch._foreach_lerp_(averages, news, share)
 
     @contextlib.contextmanager
-    def _evaluating(self, trainer: Any) -> Iterator[None]:
+    def _averaged_weights(self, trainer: Any) -> Iterator[None]:
         weights = self._weights(trainer)
         own = {key: weights[key].clone() for key in self._average}
         try:

@@ -4,6 +4,8 @@ from typing import Any
 
 from padertrainer import _console
 from padertrainer._checks import is_number, whole, whole_or_none
+from padertrainer.checkpoint import files
+from padertrainer.checkpoint.retention import LATEST
 from padertrainer.train.hooks.base import active_run
 from padertrainer.train.hooks.validation import ValidationHook
 from padertrainer.train.optimizer import param_groups
@@ -37,6 +39,7 @@ class BackOffValidationHook(ValidationHook):
         self.n_back_off = self.remaining_back_offs = whole('n_back_off', n_back_off)
         self.lr_update_factor = lr_update_factor
         self.back_off_patience = whole_or_none('back_off_patience', back_off_patience)
+        self._best_of_others: list[str] = []  # when this hook's best was saved
         if not n_back_off:
             return
         if not (is_number(lr_update_factor) and 0 < lr_update_factor < 1):
@@ -54,13 +57,21 @@ class BackOffValidationHook(ValidationHook):
 
     def state_dict(self) -> dict[str, Any]:
         counts = {'remaining_back_offs': self.remaining_back_offs, 'n_back_off': self.n_back_off}
-        return {**super().state_dict(), **counts}
+        return {**super().state_dict(), **counts, 'best_of_others': self._best_of_others}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self._best_of_others = state_dict.get('best_of_others', [])
         granted = self.n_back_off - state_dict.get('n_back_off', self.n_back_off)
         remaining = state_dict['remaining_back_offs'] + granted
         self.remaining_back_offs = min(max(remaining, 0), self.n_back_off)
+
+    def _before_save(self, name: str, links: dict[str, str | None]) -> None:
+        super()._before_save(name, links)
+        if not self.remaining_back_offs:
+            self._best_of_others = []
+        elif links[self._link] == name:
+            self._best_of_others = [best for best in links.values() if best not in (None, name)]
 
     def run_validation(self, trainer: Any) -> None:
         super().run_validation(trainer)
@@ -70,14 +81,18 @@ class BackOffValidationHook(ValidationHook):
     def _back_off(self, trainer: Any) -> None:
         best, remaining = self.ckpt_ranking[0][0], self.remaining_back_offs
         if best != trainer.default_checkpoint_path().name:  # else better, but within min_delta
-            active_run(trainer).saver.roll_back(best)
+            if (run := active_run(trainer)) is not None:
+                run.saver.target = best
+            else:
+                files.link(trainer.checkpoint_dir / LATEST, best)
+            trainer.load_checkpoint()
         self.remaining_back_offs = remaining - 1
         self._ranked.count = self._stopping.count = 0
         for group in param_groups(trainer.optimizer):
             for key in ('lr', 'initial_lr', 'max_lr', 'min_lr'):  # schedulers keep the last three
                 if key in group:
                     group[key] = group[key] * self.lr_update_factor
-        for hook in trainer.hooks:
+        for hook in getattr(trainer, 'hooks', ()):
             if hasattr(hook, '_lower_base'):
                 hook._lower_base(self.lr_update_factor)
         rate = float(param_groups(trainer.optimizer)[0]['lr'])

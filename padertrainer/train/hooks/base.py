@@ -163,6 +163,11 @@ class TriggeredHook(Hook):
         return fires
 
 
+def is_a(hook: Any, class_name: str) -> bool:
+    """Like isinstance, but padertorch's class of that name counts too."""
+    return any(kind.__name__ == class_name for kind in type(hook).__mro__)
+
+
 def active_run(trainer: Any) -> Any:
     """Return the run in progress; None outside `train` and for a stand-in trainer."""
     return vars(trainer).get('_run') if hasattr(trainer, '__dict__') else None

@@ -9,6 +9,7 @@ from padertrainer import _tensors
 from padertrainer._checks import is_number
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
+from padertrainer.train.optimizer import param_groups
 
 #: So that a value is written with the summary that closes its interval.
 BEFORE_SUMMARY = Priority.SUMMARY + 1
@@ -17,6 +18,13 @@ BEFORE_SUMMARY = Priority.SUMMARY + 1
 def widest(tensors: list[torch.Tensor]) -> torch.dtype:
     """float64, which powers of small gradients need, on the devices that have it."""
     return torch.float32 if tensors and tensors[0].is_mps else torch.float64
+
+
+def applied_gradients(trainer: Any) -> dict[str, torch.Tensor]:
+    """Return the gradients of the optimizers that are about to step, by parameter name."""
+    stepped = {p for group in param_groups(trainer.optimizer) for p in group['params']}
+    named = trainer.model.named_parameters()
+    return {name: p.grad for name, p in named if p.grad is not None and p in stepped}
 
 
 class GradNormHook(TriggeredHook):
@@ -38,12 +46,12 @@ class GradNormHook(TriggeredHook):
         if not (self._fires(trainer) or self._measured_at == trainer.iteration):
             return
         self._measured_at = trainer.iteration
-        named = {name: p.grad for name, p in trainer.model.named_parameters() if p.grad is not None}
+        named = applied_gradients(trainer)
         if named:
             p, gradients = self.norm_type, list(named.values())
             norms = _tensors.norms(gradients, p, widest(gradients))
             norms = torch.cat([norms, torch.linalg.vector_norm(norms, p)[None]])
-            values = norms.tolist() if norms.is_cpu else norms.unbind()
+            values = norms.tolist() if trainer._reads_now else norms.unbind()
             for name, value in zip([*named, 'total'], values, strict=True):
                 trainer.log(f'grad_{p}_norm_{plain_key(name)}', value)
 

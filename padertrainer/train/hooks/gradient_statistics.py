@@ -9,7 +9,7 @@ from padertrainer import _tensors
 from padertrainer._checks import whole
 from padertrainer.train.explain import without_trace
 from padertrainer.train.hooks.base import TriggeredHook, active_run
-from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, widest
+from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, applied_gradients, widest
 
 
 class GradientStatisticsHook(TriggeredHook):
@@ -35,6 +35,7 @@ class GradientStatisticsHook(TriggeredHook):
         self.batch_size = 1 if clean_loss is None else whole('batch_size', batch_size, 1)
         self._clean: list[torch.Tensor] = []
         self._example: list[torch.Tensor] = []
+        self._update_squares: list[torch.Tensor] = []
         self._reset()
 
     def _reset(self) -> None:
@@ -77,8 +78,7 @@ class GradientStatisticsHook(TriggeredHook):
             self._example = []
 
     def on_before_optimizer_step(self, trainer: Any) -> None:
-        parameters = self._trainable(trainer)
-        named = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        named = applied_gradients(trainer)
         if self._clean:
             noisy = _norm(list(named.values()))
             trainer.log('grad/noisy_norm(batch)', noisy)
@@ -89,14 +89,12 @@ class GradientStatisticsHook(TriggeredHook):
             torch._foreach_div_(
                 self._clean, trainer.world_size * active_run(trainer).update.divisor
             )
-            named = dict(zip(parameters, self._clean, strict=True))
+            clean = dict(zip(self._trainable(trainer), self._clean, strict=True))
+            named = {name: clean[name] for name in named}
         gradients = [g.to_dense() if g.is_sparse else g for g in named.values()]
         if not gradients:
             return
-        norm = _norm(gradients)
-        trainer.log('grad/norm(batch)', norm)
-        self._count += 1
-        self._squares = self._squares + norm**2
+        self._update_squares.append(_norm(gradients) ** 2)
         for name, gradient in zip(named, gradients, strict=True):
             if name not in self._sums:
                 dtype = torch.promote_types(gradient.dtype, widest(gradients))
@@ -109,7 +107,11 @@ class GradientStatisticsHook(TriggeredHook):
         )
 
     def pre_step(self, trainer: Any) -> None:
-        self._clean = []
+        if self._update_squares:  # one per optimizer that a manual step has applied
+            square = torch.stack(self._update_squares).sum()
+            trainer.log('grad/norm(batch)', square.sqrt())
+            self._count, self._squares = self._count + 1, self._squares + square
+        self._clean, self._update_squares = [], []
         if self._fires(trainer) and self._count:
             norm = _norm(list(self._sums.values())) / self._count
             mean_square = self._squares / self._count

@@ -50,7 +50,7 @@ class ProgressBarHook(TriggeredHook):
         self._next_refresh = monotonic() + _SECONDS_BETWEEN_REFRESHES
         if self.pbar.total is None:
             run = active_run(trainer)
-            per_epoch = run.updates_per_epoch() if run is not None else None
+            per_epoch = run.feed.updates_per_epoch() if run is not None else None
             if per_epoch is None and trainer.epoch > 0:
                 per_epoch = math.ceil(trainer.iteration / trainer.epoch)
             self.pbar.total = total_updates(self._stop, per_epoch)

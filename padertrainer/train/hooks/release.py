@@ -89,6 +89,7 @@ class TensorReleaseHook(TriggeredHook):
     def _new_tensors(self, trainer: Any) -> list[torch.Tensor]:
         # A summary's buffers grow by design, until its interval ends.
         roots = {str(id(h)): h.summary for h in trainer.hooks if isinstance(h, SummaryHook)}
+        roots['optimizer'] = trainer.optimizer  # LBFGS keeps a history
         run = active_run(trainer)
         expected = {id(x) for _, x in held_tensors({**roots, 'late': run and run.late})}
         expected |= _recomputed(trainer.model)

@@ -8,6 +8,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from padertrainer.train.hooks.base import TriggeredHook, active_run
 from padertrainer.train.hooks.validation import ValidationHook
+from padertrainer.train.optimizer import report_settings
+
+# Of torch's schedulers; they also tell the kinds apart.
+_SETTINGS = (
+    'gamma', 'step_size', 'milestones', '_milestones', 'T_max', 'T_0', 'total_steps', 'total_iters',
+    'start_factor', 'end_factor', 'factor', 'patience', 'power', 'lr_lambdas',
+)  # fmt: skip
 
 
 class LRSchedulerHook(TriggeredHook):
@@ -16,6 +23,9 @@ class LRSchedulerHook(TriggeredHook):
     A ReduceLROnPlateau steps instead once per validation of the first validation hook,
     with its scalar `metric`.
     """
+
+    _steps = 0
+    _has_state = False  # while a state is about to be loaded
 
     def __init__(
         self, lr_scheduler: Any, trigger: Any = (1, 'epoch'), metric: str = 'loss'
@@ -38,6 +48,7 @@ class LRSchedulerHook(TriggeredHook):
         if optimizer is not None:  # a dropped or restored update counts, so torch need not warn
             optimizer._opt_called = True
         self.lr_scheduler.step()
+        self._steps += 1
 
     def pre_step(self, trainer: Any) -> None:
         if self._fires(trainer) and trainer.iteration > 0 and not self._on_plateau:
@@ -60,18 +71,32 @@ class LRSchedulerHook(TriggeredHook):
     def load_state_dict(self, state_dict: Any) -> None:
         self.lr_scheduler.load_state_dict(state_dict)
 
-    def _restore(self, trainer: Any, state: Any) -> None:
-        if state is None:
-            self.set_last(trainer.iteration, trainer.epoch)
-        else:
-            TriggeredHook.set_last(self, trainer.iteration, trainer.epoch)
+    def _restore_state(self, trainer: Any, state: Any) -> None:
+        own = self.state_dict()
+        if (
+            state is not None
+            and own is not None
+            and _settings(own).keys() != _settings(state).keys()
+        ):
+            warnings.warn(
+                f'The scheduler is now a {type(self.lr_scheduler).__name__}, unlike the one in '
+                'the checkpoint. It is moved forward to the counters, from its own settings.',
+                stacklevel=2,
+            )
+            state = None
+        self._has_state = state is not None
+        self.set_last(trainer.iteration, trainer.epoch)
+        self._has_state = False
+        if state is not None:
+            if not getattr(active_run(trainer), 'started', False):
+                report_settings('scheduler', _settings(own or {}), state)
             self.load_state_dict(state)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         """Move a scheduler that has no saved state forward to the counters."""
         super().set_last(iteration, epoch)
         counter = {'iteration': iteration, 'epoch': epoch}.get(getattr(self.trigger, 'unit', ''))
-        if self._on_plateau or not hasattr(self.lr_scheduler, 'last_epoch'):
+        if self._on_plateau or self._has_state or iteration <= 0:
             return
         if counter is None:
             warnings.warn(
@@ -79,15 +104,17 @@ class LRSchedulerHook(TriggeredHook):
                 stacklevel=2,
             )
             return
-        steps = counter // self.trigger.period - self.lr_scheduler.last_epoch
-        if steps > 0:
+        steps = counter // self.trigger.period - getattr(
+            self.lr_scheduler, 'last_epoch', self._steps
+        )
+        if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):
             # Most schedulers work from the current rate, which a checkpoint has just replaced.
             groups = self.lr_scheduler.optimizer.param_groups
             for group, rate in zip(groups, self.lr_scheduler.get_last_lr(), strict=True):
                 group['lr'] = rate
                 group.setdefault('initial_lr', rate)
-            for _ in range(steps):
-                self._step()
+        for _ in range(steps):
+            self._step()
 
     def _lower_base(self, factor: float) -> None:
         for scheduler in _with_inner(self.lr_scheduler):
@@ -96,6 +123,10 @@ class LRSchedulerHook(TriggeredHook):
                     setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
             if hasattr(scheduler, 'eta_min'):
                 scheduler.eta_min *= factor
+
+
+def _settings(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: state[key] for key in _SETTINGS if key in state}
 
 
 def _with_inner(scheduler: Any) -> Iterator[Any]:

@@ -26,6 +26,7 @@ class SummaryHook(TriggeredHook):
         super().__init__(trigger)
         self.summary_prefix = summary_prefix
         self._written_at = 0
+        self._written_keys: set[str] | None = None
         self.reset_summary()
 
     @property
@@ -70,6 +71,8 @@ class SummaryHook(TriggeredHook):
         self._check(summary)
         try:
             modify = getattr(trainer.model, 'modify_summary', None)
+            if 'skipped_updates' in summary['scalars'] and not self._has_review(summary):
+                modify = None
             result = modify(summary) if modify else accumulate.take_means(summary, weighted=True)
         except Exception:
             if hasattr(trainer, 'log_error_state') and run is not None:
@@ -85,13 +88,17 @@ class SummaryHook(TriggeredHook):
                 )
         self.summary = accumulate.take_means(result, weighted=False)
 
+    def _has_review(self, summary: Any) -> bool:
+        """False if the updates of the whole interval were dropped for their losses."""
+        return any(key == 'loss' or key.startswith('lr/') for key in summary['scalars'])
+
     def _check(self, summary: Any) -> None:
         """Called with the gathered summary, before the model sees it."""
 
     def dump_summary(self, trainer: Any) -> None:
         """Write the finalized summary and start a new interval."""
         write_summary(trainer.writer, self.summary, self.summary_prefix, trainer.iteration)
-        self._written_at = trainer.iteration
+        self._written_at, self._written_keys = trainer.iteration, set(self.summary['scalars'])
         if (run := active_run(trainer)) is not None:
             run.events.on_summary(self.summary_prefix, self.summary)
         self.reset_summary()
@@ -104,8 +111,8 @@ class SummaryHook(TriggeredHook):
             trainer.model.create_snapshot = True
 
     def post_step(self, trainer: Any, example: Any, model_output: Any, review: Any) -> None:
-        loss = review.get('scalars', review).get('loss')
-        if type(loss) is not float or math.isfinite(loss):  # else its update is dropped
+        loss = review.get('scalars', review).get('loss')  # if not finite, its update is dropped
+        if type(loss) is not float or math.isfinite(loss) or active_run(trainer) is None:
             self.update_summary(review)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False
@@ -118,14 +125,22 @@ class SummaryHook(TriggeredHook):
         run = active_run(trainer)
         if run is not None and run.failed and (run.has_peers or self._late is not None):
             return self.reset_summary()  # the other ranks or the device may not answer
-        if trainer.iteration == self._written_at:  # one value per step
-            return self.reset_summary()
-        self.finalize_summary(trainer)
-        self.dump_summary(trainer)
+        if run is None or trainer.iteration != self._written_at:
+            self.finalize_summary(trainer)
+            return self.dump_summary(trainer)
+        # This step has its summary. Add only what was logged since, under new tags.
+        if self._late is not None:
+            self._late.drain()
+        scalars, known = self.summary['scalars'], self._written_keys
+        self.reset_summary()
+        if known is not None and not run.failed and scalars.keys() - known:
+            self.summary['scalars'].update({k: v for k, v in scalars.items() if k not in known})
+            accumulate.take_means(self.summary, weighted=False)
+            self.dump_summary(trainer)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         super().set_last(iteration, epoch)
-        self._written_at = max(iteration, 0)
+        self._written_at, self._written_keys = max(iteration, 0), None
         self.reset_summary()
 
 

@@ -161,6 +161,10 @@ class ValidationHook(SummaryHook):
         if (size := self.max_checkpoints) is not None:
             self.ckpt_ranking[size:] = [e for e in self.ckpt_ranking[size:] if e[0] == current]
 
+    def _before_save(self, name: str, links: dict[str, str | None]) -> None:
+        """Called before the file `name` is saved, with the best files of all hooks."""
+        self._trim(name)
+
     def _history(self) -> History:
         """Return the dataset with its state; a data module is asked for it once per run."""
         if self._dataset is None or self._dataset[0] is not self.iterator:
