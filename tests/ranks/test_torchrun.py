@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, assert_equal, load, script
+from tests.ranks.launch import free_port
+
+SCRIPT = """
+import os, signal, sys
+from tests.helpers import *
+from tests import sources
+
+folder, mode, fate = sys.argv[1:]
+attempt = int(os.environ['TORCHELASTIC_RESTART_COUNT'])
+
+def strike(trainer, *args):
+    if (trainer.rank, trainer.iteration, attempt) == (1, 5, 0):
+        if fate == 'killed':
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fate == 'fails':
+            raise KeyError('the real cause')
+
+seed = 10 * attempt + int(os.environ['RANK'])
+trainer = make(folder, stop=8, seed=seed, parallel=mode, checkpoint_trigger=every(2))
+trainer.register_validation_hook(pt.data.shard(examples(3)))
+trainer.register_hook(on(post_step=strike))
+trainer.train(pt.data.shard(sources.pipeline().map(sources.augment)), resume='auto')
+"""
+
+
+def torchrun(*agents):
+    """Start one agent per list of arguments, and return their statuses and their output."""
+    environment = {**os.environ, 'PYTHONPATH': str(ROOT), 'GLOO_SOCKET_IFNAME': 'lo'}
+    command = [sys.executable, '-m', 'torch.distributed.run', '--master-addr=127.0.0.1']
+    command += [f'--master-port={free_port()}', '--local-addr=127.0.0.1']
+    options = {'stdout': subprocess.PIPE, 'stderr': subprocess.STDOUT, 'text': True}
+    processes = [
+        subprocess.Popen([*command, *map(str, x)], env=environment, **options) for x in agents
+    ]
+    try:
+        output = ''.join(process.communicate(timeout=200)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.terminate()
+    return [process.returncode for process in processes], output
+
+
+@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+def test_a_restarted_job_ends_as_an_undisturbed_one_on_two_nodes(tmp_path, mode):
+    path = script(tmp_path / 'train.py', SCRIPT)
+    statuses, output = torchrun(
+        *(
+            ['--nnodes=2', f'--node-rank={node}', path, tmp_path / 'a', mode, 'fine']
+            for node in (0, 1)
+        )
+    )
+    assert statuses == [0, 0], output
+    statuses, output = torchrun(
+        ['--nproc-per-node=2', '--max-restarts=1', path, tmp_path / 'b', mode, 'killed']
+    )
+    assert statuses == [0] and 'Resuming at iteration 4' in output, output
+    assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
+
+
+def test_a_failing_rank_ends_the_job_with_its_traceback(tmp_path):
+    path = script(tmp_path / 'train.py', SCRIPT)
+    statuses, output = torchrun(['--nproc-per-node=2', path, tmp_path / 'a', 'ddp', 'fails'])
+    assert statuses == [1] and "KeyError: 'the real cause'" in output
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason='needs two GPUs')
+@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+def test_two_gpus(tmp_path, mode):
+    path = script(tmp_path / 'train.py', SCRIPT)
+    statuses, output = torchrun(
+        ['--nproc-per-node=2', '--max-restarts=1', path, tmp_path, mode, 'killed']
+    )
+    assert statuses == [0] and load(tmp_path)['iteration'] == 8, output
