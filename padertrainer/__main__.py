@@ -1,0 +1,5 @@
+import sys
+
+from padertrainer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The command line. It reads run folders, and needs none of the code that wrote them."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from padertrainer.cli import plot, status
+from padertrainer.cli.folder import RunFolder, printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        'padertrainer', description='Look at runs of padertrainer or padertorch, also in progress.'
+    )
+    commands = parser.add_subparsers(dest='command', required=True)
+    table = commands.add_parser('status', help='counters, scores, learning rate and speed')
+    table.add_argument('--json', action='store_true', help='print a list of objects')
+    table.add_argument('--verify', action='store_true', help='check every file against its sums')
+    picture = commands.add_parser('plot', help='training and validation curves')
+    picture.add_argument('-o', '--output', type=Path, default='curves.png', help='an image file')
+    picture.add_argument('--metrics', nargs='+', metavar='KEY', help='default: all that validate')
+    for command in (table, picture):
+        command.add_argument('runs', nargs='+', type=Path, metavar='RUN', help='a storage_dir')
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return 0, or 1 after one line for each wrong path or damaged file."""
+    options = _parser().parse_args(arguments)
+    runs, problems = [], []
+    for path in options.runs:
+        try:
+            runs.append(RunFolder(path, verify=getattr(options, 'verify', False)))
+            problems += runs[-1].problems
+        except (OSError, ValueError) as error:
+            problems.append(str(error))
+    if options.command == 'status':
+        status.show(runs, options.json)
+    elif runs:
+        try:
+            plot.draw(runs, options.metrics, options.output)
+            print(f'Wrote {options.output}')
+        except (OSError, ValueError, ImportError) as error:
+            problems.append(str(error))
+    for problem in problems:
+        print(f'padertrainer: {printable(problem)}', file=sys.stderr)
+    return int(bool(problems))

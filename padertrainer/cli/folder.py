@@ -1,0 +1,144 @@
+"""What a run folder says about its run."""
+
+import bisect
+import collections
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from padertrainer.checkpoint import files
+from padertrainer.checkpoint.lock import is_locked
+from padertrainer.checkpoint.retention import iteration_of
+from padertrainer.checkpoint.store import Store
+from padertrainer.summary.output import BACK_OFF
+from padertrainer.summary.tfevents import event_files, read_events
+
+_RECENT = 300  # seconds
+
+
+def printable(text: str) -> str:
+    return ''.join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class RunFolder:
+    """Reads all at once. What is damaged is left out, and listed in `problems`."""
+
+    def __init__(self, path: Path, verify: bool) -> None:
+        self.name = str(path)
+        self.path = path = path.expanduser()
+        if not path.is_dir():
+            raise ValueError(f'{path} is not a folder. Give the storage_dir of a run.')
+        if not (path / 'checkpoints').is_dir() and not event_files(path):
+            inner = [child.parent for child in path.glob('*/checkpoints')]
+            guess = path.resolve().parent if path.name == 'checkpoints' else min(inner, default='')
+            hint = f'Did you mean {guess}?' if guess else 'Give the storage_dir of a run.'
+            raise ValueError(f'{path} holds no checkpoints/ and no event file. {hint}')
+        self.problems: list[str] = []
+        #: By tag, the (step, value) that stand, and the stretches that back-offs abandoned.
+        self.curves: dict[str, list[tuple[int, float]]] = collections.defaultdict(list)
+        self.abandoned: dict[str, list[list[tuple[int, float]]]] = collections.defaultdict(list)
+        #: The iterations that the run went back to.
+        self.back_offs: list[int] = []
+        self._has_locks = False
+        for file in event_files(path):
+            try:
+                self._read_events(file, verify)
+            except ValueError as error:
+                self.problems.append(str(error))
+        self.latest: str | None = None
+        self.checkpoint: dict[str, Any] = {}
+        self._read_checkpoints(verify)
+
+    def _read_events(self, file: Path, verify: bool) -> None:
+        validated = -1
+        for event in read_events(file, verify):
+            if event.HasField('session_log'):
+                self._has_locks = True
+                self._drop(event.step, event.session_log.msg == BACK_OFF)
+                validated = -1
+            for value in event.summary.value:
+                if value.WhichOneof('value') != 'simple_value':
+                    continue
+                points = self.curves[value.tag]
+                if value.tag == 'validation/loss':
+                    if event.step <= validated:  # padertorch just logs on after a back-off
+                        self._drop(event.step, back_off=True)
+                    validated = event.step
+                while points and points[-1][0] >= event.step:
+                    points.pop()
+                points.append((event.step, value.simple_value))
+
+    def _drop(self, step: int, back_off: bool) -> None:
+        for tag, points in self.curves.items():
+            cut = bisect.bisect_left(points, (step, -math.inf))
+            if back_off and points[cut:]:
+                self.abandoned[tag].append(points[max(cut - 1, 0) :])
+            del points[cut:]
+        if back_off:
+            validations = self.curves.get('validation/loss') or [(step - 1, 0.0)]
+            self.back_offs.append(step - 1 if self._has_locks else validations[-1][0])
+        elif step == 0:
+            self.back_offs.clear()
+            self.abandoned.clear()
+
+    def _read_checkpoints(self, verify: bool) -> None:
+        store = Store(self.path / 'checkpoints')
+        for _ in range(20):  # a run in progress may rotate its files meanwhile
+            problems = []
+            try:
+                readable, unreadable = store.by_age()
+                for name in unreadable + (readable if verify else []):
+                    try:
+                        files.load(store.folder / name, 'meta')
+                        if name in unreadable:
+                            raise ValueError(f'{store.folder / name} is no checkpoint of a run.')
+                    except (files.DamagedCheckpoint, ValueError) as error:
+                        problems.append(str(error))
+                        readable = [other for other in readable if other != name]
+                if readable:
+                    self.checkpoint = files.peek(store.folder / readable[0])
+                    files.check_version(self.checkpoint, store.folder / readable[0])
+                    self.latest = readable[0]
+                break
+            except FileNotFoundError:
+                continue
+        if not self.is_running():
+            links = sorted(store.folder.glob('ckpt_*.pth'))
+            problems += [f'{x} points to a file that is gone.' for x in links if not x.exists()]
+        self.problems += problems
+
+    def is_running(self) -> bool | None:
+        """None for a padertorch run that wrote just now: it holds no lock to tell by."""
+        if is_locked(self.path):
+            return True
+        newest = max((file.stat().st_mtime for file in event_files(self.path)), default=0)
+        return None if not self._has_locks and time.time() - newest < _RECENT else False
+
+    def last(self, tag: str) -> tuple[int, float] | None:
+        return self.curves[tag][-1] if self.curves.get(tag) else None
+
+    def rankings(self) -> list[dict[str, Any]]:
+        """Return, for each validation hook, its metric and its best and latest scores."""
+        links = [
+            link.stem[len('ckpt_best_') :] for link in self.path.glob('checkpoints/ckpt_best_*')
+        ]
+        results = []
+        for uid, state in self.checkpoint.get('hooks', {}).items():
+            if isinstance(state, dict) and state.get('ckpt_ranking'):
+                name = uid.partition('(')[2].rpartition(')')[0]
+                metric = state.get('metric', min(links, default='loss'))
+                prefix = f'validation_{name}' if name else 'validation'
+                file, score = state['ckpt_ranking'][0]
+                latest = dict(state['ckpt_ranking']).get(self.latest, math.nan)
+                results.append(
+                    {
+                        'validation': prefix,
+                        'metric': metric,
+                        'checkpoint': file,
+                        'iteration': iteration_of(file),
+                        'score': float(score),
+                        'latest_score': float(latest),
+                    }
+                )
+        return results

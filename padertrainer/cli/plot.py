@@ -1,0 +1,96 @@
+"""`padertrainer plot`: one panel for each metric, one colour for each run."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from padertrainer._checks import one_of
+from padertrainer.cli.folder import RunFolder, printable
+
+_MOST_PANELS = 9
+_TRAINING = {'linewidth': 1, 'alpha': 0.5}
+_BEST = {'marker': '*', 'markersize': 14, 'markeredgecolor': 'black', 'linestyle': '', 'zorder': 5}
+_BACK_OFF = {'linestyle': '--', 'linewidth': 1}
+_ABANDONED = {'linestyle': ':', 'linewidth': 1.2}
+
+
+def _metrics(runs: Sequence[RunFolder], asked: Sequence[str] | None) -> list[str]:
+    tags = [tag.partition('/') for run in runs for tag, points in run.curves.items() if points]
+    known = {key: None for prefix, _, key in tags if not prefix.endswith('_timings')}
+    if not known:
+        raise ValueError('There is nothing to plot yet: no run has written a summary.')
+    if asked:
+        return [one_of('--metrics', key, known) for key in asked]
+    own = [k for k in known if not k.startswith('lr/') and not k.endswith(('grad_norm', '_weight'))]
+    validated = {key for prefix, _, key in tags if prefix.startswith('validation')}
+    ranked = [best['metric'] for run in runs for best in run.rankings()]
+    chosen = [
+        key
+        for key in ['loss', *ranked, *own]
+        if key in known and (key in validated or not validated)
+    ]
+    return list(dict.fromkeys(chosen or known))[:_MOST_PANELS]
+
+
+def _panel(axis: Any, runs: Sequence[RunFolder], metric: str, styles: dict[str, Any]) -> None:
+    values = []
+    for index, run in enumerate(runs):
+        color = f'C{index}'
+        for tag, points in run.curves.items():
+            prefix, _, key = tag.partition('/')
+            if key != metric or not points or prefix.endswith('_timings'):
+                continue
+            markers = itertools.islice(itertools.cycle('osD^v'), len(styles), None)
+            style = styles.setdefault(prefix, {'marker': next(markers), 'markersize': 3})
+            axis.plot(
+                *zip(*points, strict=True),
+                color=color,
+                **{'marker': '.' * (len(points) == 1), **style},
+            )
+            values += [value for _, value in points if math.isfinite(value)]
+            for stretch in run.abandoned.get(tag, ()) if prefix != 'training' else ():
+                axis.plot(*zip(*stretch, strict=True), color=color, **_ABANDONED)
+        for iteration in run.back_offs:
+            axis.axvline(iteration, color=color, **_BACK_OFF)
+        for best in run.rankings():
+            value = dict(run.curves.get(f'{best["validation"]}/{metric}', ())).get(
+                best['iteration']
+            )
+            if value is not None:
+                axis.plot(best['iteration'], value, color=color, **_BEST)
+    if values and min(values) > 0 and max(values) > 30 * min(values):
+        axis.set_yscale('log')
+    axis.set(title=printable(metric), xlabel='iteration')
+    axis.grid(alpha=0.25)
+
+
+def draw(runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path) -> None:
+    try:
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
+    except ImportError as error:
+        raise ImportError('plot needs matplotlib: pip install matplotlib') from error
+    metrics = _metrics(runs, asked)
+    columns = min(len(metrics), 3)
+    rows = math.ceil(len(metrics) / columns)
+    with rc_context({'text.parse_math': False, 'axes.formatter.use_mathtext': False}):
+        figure = Figure((max(7, 4.8 * columns), 3.6 * rows + 0.8), layout='constrained')
+        styles: dict[str, Any] = {'training': _TRAINING}
+        for place, metric in enumerate(metrics, 1):
+            axis = figure.add_subplot(rows, columns, place)
+            _panel(axis, runs, metric, styles)
+            if axis.get_yscale() == 'log':  # its usual labels are formulas
+                axis.yaxis.set_major_formatter('{x:g}')
+                axis.yaxis.set_minor_formatter('')
+        if any(run.rankings() for run in runs):
+            styles['best checkpoint'] = _BEST
+        if any(run.back_offs for run in runs):
+            styles.update({'back-off to here': _BACK_OFF, 'abandoned': _ABANDONED})
+        handles = [Line2D([], [], color=f'C{index}', linewidth=4) for index in range(len(runs))]
+        handles += [Line2D([], [], color='grey', **style) for style in styles.values()]
+        labels = [f' {printable(label)}' for label in [*(run.name for run in runs), *styles]]
+        figure.legend(handles, labels, loc='outside lower center', ncols=columns + 2, frameon=False)
+        figure.savefig(output, dpi=120)

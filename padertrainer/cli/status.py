@@ -1,0 +1,74 @@
+"""`padertrainer status`: one row for each run."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from padertrainer._nested import map_nested
+from padertrainer.checkpoint.encoding import decode
+from padertrainer.cli.folder import RunFolder, printable
+
+_STATES = {True: 'running', False: 'not running', None: 'maybe running'}
+
+
+def describe(run: RunFolder) -> dict[str, Any]:
+    saved = run.checkpoint.get('optimizer', {})
+    optimizers = [saved] if 'param_groups' in saved else saved.values()
+    rates = [group['lr'] for one in optimizers for group in one['param_groups']]
+    timing = run.last('training_timings/time_per_iteration')
+    iteration, running = run.checkpoint.get('iteration'), run.is_running()
+    if running and timing and timing[0] > (iteration or 0):  # summaries may be ahead of saves
+        iteration = timing[0]
+        rates = [x[-1][1] for tag, x in run.curves.items() if tag.startswith('training/lr/') and x]
+    facts = {
+        'run': run.name,
+        'running': running,
+        'iteration': iteration,
+        'epoch': run.checkpoint.get('epoch'),
+        'latest': run.latest,
+        'best': run.rankings(),
+        'learning_rates': [float(decode(rate)) for rate in rates],
+        'updates_per_second': 1 / timing[1] if timing and timing[1] else None,
+        'back_offs': run.back_offs,
+        'problems': run.problems,
+    }
+    return map_nested(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, facts)
+
+
+def _text(value: Any) -> str:
+    return '-' if value is None else f'{value:.4g}' if isinstance(value, float) else str(value)
+
+
+def _rows(facts: dict[str, Any]) -> list[list[Any]]:
+    rates = ', '.join(dict.fromkeys(map(_text, facts['learning_rates']))) or None
+    left = [facts['run'], _STATES[facts['running']], facts['iteration'], facts['epoch'], rates]
+    left.append(facts['updates_per_second'])
+    rows = []
+    for best in facts['best']:
+        metric = f'{best["validation"]}/{best["metric"]}'.removeprefix('validation/')
+        rows.append(
+            [
+                *left,
+                metric,
+                best['checkpoint'],
+                best['score'],
+                facts['latest'],
+                best['latest_score'],
+            ]
+        )
+        left = [''] * len(left)
+    return rows or [[*left, None, None, None, facts['latest'], None]]
+
+
+def show(runs: Sequence[RunFolder], as_json: bool) -> None:
+    described = [describe(run) for run in runs]
+    if as_json:
+        print(json.dumps(described, indent=2))
+    elif runs:
+        header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
+        rows = [header.split(), *(row for facts in described for row in _rows(facts))]
+        cells = [[printable(_text(cell)) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            print('  '.join(map(str.ljust, row, widths)).rstrip())
