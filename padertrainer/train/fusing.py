@@ -7,6 +7,7 @@ gradient or state in another layout, they update the wrong elements and do not s
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from padertrainer._tensors import is_sharded
 
@@ -109,3 +110,63 @@ class Chooser:
                 if torch.is_tensor(value) and value.ndim and not _same_layout(parameter, value):
                     return False
         return True
+
+
+def _is_watched(optimizer: Any) -> bool:
+    """Whether anything but a scheduler expects `optimizer.step` to be called."""
+    own_step = vars(optimizer).get('step')
+    return bool(
+        (own_step is not None and getattr(own_step, '_wrapped_by_lr_sched', None) is not True)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def step_adam_directly(optimizer: Any) -> bool:
+    """Call the kernel that `optimizer.step` would, and return True; or leave the step to it.
+
+    For a small model, torch's way to the kernel takes several times as long as the kernel.
+    """
+    if type(optimizer) is torch.optim.SGD or _is_watched(optimizer):
+        return False
+    work = []
+    for group in optimizer.param_groups:
+        active = [parameter for parameter in group['params'] if parameter.grad is not None]
+        states = [optimizer.state.get(parameter) for parameter in active]
+        kinds = {(type(parameter), parameter.dtype, parameter.device) for parameter in active}
+        plain = len(kinds) == 1 and type(active[0]) is torch.nn.Parameter and all(states)
+        numbers = not any([isinstance(x, torch.Tensor) for x in (group['lr'], *group['betas'])])
+        if not (plain and numbers and group['fused']) or group['amsgrad']:
+            return False
+        work.append((group, active, states))
+    with torch.no_grad():
+        for group, active, states in work:
+            steps = [state['step'] for state in states]
+            # On the CPU a number is turned into a tensor anew for each count.
+            one: Any = (
+                [torch.ones((), dtype=torch.float32, device='cpu')] * len(steps)
+                if active[0].is_cpu
+                else 1
+            )
+            torch._foreach_add_(steps, one)
+            decoupled = group.get('decoupled_weight_decay', type(optimizer) is torch.optim.AdamW)
+            (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+                active,
+                [parameter.grad for parameter in active],
+                [state['exp_avg'] for state in states],
+                [state['exp_avg_sq'] for state in states],
+                [],
+                steps,
+                lr=group['lr'],
+                beta1=group['betas'][0],
+                beta2=group['betas'][1],
+                weight_decay=group['weight_decay'],
+                eps=group['eps'],
+                amsgrad=False,
+                maximize=group['maximize'],
+            )
+    optimizer._opt_called = True  # as a scheduler's wrapper of `step` notes it
+    return True

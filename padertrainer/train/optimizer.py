@@ -75,6 +75,8 @@ class Optimizer:
         self.check_if_set()
         if self._fusing is not None:
             self._fusing.choose(has_gradients=closure is None)
+            if closure is None and fusing.step_adam_directly(self.optimizer):
+                return None
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
     def zero_grad(self) -> None:

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import padertrainer as pt
+from padertrainer.train import fusing
 from padertrainer.train.optimizer import SGD, Adadelta, Adam, AdamW
 
 
@@ -99,3 +100,29 @@ def test_bad_arguments():
         Adadelta(fused=True)
     with pytest.raises(RuntimeError, match='set_parameters'):
         Adam().step()
+
+
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.cuda)])
+@pytest.mark.parametrize('kind', [Adam, AdamW])
+def test_the_direct_kernel_call_equals_torchs_step_bit_for_bit(kind, device, monkeypatch):
+    def run(watched):
+        torch.manual_seed(0)
+        layer, optimizer = nn.Linear(5, 3, device=device), kind(lr=0.1, weight_decay=0.1)
+        optimizer.set_parameters([layer.weight])
+        optimizer.optimizer.add_param_group({'params': [layer.bias], 'eps': 0.1, 'maximize': True})
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer.optimizer, 0.5, 9)
+        if watched:
+            optimizer.optimizer.register_step_post_hook(lambda *_: hooked.append(1))
+        for _ in range(5):
+            layer(torch.randn(2, 5, device=device)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        return layer.state_dict(), optimizer.state_dict()['state']
+
+    direct, hooked, step = [], [], fusing.step_adam_directly
+    monkeypatch.setattr(
+        fusing, 'step_adam_directly', lambda x: direct.append(step(x)) or direct[-1]
+    )
+    torch.testing.assert_close(run(False), run(True), rtol=0, atol=0)
+    assert (sum(direct), len(hooked)) == (4, 5)
