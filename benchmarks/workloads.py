@@ -63,6 +63,20 @@ class BLSTM(nn.Module):
         return functional.mse_loss(output, target)
 
 
+class Wide(nn.Sequential):
+    """Eight square layers with the given megabytes of weights, for checkpoints and memory."""
+
+    def __init__(self, megabytes):
+        width = round((megabytes * 1e6 / 4 / 8) ** 0.5)
+        super().__init__(*(nn.Linear(width, width) for _ in range(8)))
+
+    def batch(self):
+        return torch.randn(2, 16, self[0].in_features).unbind()
+
+    def loss(self, output, target):
+        return functional.mse_loss(output, target)
+
+
 WORKLOADS = {'mlp': MLP, 'transformer': Transformer, 'blstm': BLSTM}
 
 

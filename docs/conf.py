@@ -1,0 +1,10 @@
+project = 'padertrainer'
+extensions = ['sphinx.ext.autodoc']
+default_role = 'literal'
+exclude_patterns = ['_build']
+autodoc_default_options = {'members': True, 'undoc-members': True}
+autodoc_member_order = 'bysource'
+autodoc_typehints = 'none'
+autodoc_inherit_docstrings = False
+autodoc_preserve_defaults = True
+html_theme_options = {'page_width': '1100px'}
