@@ -63,7 +63,7 @@ def main():
     if torch.distributed.get_rank() == 0:
         hand, ours = times.values()
         print(
-            f'by hand {1e3 * statistics.median(hand):.1f} ms per update; ratio {ratio(ours, hand):.3f}'
+            f'by hand {1e3 * statistics.median(hand):.1f} ms/update; ratio {ratio(ours, hand):.3f}'
         )
         print(f'state per rank: DDP {sizes[0] / 1e6:.1f} MB; FSDP ratio {sizes[1] / sizes[0]:.3f}')
     torch.distributed.destroy_process_group()

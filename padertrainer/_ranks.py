@@ -7,7 +7,10 @@ Every function also works in a single process.
 import atexit
 import contextlib
 import datetime
+import itertools
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +19,7 @@ import torch.distributed as dist
 
 T = TypeVar('T')
 _UNUSED_TAG = 7777
+_connections = itertools.count()
 _side_group: Any = None
 
 
@@ -52,7 +56,7 @@ def connect() -> Any:
         # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
         attempt = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')
         backend = 'cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo'
-        store = dist.PrefixStore(f'attempt{attempt}', store)
+        store = dist.PrefixStore(f'attempt{attempt}.{next(_connections)}', store)
         dist.init_process_group(backend, store=store, rank=index, world_size=size)
         atexit.register(disconnect)
         _side_group = None
@@ -68,7 +72,7 @@ def disconnect() -> None:
         dist.destroy_process_group()
 
 
-def abandon() -> None:
+def _abandon() -> None:
     """After an error, wake every rank that waits for this one, even if this process lives on."""
     # gloo has no abort, but a receive that times out closes all connections of its group.
     for group in (_side_group, dist.group.WORLD) if _started() else ():
@@ -130,3 +134,17 @@ def on_first(function: Callable[[], T]) -> T:
     if shared_failure is not None:
         raise failure or shared_failure
     return result  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def ending_all_on_error() -> Iterator[None]:
+    """After an error on this rank, wake the others, which would wait for it for ever."""
+    try:
+        yield
+    except Exception as error:
+        if world_size() > 1:
+            if not isinstance(error, RankFailed):
+                # Now, as torchrun may end this process before Python has printed it.
+                print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
+            _abandon()
+        raise

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from padertrainer import _console
 from padertrainer._checks import suggestion
 from padertrainer.checkpoint import encoding, files
-from padertrainer.checkpoint.weights import get_weights, set_weights
+from padertrainer.checkpoint.weights import plain_key, set_weights
 from padertrainer.configurable import Configurable
 from padertrainer.configurable.dogmatic import merged
 from padertrainer.configurable.instantiate import refuse_foreign_code
@@ -84,8 +85,10 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         `strict`, so are the keys that one side lacks or whose shapes differ.
         Whatever is left out is printed.
         """
-        saved = _select(_read(checkpoint_path, map_location), in_checkpoint_path)
-        own = get_weights(self)
+        saved = _select(
+            _read(checkpoint_path, map_location, in_checkpoint_path or ''), in_checkpoint_path or ''
+        )
+        own = {plain_key(key): value for key, value in self.state_dict(keep_vars=True).items()}
         left_out = {}
         for pattern in [ignore] if isinstance(ignore, str) else ignore:
             keys = [key for key in {**own, **saved} if _matches(key, pattern)]
@@ -99,8 +102,12 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
                     left_out.setdefault(
                         key, f'not in the {"checkpoint" if key in own else "model"}'
                     )
-                elif getattr(own[key], 'shape', None) != getattr(saved[key], 'shape', None):
+                elif not is_lazy(own[key]) and _shape(own[key]) != _shape(saved[key]):
                     left_out.setdefault(key, 'another shape')
+        kept = {id(own[key]): key for key in left_out if left_out[key] == 'ignored' and key in own}
+        for key, value in own.items():
+            if id(value) in kept:
+                left_out.setdefault(key, f'tied to {kept[id(value)]}')
         for key in left_out:
             saved.pop(key, None)
         if left_out and not saved:
@@ -115,7 +122,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         return self
 
 
-def _read(path: _Path, map_location: Any) -> Any:
+def _read(path: _Path, map_location: Any, wanted: str = 'model') -> Any:
     path = Path(path).expanduser()
     if not path.is_file():
         others = sorted(other.name for other in path.parent.glob('*.pth'))
@@ -123,6 +130,11 @@ def _read(path: _Path, map_location: Any) -> Any:
         raise FileNotFoundError(f'There is no checkpoint {path}. {hint}')
     checkpoint = files.load(path, map_location)
     if isinstance(checkpoint, dict) and 'format_version' in checkpoint:
+        if 'averaged_model' in checkpoint and wanted.split('.')[0] == 'model':
+            _console.say(
+                f'{path} also holds averaged weights, which were the ones validated. '
+                "Load them with load_checkpoint(path, in_checkpoint_path='averaged_model')."
+            )
         for key in ('run', 'optimizer'):  # may need classes that only training imports
             checkpoint.pop(key, None)
     return checkpoint
@@ -139,6 +151,10 @@ def _select(state: Any, dotted: str) -> Any:
             )
         state = state.get(name, inner)
     return encoding.decode(state)
+
+
+def _shape(value: Any) -> Any:
+    return getattr(value, 'shape', None)
 
 
 def _matches(key: str, pattern: str) -> bool:

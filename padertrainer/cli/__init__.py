@@ -39,8 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status.show(runs, options.json)
     elif runs:
         try:
-            plot.draw(runs, options.metrics, options.output)
-            print(f'Wrote {options.output}')
+            output = options.output if options.output.suffix else Path(f'{options.output}.png')
+            plot.draw(runs, options.metrics, output)
+            print(f'Wrote {output}')
         except (OSError, ValueError, ImportError) as error:
             problems.append(str(error))
     for problem in problems:

@@ -18,7 +18,7 @@ def describe(run: RunFolder) -> dict[str, Any]:
     rates = [group['lr'] for one in optimizers for group in one['param_groups']]
     timing = run.last('training_timings/time_per_iteration')
     iteration, running = run.checkpoint.get('iteration'), run.is_running()
-    if running and timing and timing[0] > (iteration or 0):  # summaries may be ahead of saves
+    if timing and timing[0] > (iteration or 0):  # summaries may be ahead of saves
         iteration = timing[0]
         rates = [x[-1][1] for tag, x in run.curves.items() if tag.startswith('training/lr/') and x]
     facts = {

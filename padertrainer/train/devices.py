@@ -28,7 +28,9 @@ def resolve(device: Any) -> torch.device:
     count = backend.device_count() if hasattr(backend, 'device_count') else 0  # type: ignore[union-attr]
     index = result.index
     if index is None:
-        index = _ranks.local_rank() if _ranks.world_size() > 1 else 0
+        index = torch.cuda.current_device() if result.type == 'cuda' and count else 0
+        if _ranks.world_size() > 1 and count > 1:  # else each rank was given its own to see
+            index = _ranks.local_rank()
     if index >= count:
         raise RuntimeError(
             f'device={device!r} is not available: torch finds {count} {result.type} devices '

@@ -78,14 +78,14 @@ def _prepared(trainer: Any, stage: str, data: Any, checkpoint: Any, device: Any)
     check_iterable('dataset', data)
     path = None if checkpoint is None else _ranks.on_first(lambda: _locate(trainer, checkpoint))
     with contextlib.ExitStack() as stack:
-        if trainer._run is None:
-            target = devices.resolve(trainer.device if device is None else device)
-            stack.enter_context(in_stage(trainer, stage, [data]))
-            stack.enter_context(_weights_of(trainer, path))
-            stack.enter_context(parallel.placed(trainer, target, training=False))
-        else:  # called by a hook: the model is in place
-            stack.enter_context(in_stage(trainer, stage, [data]))
-            stack.enter_context(_weights_of(trainer, path))
+        in_place = trainer._run is not None  # called by a hook
+        if not in_place:
+            device = devices.resolve(trainer.device if device is None else device)
+            stack.enter_context(_ranks.ending_all_on_error())
+        stack.enter_context(in_stage(trainer, stage, [data]))
+        stack.enter_context(_weights_of(trainer, path))
+        if not in_place:
+            stack.enter_context(parallel.placed(trainer, device, training=False))
         stack.enter_context(measuring.assigned(trainer, validate_timer=ContextTimerDict()))
         yield dataset_for(stage, data)
 

@@ -28,23 +28,24 @@ def explain(
     trainer: Any, examples: Sequence[Any], rerun: Callable[..., Any] | None
 ) -> tuple[Any, str]:
     """Return the example to blame and one sentence. `rerun` wraps the step in autocast."""
-    for example in examples:
-        if path := first_bad(example, 'example'):
-            return example, f'The input {path} is not finite.'
+    inputs = [(example, path) for example in examples if (path := first_bad(example, 'example'))]
+    # It may be unused, or a mask: so it is named, and the search goes on.
+    note = f'The input {inputs[0][1]} is not finite.' if inputs else 'The inputs are finite.'
+    suspect = inputs[0][0] if inputs else examples[-1]
     if rerun is None:
-        return examples[-1], 'The inputs are finite.'
+        return suspect, note
     for name, parameter in trainer.model.named_parameters():
         if not is_finite(parameter):
-            return examples[-1], f'The parameter {name!r} is not finite: lower the learning rate.'
+            return suspect, f'{note} The parameter {name!r} is not finite.'
     for example in examples:
         try:
             with without_trace(trainer.model):
                 finding = _trace(trainer, example, rerun)
         except Exception as error:
-            return example, f'Running the example again failed: {error!r}.'
+            return example, f'{note} Running the example again failed: {error!r}.'
         if finding:
-            return example, finding
-    return examples[-1], 'Run again, the example is finite: the fault depends on chance or state.'
+            return example, f'{note} {finding}'
+    return suspect, f'{note} A second pass is finite: the fault depends on chance or on state.'
 
 
 @contextlib.contextmanager
@@ -64,10 +65,11 @@ def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
     names = {
         module: f'module {name!r} ({type(module).__name__})' if name else "the model's forward"
         for name, module in model.named_modules()
+        if not isinstance(module, torch.jit.ScriptModule)  # takes no hooks
     }
     findings: list[str] = []
     owners: dict[Any, str] = {}  # who made each node of the graph
-    running: list[str] = []
+    running: list[tuple[str, int]] = []  # each with the number of findings before it
 
     def claim(value: Any, owner: str) -> None:
         nodes = [leaf.grad_fn for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -78,17 +80,20 @@ def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
                 nodes += [previous for previous, _ in node.next_functions]
 
     def before(module: Any, inputs: Any) -> None:
-        caller = running[-1] if running else 'review'
+        caller = running[-1][0] if running else 'review'
         claim(inputs, caller)
-        if first_bad(inputs, 'x'):
-            findings.append(f'The first value that is not finite is computed in {caller}, '
-                            f'as the input of {names[module]}.')  # fmt: skip
-        running.append(names[module])
+        running.append((names[module], len(findings)))
+        has_nan = any(torch.is_tensor(x) and x.isnan().any() for _, x in leaves(inputs))
+        if has_nan and len(running) > 1:  # infinity may be a mask
+            findings.append(f'The first NaN arises in {caller}, before {names[module]}.')
 
     def after(module: Any, inputs: Any, output: Any) -> None:
-        claim(output, running.pop())
+        name, earlier = running.pop()
+        claim(output, name)
         if first_bad(output, 'x'):
-            findings.append(f'The first output that is not finite is that of {names[module]}.')
+            findings.append(f'The first output that is not finite is that of {name}.')
+        else:  # whatever was inside did no harm
+            del findings[earlier:]
 
     def step() -> Any:
         moved = model.example_to_device(example, trainer.device)

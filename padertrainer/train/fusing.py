@@ -142,6 +142,7 @@ def step_adam_directly(optimizer: Any) -> bool:
         if not (plain and numbers and group['fused']) or group['amsgrad']:
             return False
         work.append((group, active, states))
+    halted = getattr(optimizer, 'found_inf', None)
     with torch.no_grad():
         for group, active, states in work:
             steps = [state['step'] for state in states]
@@ -167,6 +168,7 @@ def step_adam_directly(optimizer: Any) -> bool:
                 eps=group['eps'],
                 amsgrad=False,
                 maximize=group['maximize'],
+                found_inf=None if halted is None else halted.to(active[0].device),
             )
     optimizer._opt_called = True  # as a scheduler's wrapper of `step` notes it
     return True

@@ -16,6 +16,7 @@ from padertrainer._nested import leaves
 from padertrainer.summary.late import LateReader
 from padertrainer.train import error_state
 from padertrainer.train.explain import explain
+from padertrainer.train.optimizer import by_name
 
 _SMALLEST_SCALE = 2.0**-8  # below it, an overflow is no matter of scaling
 
@@ -34,6 +35,7 @@ class Guard:
         self.examples: list[Any] = []
         self.skipped = self.skipped_in_a_row = 0
         self.dropped = False
+        self._halted: torch.Tensor | None = None
         self._bad_loss = self._overflow = False
         self._buffers: list[tuple[Any, str, torch.Tensor]] = []
 
@@ -62,6 +64,11 @@ class Guard:
     def check_norm(self, norm: Any, summary: Mapping[str, Any]) -> None:
         if self.late is not None:
             self._read_late('grad_norm', norm, self.examples)
+            # Until the host finds out, fused optimizers stand still and keep the guilty weights.
+            spoiled = torch.as_tensor(norm).isfinite().logical_not().float()
+            self._halted = spoiled if self._halted is None else self._halted.maximum(spoiled)
+            for wrapper in by_name(self._trainer.optimizer).values():
+                wrapper._halted = self._halted
         elif not math.isfinite(norm):
             self._fail_on_gradients(float(norm), summary)
 
@@ -122,10 +129,17 @@ class Guard:
     ) -> NoReturn:
         trainer = self._trainer
         # A rerun needs the weights of that update, in this process alone.
-        can_rerun = iteration is None and not hasattr(trainer.model, 'manual_step')
-        can_rerun = can_rerun and not any(map(_tensors.is_sharded, trainer.model.parameters()))
+        parameters = list(trainer.model.parameters())
+        moved_on = iteration is not None and not all(map(_tensors.is_finite, parameters))
+        can_rerun = not (
+            moved_on
+            or hasattr(trainer.model, 'manual_step')
+            or any(map(_tensors.is_sharded, parameters))
+        )
         rerun = functools.partial(self._precision.wrap, device=trainer.device)
         example, finding = explain(trainer, examples or [None], rerun if can_rerun else None)
+        if moved_on:
+            finding += ' The saved weights are from a later update.'
         iteration = trainer.iteration if iteration is None else iteration
         remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
         if trainer.max_skipped_updates:

@@ -1,10 +1,9 @@
 """Before and after the loop: checks, the lock, the device, the writer."""
 
 import contextlib
-import sys
-import traceback
-from collections.abc import Iterator
 from typing import Any
+
+from torch.nn.parameter import is_lazy
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import one_of
@@ -46,7 +45,7 @@ def train(
 
     with contextlib.ExitStack() as stack:
         resumes = _ranks.on_first(lambda: _claim_folder(trainer, resume, stack))
-        stack.enter_context(ending_all_ranks())
+        stack.enter_context(_ranks.ending_all_on_error())
         sources = [data, *(hook.iterator for hook in validations)]
         stack.enter_context(dispatch.stage(trainer, 'train', sources, extra))
         run = Run(trainer, data, Signals())
@@ -86,6 +85,10 @@ def _check_setup(trainer: Any) -> None:
         raise TypeError(
             f'The model, a {type(model).__name__}, has no review method. '
             'Derive it from pt.Model and define review(inputs, outputs).'
+        )
+    if trainer.world_size > 1 and any(map(is_lazy, model.parameters())):
+        raise ValueError(
+            'Lazy layers need their shapes before ranks share them. Call the model once.'
         )
     check_validations(trainer.hooks)
 
@@ -132,17 +135,3 @@ def _set_train_mode(model: Any) -> None:
             frozen.append(name)
     if frozen:
         _console.say(f'These modules stay in eval mode: {", ".join(frozen)}.')
-
-
-@contextlib.contextmanager
-def ending_all_ranks() -> Iterator[None]:
-    """After an error on this rank, wake the others, which would wait for it for ever."""
-    try:
-        yield
-    except Exception as error:
-        if _ranks.world_size() > 1:
-            if not isinstance(error, _ranks.RankFailed):
-                # Now, as torchrun may end this process before Python has printed it.
-                print(f'Rank {_ranks.rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
-            _ranks.abandon()
-        raise

@@ -175,6 +175,7 @@ class Run:
         is_default = path == trainer.default_checkpoint_path()
         if at_once:
             self.settle()
+            trainer._parallel.check_agreement()
             trainer._position = resuming.position(self)
             self.saver.save(path, trainer._position, is_default, may_lag and self._all_ranks_save)
         elif not is_default:
@@ -251,3 +252,5 @@ class Run:
         finally:
             for hook in self.summaries:
                 hook._late = None
+            for wrapper in by_name(self.trainer.optimizer).values():
+                wrapper._may_wait, wrapper._halted = True, None

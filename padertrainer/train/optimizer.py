@@ -28,6 +28,7 @@ class Optimizer:
     parameters: Any = None
     fused: bool | None = None
     _may_wait = True  # for the device, to see whether the norm needs clipping
+    _halted: torch.Tensor | None = None  # 1 on the device makes a fused kernel do nothing
     _fusing: fusing.Chooser | None = None
 
     def __init__(self, gradient_clipping: float | None, **kwargs: Any) -> None:
@@ -75,6 +76,8 @@ class Optimizer:
         self.check_if_set()
         if self._fusing is not None:
             self._fusing.choose(has_gradients=closure is None)
+            all_fused = all([group['fused'] for group in self.optimizer.param_groups])
+            self.optimizer.found_inf = self._halted if all_fused else None
             if closure is None and fusing.step_adam_directly(self.optimizer):
                 return None
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)

@@ -6,12 +6,13 @@ only `review` uses. The wrappers hold a module whose forward is the whole step.
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _tensors
 from padertrainer.train.measuring import assigned
 from padertrainer.train.optimizer import by_name
 
@@ -76,6 +77,9 @@ class Single:
     def share_buffers(self) -> None:
         """Give all ranks the buffers of rank 0."""
 
+    def check_agreement(self) -> None:
+        """Called before a save: warn if the ranks' copies of the weights differ."""
+
     def release(self) -> None:
         """Leave the model as a plain one."""
 
@@ -115,7 +119,12 @@ def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
 class _Distributed(Single):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._has_buffers = any(True for _ in trainer.model.buffers())
+        self._buffers = [
+            (module, name)
+            for module in trainer.model.modules()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        ]
 
     def mark_last(self, window: Any) -> Iterable[tuple[int, Any, bool]]:
         return [(index, example, index == window[-1][0]) for index, example in window]
@@ -127,29 +136,62 @@ class _Distributed(Single):
         return sum(weights) / len(weights) or 1.0
 
     def share_buffers(self) -> None:
-        if self._has_buffers:
-            _broadcast(self._trainer.model.buffers())
+        # Not caches, whose size may differ between ranks, nor expanded constants.
+        buffers = [module._buffers[name] for module, name in self._buffers]
+        _broadcast(x for x in buffers if x is not None and (0 not in x.stride() or x.numel() < 2))
 
 
 class Replicated(_Distributed):
     """Each rank holds the whole model."""
 
-    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
-        model = self._trainer.model
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._parameters = list(trainer.model.parameters())
+        self._trainable: list[bool] = []
+        self._wrapper: Any = None
+        self._warned = False
         self.share_buffers()
-        # Looking for unused parameters also keeps the buckets, and so the rounding, fixed.
+        self._wrap()
+
+    def _wrap(self) -> None:
+        """DDP exchanges what was trainable when it was built, so unfreezing needs a new one."""
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if trainable == self._trainable:
+            return
+        self.release()
         ddp: Any = torch.nn.parallel.DistributedDataParallel
         names = inspect.signature(ddp).parameters
         buffers = 'forward_sync_buffers' if 'forward_sync_buffers' in names else 'broadcast_buffers'
+        whole = _WholeStep(self._trainer.model)
+        ddp._set_params_and_buffers_to_ignore_for_model(whole, list(dict(whole.named_buffers())))
+        # Looking for unused parameters also keeps the buckets, and so the rounding, fixed.
         options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True, buffers: False}
-        wrapper = ddp(_WholeStep(model), **options)
+        self._wrapper, self._trainable = ddp(whole, **options), trainable
+
+    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
         inner = super().training(step)
 
         def forward(example: Any, is_last: bool) -> Any:
-            with contextlib.nullcontext() if is_last else wrapper.no_sync():
-                return _through(wrapper, lambda: inner(example, is_last))
+            self._wrap()
+            with contextlib.nullcontext() if is_last else self._wrapper.no_sync():
+                return _through(self._wrapper, lambda: inner(example, is_last))
 
         return forward
+
+    def check_agreement(self) -> None:
+        checksum = _tensors.total_norm([p.detach() for p in self._parameters]).item()
+        values = _ranks.columns(checksum)[0]
+        if max(values) - min(values) > 1e-6 * max(values) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The ranks' weights have drifted apart, and rank 0's are saved. Look for a "
+                'second backward pass, or a hook that changes weights or gradients per rank.',
+                stacklevel=2,
+            )
+
+    def release(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper._remove_autograd_hooks()
 
 
 class Sharded(_Distributed):
@@ -201,7 +243,7 @@ class Sharded(_Distributed):
             yield spare, example is not _END
 
     def reduce_gradients(self) -> None:
-        self._sharding.reduce_whole_gradients()
+        self._sharding.finish_gradients()
 
     def release(self) -> None:
         self._sharding.undo()

@@ -11,7 +11,7 @@ from typing import Any
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
 from padertrainer.configurable import Configurable
-from padertrainer.train import devices, launch
+from padertrainer.train import devices
 from padertrainer.train.doctor.examination import Examination
 from padertrainer.train.optimizer import follow_model
 
@@ -44,7 +44,7 @@ def test_run(
         window = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
     device = devices.resolve(trainer.device if device is None else device)
     follow_model(trainer.optimizer, trainer.model)
-    with _folders(trainer, temporary_directory) as folders, launch.ending_all_ranks():
+    with _folders(trainer, temporary_directory) as folders, _ranks.ending_all_on_error():
         doctor = Examination(trainer, device, window, folders, test_with_known_iterator_length)
         try:
             with _random.preserved(), _console.silenced(), _as_assertion():

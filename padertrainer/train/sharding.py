@@ -1,6 +1,7 @@
 """Putting a model under FSDP2, and making it a plain model again."""
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.distributed import _composable_state
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from padertrainer import _tensors
+from padertrainer import _ranks, _tensors
 from padertrainer.train.optimizer import replace_parameters
 
 #: A smaller block is not worth a gather of its own, and stays whole during the step.
@@ -48,8 +49,12 @@ class Sharding:
         for scalar in self._scalars:
             scalar.data = scalar.data.to(device)
         mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+        self._prefixes = {module: name for name, module in root.named_modules()}
+        self._watched: set[Any] = set()
+        self._used: set[str] = set()
         for module in [*_blocks(root), root]:
             sharded: Any = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
+            module.register_forward_pre_hook(self._watch_use)
             if hasattr(sharded, 'set_reduce_scatter_unused_params'):
                 sharded.set_reduce_scatter_unused_params(True, recurse=False)
         self._swap({self._plain[name]: new for name, new in root.named_parameters()})
@@ -70,12 +75,30 @@ class Sharding:
             if getattr(wrapper, '_fusing', None) is not None:
                 wrapper._fusing.forget()
 
-    def reduce_whole_gradients(self) -> None:
-        for scalar in self._scalars:
-            if scalar.requires_grad:
-                scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
-                distributed.all_reduce(scalar.grad)
-                scalar.grad /= distributed.get_world_size()
+    def _watch_use(self, module: nn.Module, inputs: Any) -> None:
+        """Called once FSDP has gathered the parameters of `module`, always in the same objects."""
+        for name, parameter in module.named_parameters(self._prefixes[module]):
+            gathered = parameter.ndim and not _tensors.is_sharded(parameter)
+            if gathered and parameter.requires_grad and parameter not in self._watched:
+                self._watched.add(parameter)
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, name))
+
+    def _note(self, name: str, parameter: Any) -> None:
+        self._used.add(name)
+
+    def finish_gradients(self) -> None:
+        """Average what FSDP has left out; and what no rank has used gets None, not zeros."""
+        named = dict(self._root.named_parameters())
+        used = [name in self._used if p.ndim else p.grad is not None for name, p in named.items()]
+        self._used.clear()
+        for parameter, votes in zip(named.values(), _ranks.columns(*used), strict=True):
+            if not any(votes):
+                parameter.grad = None
+            elif parameter.ndim == 0:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                distributed.all_reduce(parameter.grad)
+                parameter.grad /= distributed.get_world_size()
 
     def undo(self) -> None:
         """Gather the weights into the user's own parameter objects, on the CPU."""

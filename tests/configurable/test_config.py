@@ -265,3 +265,17 @@ def test_test_run_from_config(tmp_path):
     with pytest.raises(AssertionError, match='did not change'):
         pt.train.runtime_tests.test_run_from_config(config, examples(2), examples(2))
     assert not list(tmp_path.iterdir())
+
+
+def test_partial_loading_knows_lazy_and_tied_weights(tmp_path):
+    def tied():
+        model = Net()
+        model.twin = model.last
+        return model
+
+    trainer, path = make(tmp_path, tied), tmp_path / 'a.pth'
+    trainer.save_checkpoint(path)
+    model = tied()
+    model.first, before = torch.nn.LazyLinear(6), model.last.weight.clone()
+    model.load_checkpoint(path, strict=False, ignore=['twin'])
+    assert_equal((model.first.weight, model.last.weight), (trainer.model.first.weight, before))

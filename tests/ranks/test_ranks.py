@@ -398,3 +398,42 @@ def test_label_noise_statistics_over_ranks(tmp_path):
     run(tmp_path / 'one', 1)
     two, one = (curves(tmp_path / name)['training/grad/tr_G'][0][1] for name in ('two', 'one'))
     assert math.isclose(two, one, rel_tol=1e-4)
+
+
+def test_unfreezing_weight_decay_and_caches(tmp_path, mode):
+    def run(folder, ranks, rank=0):
+        trainer = make(
+            folder,
+            Awkward,
+            pt.optimizer.AdamW(lr=0.01, weight_decay=1),
+            parallel=mode,
+            accumulation='mean',
+            virtual_minibatch_size=2 // ranks,
+        )
+        trainer.model.first.requires_grad_(False)
+        trainer.model.register_buffer('cache', torch.arange(3.0 + rank), persistent=False)
+        trainer.register_hook(on(on_train_epoch_end=lambda t: t.model.first.requires_grad_(True)))
+        trainer.train(pt.data.shard(examples(4)))
+        assert trainer.model.cache.tolist() == list(range(3 + rank))
+        return weights(trainer)
+
+    first, second = all_succeed(2, lambda rank: run(tmp_path / 'two', 2, rank))
+    assert_equal(first, second)
+    torch.testing.assert_close(first, run(tmp_path / 'one', 1))
+
+
+def test_drifting_ranks_are_reported(tmp_path):
+    def train(rank):
+        trainer = make(tmp_path)
+        trainer.register_hook(on(post_optimize=lambda t, _: t.model.last.bias.data.add_(rank)))
+        with pytest.warns(UserWarning, match='drifted apart'):
+            trainer.train(pt.data.shard(examples(4)))
+
+    all_succeed(2, train)
+
+
+def test_an_exception_in_evaluate_on_one_rank(tmp_path, mode):
+    results = on_ranks(
+        2, lambda rank: make(tmp_path, parallel=mode).evaluate([{}] if rank else examples(1))
+    )
+    assert isinstance(results[0], RuntimeError) and 'KeyError' in str(results[1])

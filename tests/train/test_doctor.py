@@ -205,3 +205,43 @@ def test_a_warm_up_from_zero_lazy_layers_and_a_given_folder(tmp_path):
     trainer.test_run(examples(1), examples(1), temporary_directory=tmp_path / 'trial')
     assert load(tmp_path / 'trial')['iteration'] == 2
     assert trainer.optimizer.optimizer.param_groups[0]['lr'] == 0
+
+
+@pytest.mark.parametrize(
+    'options',
+    [
+        {'precision': 'fp16', 'model': planted(review=lambda r: {'loss': 2e4 * r['loss']})},
+        {'precision': 'bf16', 'optimizer': pt.optimizer.AdamW(lr=1e-6)},
+        {'model': lambda: Net(norm=False), 'optimizer': pt.optimizer.SGD(lr=1e-9)},
+        {'model': planted(lambda m: nn.init.zeros_(m.last.weight))},
+    ],
+)
+def test_large_losses_small_steps_and_zero_starts_are_sound(tmp_path, options, capsys):
+    make(tmp_path, **options).test_run(examples(2), examples(2))
+    assert capsys.readouterr().out.count('[ ok ]') == 9
+
+
+def test_a_blocked_gradient_and_a_counter_without_effect(tmp_path, capsys):
+    class Rounds(nn.Module):
+        steps = 0
+
+        def forward(self, x):
+            self.steps += 1
+            return x.round()
+
+    with pytest.warns(UserWarning, match='first.weight gets no gradient'):
+        make(tmp_path, planted(lambda m: setattr(m, 'dropout', Rounds()))).test_run(
+            examples(2), examples(2)
+        )
+    assert 'without effect so far: model.dropout.steps' in capsys.readouterr().out
+
+
+def test_gradient_hooks_of_the_trial_are_removed(tmp_path):
+    class Halves(Net):
+        def on_train_start(self, trainer):
+            self.last.weight.register_hook(lambda gradient: gradient / 2)
+
+    trainer = make(tmp_path, Halves)
+    trainer.test_run(examples(2), examples(2))
+    trainer.model.last.weight.sum().backward()
+    assert trainer.model.last.weight.grad.unique().tolist() == [1]

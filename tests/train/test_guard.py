@@ -152,3 +152,18 @@ def test_an_interval_of_dropped_updates_spares_modify_summary(tmp_path):
     options = {'max_skipped_updates': 1, 'summary_trigger': every(1)}
     make(tmp_path, lambda: Strict([1]), stop=3, **options).train(examples(3))
     assert curves(tmp_path)['training/skipped_updates'] == [(1, 0), (2, 1), (3, 1)]
+
+
+def test_a_mask_and_unused_infinity_do_not_hide_the_fault(tmp_path):
+    class Masks(nn.Module):
+        def forward(self, x, mask):
+            return (x + mask).softmax(-1)
+
+    class Model(Spoiled):
+        def forward(self, example):
+            return self.masks(super().forward(example), torch.tensor([0, -math.inf]))
+
+    trainer = make(tmp_path, lambda: Model([0]))
+    trainer.model.masks = Masks()
+    with pytest.raises(RuntimeError, match=r"example\['snr'\] is not finite.*fault is in review"):
+        trainer.train([{**examples(1)[0], 'snr': math.inf}])

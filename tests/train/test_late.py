@@ -71,7 +71,7 @@ def test_a_late_nan_names_its_update_and_reaches_no_checkpoint(tmp_path, late, f
     trainer = make(
         tmp_path, lambda: Spoiled(**{fault: [2]}), stop=50, checkpoint_trigger=every(period)
     )
-    with pytest.raises(RuntimeError, match='not finite in the update at iteration 2'):
+    with pytest.raises(RuntimeError, match='not finite in the update at iteration 2.*in review'):
         trainer.train(examples(50))
     assert 2 < trainer.iteration < 20
     assert torch.load(tmp_path / 'log/error_state_example.pth', weights_only=False)['id'] == 2

@@ -32,12 +32,12 @@ def hidden_modules(trainer: Any) -> str | None:
     for path, value in walk(trainer.model, 'model'):
         own = value.parameters() if isinstance(value, torch.nn.Module) else [value]
         if not path.startswith(tuple(f'{outer}.' for outer in hidden)) and any(
-            isinstance(p, torch.nn.Parameter) and p.requires_grad and p not in known for p in own
+            torch.is_tensor(p) and p.is_leaf and p.requires_grad and p not in known for p in own
         ):
             hidden.append(path)
     return (
-        f'{listed(hidden)} is kept in a plain container, so it is never trained, moved or saved. '
-        'Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.'
+        f'{listed(hidden)} is kept where torch does not look, so it is never trained or saved. '
+        'Use nn.ModuleList, nn.ModuleDict, nn.ParameterList or nn.Parameter.'
     ) if hidden else None  # fmt: skip
 
 
@@ -61,19 +61,24 @@ def without_optimizer(trainer: Any) -> str | None:
     ) if names else None  # fmt: skip
 
 
-def without_gradient(trainer: Any, run: Recorder) -> str | None:
-    names = [name for name in _trainable(trainer) if name not in run.with_gradient]
+def without_gradient(trainer: Any, run: Recorder, starts_at_zero: bool) -> str | None:
+    trainable = _trainable(trainer)
+    names = [name for name in trainable if name not in run.gradients]
+    # A bias before a norm has none, and a layer that starts at zero blocks others for a while.
+    matrices = [name for name, parameter in trainable.items() if parameter.ndim > 1]
+    if not names and not starts_at_zero and any(run.gradients.values()):
+        names = [name for name in matrices if not run.gradients[name]]
     return (
-        f'The parameter {listed(names)} gets no gradient. Use it in the loss, without detach(); '
-        'or remove it, or freeze it with requires_grad_(False).'
+        f'The parameter {listed(names)} gets no gradient. Use it in the loss, without detach() '
+        'or round(); or remove it, or freeze it with requires_grad_(False).'
     ) if names else None  # fmt: skip
 
 
-def kept_graph(run: Recorder) -> str | None:
+def kept_graph(holders: list[str]) -> str | None:
     return (
-        f'{listed(run.graph_holders)} keeps a tensor with a graph after its update, and all '
+        f'{listed(holders)} keeps a tensor with a graph after its update, and all '
         'the memory behind it. Store tensor.detach() or tensor.item().'
-    ) if run.graph_holders else None  # fmt: skip
+    ) if holders else None  # fmt: skip
 
 
 def _close(a: Any, b: Any, tolerance: Tolerance) -> bool:
@@ -100,16 +105,17 @@ def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) 
     return None
 
 
-def constant_loss(run: Recorder, model: Any, tolerance: Tolerance) -> str | None:
+def constant_loss(trainer: Any, run: Recorder) -> str | None:
     before, after = (run.losses[0], run.losses[-1]) if run.losses else ([], [])
     if None in before:  # a manual model need not have a loss
         before = after = []
     if not all(map(math.isfinite, before + after)):
         return f'The validation loss is not finite: {before}, then {after}. Check the examples.'
-    # BatchNorm's statistics can move the loss although nothing is learnt.
-    names = {f'model.{name}' for name, _ in model.named_parameters(remove_duplicate=False)}
-    learns = not names.isdisjoint(changed(run.states[0], run.states[max(run.states)]))
-    if learns and not (before and _close(np.array(before), np.array(after), tolerance)):
+    # BatchNorm can move the loss while nothing is learnt; rounding can hide a small step.
+    rate = max(float(group['lr']) for group in param_groups(trainer.optimizer))
+    learns = rate > 0 and any(run.gradients.values())
+    must_show = bool(before) and rate >= 1e-4 and trainer.precision == 'fp32'
+    if learns and not (must_show and before == after):
         return None
     return (
         'The loss did not change through two updates: the gradient is zero, or the loss does '

@@ -5,6 +5,7 @@ import copy
 import datetime
 import itertools
 import math
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from padertrainer.train.doctor import checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
 from padertrainer.train.hooks.progress import total_updates
+from padertrainer.train.hooks.release import graph_holders
 from padertrainer.train.optimizer import by_name, param_groups
 
 _MOST_EXAMPLES_FOR_A_METRIC = 100
@@ -39,6 +41,7 @@ class Examination:
         self.facts: list[str] = []
         self.epoch_length: int | None = None
         self._any_metric = 'loss'
+        self._scale = 16.0  # for fp16: two updates are too few to come down from the usual start
 
     def judge(self, title: str, finding: str | None, fatal: bool = False) -> None:
         self.findings.append((title, finding, fatal))
@@ -107,6 +110,8 @@ class Examination:
             recorder = Recorder()
             recorder.stop_at = stop_at
             trial = self._trial(folder, recorder)
+            if trial._precision.scales:
+                trial._precision.scale = self._scale
             if validates:
                 trial.register_validation_hook(
                     self.wrap(_copied(held_out)),
@@ -125,13 +130,21 @@ class Examination:
             self.judge('parameters have an optimizer', checks.without_optimizer(trainer))
             if validates:
                 self._check_validation(held_out, values, loss)
+            if leftovers := graph_holders(self._trial(1)):  # may break backward
+                self.judge('no graph from the constructor', checks.kept_graph(leftovers))
+            zero = any(p.ndim > 1 and not p.any() for p in trainer.model.parameters())
             whole_run = run(0)
+            while whole_run.dropped and trainer.precision == 'fp16' and self._scale > 2**-6:
+                self._scale /= 32
+                _ranks.on_first(lambda: shutil.rmtree(self.folders[0]))
+                whole_run = run(0)
             self.judge('review and modify_summary work', None)
-            self.judge('parameters get gradients', checks.without_gradient(trainer, whole_run))
-            self.judge('graphs are released', checks.kept_graph(whole_run))
-            tolerance = (min(loss[0], 1e-6), min(loss[1], 1e-6))
-            finding = checks.constant_loss(whole_run, trainer.model, tolerance)
-            self.judge('the loss changes', finding, fatal=True)
+            self.judge(
+                'parameters get gradients', checks.without_gradient(trainer, whole_run, zero)
+            )
+            holders = [path for path in whole_run.graph_holders if path not in leftovers]
+            self.judge('graphs are released', checks.kept_graph(holders))
+            self.judge('the loss changes', checks.constant_loss(trainer, whole_run), fatal=True)
             if validates:
                 self.judge('the metrics exist', self._missing_metric(whole_run.metrics), True)
             self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True), repeats)
@@ -183,6 +196,13 @@ class Examination:
                 'random state. Seed its generators, or give it state_dict() and load_state_dict().'
             )
         self.judge('a resume is exact', finding)
+        if not finding and (lost := checks.changed(stopped.states[1], resumed.states[1])):
+            self.facts.append(
+                f'Not in the checkpoint, but without effect so far: {checks.listed(lost)}'
+            )
+        own = [type(hook) for hook in self.trainer.hooks if hook is not self.trainer.model]
+        if names := [kind.__name__ for kind in own if not kind.__module__.startswith('pader')]:
+            self.facts.append(f'Not run, so not checked: {checks.listed(names)}')
 
     def _note_facts(self, seconds: float) -> None:
         trainer = self.trainer

@@ -27,6 +27,13 @@ def _is_ours_to_restore(value: Any) -> bool:
     return hasattr(value, '__dict__') and not foreign and not isinstance(value, type)
 
 
+def _is_table(value: Any) -> bool:
+    """A long container of plain values, such as a vocabulary, counts as one object."""
+    if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) < 1000:
+        return False
+    return set(map(type, value.values() if isinstance(value, dict) else value)) <= {int, float, str}
+
+
 def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Yield every object in `root`, with the expression that reaches it."""
     seen = set()
@@ -38,6 +45,8 @@ def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
                 continue
             seen.add(id(value))
         yield path, value
+        if _is_table(value):
+            continue
         if isinstance(value, dict):
             if path.endswith(_STORES):
                 owner = path.rpartition('.')[0]
@@ -59,6 +68,8 @@ def fingerprint(model: Any) -> dict[str, int]:
     for path, value in walk(model, 'model'):
         if _random.is_generator(value):
             result[path] = digest(_random.get_generator_state(value))
+        elif _is_table(value):
+            result[path] = len(value)
         elif isinstance(value, torch.Tensor):
             result[path] = digest(_tensors.local(value))
         elif isinstance(value, (int, float, str, np.ndarray, np.generic, type(None))):
@@ -76,7 +87,8 @@ class Snapshot:
             if isinstance(value, torch.Tensor):
                 grad = value.grad if value.is_leaf else None
                 copy = value.detach().to('cpu', copy=True)
-                self._saved.append((value, (value.data, copy, grad, value.requires_grad)))
+                hooks = {key for table in _hook_tables(value) for key in table}
+                self._saved.append((value, (value.data, copy, grad, value.requires_grad, hooks)))
             elif _random.is_generator(value):
                 self._saved.append((value, _random.get_generator_state(value)))
             elif isinstance(value, dict):
@@ -89,7 +101,10 @@ class Snapshot:
     def restore(self) -> None:
         for value, saved in self._saved:
             if isinstance(value, torch.Tensor):
-                memory, copy, grad, requires_grad = saved
+                memory, copy, grad, requires_grad, hooks = saved
+                for table in _hook_tables(value):
+                    for key in table.keys() - hooks:
+                        del table[key]
                 if value.is_leaf:
                     value.data = memory if 0 in memory.stride() else memory.copy_(copy)  # expanded
                     value.requires_grad_(requires_grad).grad = grad
@@ -101,6 +116,10 @@ class Snapshot:
                 value.clear()
                 (value.update if isinstance(value, (dict, set)) else value.extend)(saved)
         _random.set_state(self._random)
+
+
+def _hook_tables(tensor: Any) -> list[Any]:
+    return [x for x in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if x]
 
 
 def _holds(container: Any, saved: Any) -> bool:

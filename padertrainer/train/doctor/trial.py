@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from padertrainer import _random, _tensors
+from padertrainer import _random, _ranks, _tensors
 from padertrainer._nested import leaves
 from padertrainer.data.history import History, has_state
 from padertrainer.data.skipping import persistent_loaders
@@ -60,7 +60,6 @@ def stand_in(trainer: Any, folder: Path, window: int, own_hooks: list[Any]) -> A
     trial.progress_metrics = {}
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
     trial._precision = Precision(trainer.precision)
-    trial._precision.scale = min(trial._precision.scale, 16.0)  # no time to find the right one
     trial._configured = trial.model
     every_epoch = (1, 'epoch')
     trial.hooks = [
@@ -79,7 +78,8 @@ class Recorder(hooks.Hook):
     def __init__(self) -> None:
         self.stop_at: int | None = None
         self.states: dict[int, dict[str, int]] = {}
-        self.with_gradient: set[str] = set()
+        self.gradients: dict[str, bool] = {}  # by parameter: whether it was ever not zero
+        self.dropped = False
         self.graph_holders: list[str] = []
         self.losses: list[list[float]] = []
         self.metrics: dict[str, float] = {}
@@ -95,11 +95,14 @@ class Recorder(hooks.Hook):
 
     def on_before_optimizer_step(self, trainer: Any) -> None:
         named = trainer.model.named_parameters()
-        self.with_gradient.update(name for name, p in named if p.grad is not None)
+        for name, gradient in ((name, p.grad) for name, p in named if p.grad is not None):
+            nonzero = _ranks.anyone(bool(_tensors.local(gradient).any()))
+            self.gradients[name] = nonzero or self.gradients.get(name, False)
 
     def post_optimize(self, trainer: Any, summary: Any) -> None:
+        self.dropped |= trainer._run.guard.dropped
         if trainer.device.type == 'cuda':
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(trainer.device)
         self.seconds = perf_counter() - self._start
 
     def on_evaluation_start(self, trainer: Any, name: str | None) -> None:
