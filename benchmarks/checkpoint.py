@@ -1,7 +1,7 @@
 """How long training stands still for a large checkpoint, beside `torch.save` plus fsync.
 
-The pause is the time of the whole `pre_step` round, from the second checkpoint on. The
-updates between two checkpoints outlast a write, as they do in any sensible run.
+The pause is the time of the whole `pre_step` round, from the second checkpoint on. Each
+write has ended before the next checkpoint is due, as in any sensible run.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import torch
-from update import quietly, ratio
+from update import quietly
 from workloads import Wide, as_model
 
 import padertrainer as pt
@@ -64,13 +64,12 @@ def main():
         )
         trainer.register_hook(watch)
         trainer.train([net.batch()] * 10**4, device=options.device)
-    # Iteration 0 has no optimizer state yet, so the first full-size save allocates the buffers.
-    first, pauses, plain = watch.pauses[0], watch.pauses[1:], watch.plain[1:]
-    print(f'{watch.size / 1e6:.0f} MB; torch.save plus fsync: {statistics.median(plain):.3f} s')
+    ratios = [pause / plain for pause, plain in zip(watch.pauses, watch.plain, strict=True)]
     print(
-        f'first full-size checkpoint: {first:.3f} s, ratio {first / statistics.median(plain):.2f}'
+        f'{watch.size / 1e6:.0f} MB; torch.save plus fsync: {statistics.median(watch.plain):.3f} s'
     )
-    print(f'later checkpoints: {statistics.median(pauses):.3f} s, ratio {ratio(pauses, plain):.2f}')
+    print(f'pause: {statistics.median(watch.pauses):.3f} s')
+    print(f'ratio: median {statistics.median(ratios):.2f}, worst {max(ratios):.2f}')
 
 
 if __name__ == '__main__':

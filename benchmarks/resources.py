@@ -19,6 +19,7 @@ def child(kind, workload, folder, updates=0, per_epoch=10**6, save_every=None):
     from workloads import MLP, Wide, as_model
 
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     net = MLP() if workload == 'mlp' else Wide(workload)
     batch, stamps = net.batch(), []
     if kind == 'hand':

@@ -1,10 +1,14 @@
 """Writing a checkpoint while training goes on."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+
+def _form(tensor: torch.Tensor) -> Any:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Snapshots:
@@ -21,14 +25,20 @@ class Snapshots:
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to('cpu', copy=True)
-        form = (tensor.dtype, tensor.shape)
-        identity = (tensor.device, tensor.data_ptr(), tensor.stride(), form)  # tied stays tied
+        form = _form(tensor)
+        identity = (tensor.device, tensor.data_ptr(), form)  # tied stays tied
         if identity not in self._copies:
             spare = self._spare.get(form)
             buffer = spare.pop() if spare else torch.empty_like(tensor, device='cpu')
             self._copies[identity] = buffer.copy_(tensor)
             self._originals.append(tensor)  # or its address could be used again
         return self._copies[identity]
+
+    def reserve(self, models: Iterable[torch.Tensor]) -> None:
+        """Prepare one more buffer like each of `models`, for the next snapshot."""
+        for model in models:
+            buffer = torch.empty_like(model, device='cpu', requires_grad=False).zero_()
+            self._spare.setdefault(_form(model), []).append(buffer)
 
     def finish(self) -> None:
         """End a snapshot. Its buffers are overwritten by the next one."""

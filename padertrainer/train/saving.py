@@ -20,6 +20,7 @@ from padertrainer.summary.model_info import num_parameters
 from padertrainer.train import dispatch, guard, resuming, state
 from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.hooks.base import is_a
+from padertrainer.train.optimizer import by_name
 
 #: Parameters below this size are written at once: a thread and a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
@@ -126,7 +127,8 @@ class Saver:
         if _ranks.rank() == 0:
             if in_store:
                 checkpoint['store'] = self._plan(path.name)
-            write = functools.partial(self._write, checkpoint, path)
+            expected = _coming_state(trainer) if background else []
+            write = functools.partial(self._write, checkpoint, path, expected)
             if background:
                 self.job, self._job_path = Job(write), path
             else:
@@ -135,12 +137,13 @@ class Saver:
         if in_store:
             self.wanted = self._rolled_back = False
 
-    def _write(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def _write(self, checkpoint: dict[str, Any], path: Path, expected: list[Any]) -> None:
         guard.check_state(checkpoint, self._masks)
         if 'store' in checkpoint:
             self.store.commit(checkpoint)
         else:
             files.save(checkpoint, path)
+        self._snapshots.reserve(expected)
 
     def poll(self) -> None:
         if self.job is not None and not self.job.is_alive():
@@ -191,6 +194,18 @@ class Saver:
         for hook in self._rankers():
             hook._keep_ranked(present)
         _ranks.on_first(lambda: self.store.link(self._links()))
+
+
+def _coming_state(trainer: Any) -> list[torch.Tensor]:
+    """Return a model of each tensor that a fresh optimizer will have added by the next save."""
+    return [
+        parameter
+        for wrapper in by_name(trainer.optimizer).values()
+        if not wrapper.optimizer.state
+        for group in wrapper.optimizer.param_groups
+        for parameter in group['params'] * (2 if 'betas' in group else bool(group.get('momentum')))
+        if parameter.requires_grad and not _tensors.is_sharded(parameter)
+    ]
 
 
 def _on_host(snapshots: Snapshots, always_copy: bool, tensor: torch.Tensor) -> Any:
