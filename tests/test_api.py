@@ -8,6 +8,7 @@ import operator
 from pathlib import Path
 
 import padertrainer as pt
+from padertrainer.train.steps import Steps
 
 FROZEN = Path(__file__).with_name('api.txt')
 MODULES = """
@@ -27,9 +28,10 @@ def signature(function):
 
 def describe(name, value):
     if inspect.isclass(value):
-        bases = [base.__name__ for base in value.__bases__]
-        yield f'{name}: class({", ".join(bases)})'
-        for key, member in sorted(vars(value).items()):
+        bases = [base for base in value.__bases__ if base is not Steps]
+        yield f'{name}: class({", ".join(base.__name__ for base in bases)})'
+        members = {**(vars(Steps) if value is pt.Trainer else {}), **vars(value)}
+        for key, member in sorted(members.items()):
             if not key.startswith('_') or key in ('__init__', '__call__'):
                 yield from describe(f'{name}.{key}', getattr(member, '__func__', member))
     else:

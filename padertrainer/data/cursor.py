@@ -48,7 +48,8 @@ class Cursor:
         self._history = History([] if self._keeps_history else source)
         self._stateful = self._keeps_history or skipping.is_stateful_loader(source)
         self._just_loaded = False
-        self._replayed = not self._stateful and not skipping.can_skip(source)
+        skips = skipping.can_skip(source) and not self._history.stateful_parts()
+        self._replayed = not (self._stateful or skips)
         self._start: dict[str, Any] = {}
         self._mark: dict[str, Any] | None = None
         # A replay lacks the model's draws from torch's generator. A stream that reshuffles on

@@ -40,6 +40,10 @@ def has_state(source: Any) -> bool:
     return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
 
 
+def is_sampler(path: str) -> bool:
+    return path.endswith('sampler')
+
+
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (list, tuple, dict)):
         if len(value) <= _LONGEST_CONTAINER:
@@ -76,8 +80,9 @@ def reachable(source: Any) -> dict[str, Any]:
     queue = collections.deque([('source', source)])
     while queue and len(found) < _MOST_OBJECTS:
         path, value = queue.popleft()
-        # A hook or model that the source refers to is saved by the trainer.
-        if isinstance(value, _OPAQUE) or id(value) in seen or hasattr(value, 'register_hook'):
+        if isinstance(value, _OPAQUE) or id(value) in seen:
+            continue
+        if hasattr(value, 'register_hook') or hasattr(value, 'pre_step'):  # saves itself
             continue
         seen.add(id(value))
         found[path] = value
@@ -94,6 +99,8 @@ class History:
         self._parts = {} if type(source) in (list, tuple) else reachable(source)
         # Only iterables decide an order. What they change in place shows against its first state.
         self._orders: dict[str, tuple[Any, Any]] = {}
+        if type(source) is list:  # a hook may shuffle it
+            self._orders['source'] = (source, source.copy())
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
             attributes = getattr(part, '__dict__', {})
@@ -102,9 +109,7 @@ class History:
             for name, value in attributes.items():
                 if decides and (type(value) is list or _is_index_array(value)):
                     self._orders[f'{path}.{name}'] = (value, first.setdefault(name, value.copy()))
-                elif type(value) is int and (
-                    name.lstrip('_') == 'epoch' or path.endswith('sampler')
-                ):
+                elif type(value) is int and (is_sampler(path) or name.lstrip('_') == 'epoch'):
                     self._counters[f'{path}.{name}'] = (part, name, first.setdefault(name, value))
 
     def outline(self) -> int:
@@ -112,12 +117,12 @@ class History:
         source = self.source
         if type(source) in (list, tuple):
             return digest([source[0], source[len(source) // 2], source[-1]] if source else [])
-        samples = {}
+        samples: dict[str, Any] = {}
         for path, part in self._parts.items():
             if isinstance(part, Subset):
                 samples[path] = np.asarray(part.indices[:_SAMPLE])
             elif isinstance(part, TensorDataset):
-                samples[path] = [tensor[:1] for tensor in part.tensors]  # type: ignore[assignment]
+                samples[path] = [tensor[:1] for tensor in part.tensors]
             elif type(part).__name__ == 'SliceDataset':
                 samples[path] = np.asarray(part.slice[:_SAMPLE])
         return digest(samples)
@@ -130,14 +135,23 @@ class History:
             if _random.is_generator(part)
         }
 
+    def stateful_parts(self) -> dict[str, Any]:
+        """Return the inner datasets, samplers and transforms that have a state of their own."""
+        return {
+            path: part
+            for path, part in self._parts.items()
+            if part is not self.source and has_state(part)
+            if callable(part) or hasattr(part, '__iter__') or hasattr(part, '__getitem__')
+        }
+
     def capture(self) -> dict[str, Any]:
         if self._parts:
             self._parts = reachable(self.source)  # a source may replace its generator
         state = self.generators()
+        for path, part in self.stateful_parts().items():
+            state[path] = copy.deepcopy(part.state_dict())
         for path, part in self._parts.items():
             attributes = getattr(part, '__dict__', {})
-            if part is not self.source and has_state(part):
-                state[path] = copy.deepcopy(part.state_dict())
             if attributes.get('freeze') and '_frozen' in attributes and storable(part._frozen):
                 state[f'{path}._frozen'] = attributes['_frozen']
         for path, (part, name, start) in self._counters.items():

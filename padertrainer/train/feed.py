@@ -11,7 +11,7 @@ from padertrainer import _console, _random, _ranks
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.cursor import END, Cursor
 from padertrainer.data.digest import digest
-from padertrainer.data.history import reachable
+from padertrainer.data.history import is_sampler, reachable
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.train.measuring import assigned
 
@@ -30,6 +30,10 @@ class Feed:
         self._loading = self._training = 0.0  # seconds
         self._updates = 0
         self._advised = False
+
+    @property
+    def must_seek(self) -> bool:
+        return self._saved is not None
 
     def updates_per_epoch(self) -> int | None:
         count = length(self._cursor.source)
@@ -51,10 +55,8 @@ class Feed:
 
     def _set_epoch(self, number: int) -> None:
         source = self._cursor.source
-        for part in () if type(source) in (list, tuple) else reachable(source).values():
-            # In one process the call is left to the script, as padertorch leaves it.
-            wants = self._has_peers or type(part).__name__ == 'DistributedSampler'
-            if wants and hasattr(type(part), 'set_epoch'):
+        for path, part in reachable(source).items() if type(source) not in (list, tuple) else ():
+            if is_sampler(path) and hasattr(part, 'set_epoch'):
                 part.set_epoch(number)
 
     def begin_epoch(self) -> None:
@@ -165,10 +167,9 @@ class Feed:
             self._module.load_state_dict(copy.deepcopy(state['module']))
 
     def seek(self, tick: Callable[[], None]) -> None:
-        """Go to the position that was loaded, if that is still to do."""
+        """Go to the position that was loaded."""
         state, module = self._saved, self._module
-        if state is None:
-            return
+        assert state is not None
         self._cursor.passes = state['cursor']['passes']
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))

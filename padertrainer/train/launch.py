@@ -11,13 +11,11 @@ from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import check_iterable
 from padertrainer.summary.output import SilentWriter, open_writer
+from padertrainer.summary.tfevents import event_files, read_events
 from padertrainer.train import devices, dispatch, parallel, resuming
-from padertrainer.train.hooks import (
-    EmissionsTrackerHook,
-    ProgressBarHook,
-    StopTrainingHook,
-    ValidationHook,
-)
+from padertrainer.train.hooks import EmissionsTrackerHook, ProgressBarHook
+from padertrainer.train.hooks.checkpoint import stop_trigger_of
+from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.loop import Run
 from padertrainer.train.measuring import assigned
 from padertrainer.train.optimizer import follow_model
@@ -36,10 +34,9 @@ def train(
     if track_emissions:
         extra.append(EmissionsTrackerHook(trainer._summary_trigger))
     hooks = trainer._all_hooks()
-    stop = next((hook.trigger for hook in hooks if isinstance(hook, StopTrainingHook)), None)
     if progress_bar and not any(isinstance(hook, ProgressBarHook) for hook in hooks):
-        extra.append(ProgressBarHook(stop or trainer._stop_trigger))
-    validations = [hook for hook in hooks if isinstance(hook, ValidationHook)]
+        extra.append(ProgressBarHook(stop_trigger_of(trainer)))
+    validations = validation_hooks(hooks)
     for hook in validations:
         hook._dataset = None
 
@@ -94,7 +91,7 @@ def _check_setup(trainer: Any) -> None:
 
 
 def check_validations(hooks: list[Any]) -> None:
-    validations = [hook for hook in hooks if isinstance(hook, ValidationHook)]
+    validations = validation_hooks(hooks)
     if sum(getattr(hook, 'n_back_off', 0) > 0 for hook in validations) > 1:
         raise ValueError('Only one validation hook may back off. Give the others n_back_off=0.')
     links = [hook._link for hook in validations]
@@ -118,11 +115,15 @@ def _claim_folder(trainer: Any, resume: Any, stack: contextlib.ExitStack) -> boo
             f'storage_dir={folder} already holds checkpoints. '
             "Pass resume=True or 'auto' to go on, or choose a new folder."
         )
-    if resume is True and not store.candidates():
-        if not store.folder.is_dir():
-            store.newest()  # raises, with the remedy
-        return False  # killed during its first save, and `resume=checkpoint_dir.exists()`
+    if resume is True and not store.candidates() and not _died_in_first_save(store):
+        store.newest()  # raises, with the remedy
     return bool(resume and store.candidates())
+
+
+def _died_in_first_save(store: Store) -> bool:
+    """Then `resume=trainer.checkpoint_dir.exists()` must be able to start the run."""
+    files = event_files(store.folder.parent) if store.folder.is_dir() else []
+    return bool(files) and not any(event.step for file in files for event in read_events(file))
 
 
 def _set_train_mode(model: Any) -> None:

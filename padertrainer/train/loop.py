@@ -67,7 +67,8 @@ class Run:
     def loop(self) -> None:
         trainer, events, feed = self.trainer, self.events, self.feed
         while self._round():
-            feed.seek(self._tick)
+            if feed.must_seek:
+                resuming.seek(self, self._tick)
             start = perf_counter()
             if not feed.in_epoch:
                 events.on_train_epoch_start()

@@ -123,9 +123,8 @@ def measure(
         write(trainer)
         if events is not None:
             events.on_evaluation_end(name, dict(metrics))
-        if _ranks.anyone(
-            bool(collector.summary['scalars'])
-        ):  # `trainer.log` in `on_evaluation_end`
+        logged_since = bool(collector.summary['scalars'])
+        if _ranks.anyone(logged_since):
             late = take_means(collector.summary, weighted=False)['scalars']
             metrics.update(_ranks.gather({key: float(value) for key, value in late.items()})[0])
             write(trainer)

@@ -15,7 +15,7 @@ class Precision:
     """The scale lives on the host, where one factor serves any number of optimizers."""
 
     def __init__(self, name: str) -> None:
-        self.dtype = DTYPES[name]
+        self.name, self.dtype = name, DTYPES[name]
         self.scales = name == 'fp16'
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._good_updates = 0

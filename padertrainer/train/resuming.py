@@ -1,6 +1,7 @@
 """What a checkpoint holds under 'run', and starting a run from it or from nothing."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from padertrainer import _console, _random, _ranks
@@ -8,12 +9,18 @@ from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data.module import DataModule
 from padertrainer.train import state
 from padertrainer.train import trigger as triggers
-from padertrainer.train.hooks import BackOffValidationHook, SummaryHook, ValidationHook
+from padertrainer.train.hooks import (
+    BackOffValidationHook,
+    SummaryHook,
+    TriggeredHook,
+    ValidationHook,
+)
+from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.optimizer import param_groups
 
 
 def _validations(trainer: Any) -> dict[str, Any]:
-    return state.by_uid(hook for hook in trainer.hooks if isinstance(hook, ValidationHook))
+    return state.by_uid(validation_hooks(trainer.hooks))
 
 
 def _validation_data(hook: Any) -> dict[str, Any]:
@@ -55,9 +62,19 @@ def continue_random(run: Any) -> None:
         run.repeated = None
 
 
+def seek(run: Any, tick: Callable[[], None]) -> None:
+    """Take the training data to its position. It may share objects with the validation data."""
+    histories = [hook._history() for hook in validation_hooks(run.trainer.hooks)]
+    states = [history.capture() for history in histories]
+    run.feed.seek(tick)
+    for history, saved in zip(histories, states, strict=True):
+        history.rewind(saved)
+
+
 def start_anew(run: Any) -> None:
     trainer = run.trainer
     _ranks.on_first(run.saver.store.start_over)
+    trainer._position = None
     if trainer.iteration >= 0:  # this trainer has run before
         for hook in trainer.hooks:
             triggers.set_last(getattr(hook, 'trigger', None), -1, -1)
@@ -83,7 +100,7 @@ def resume(run: Any) -> None:
     run.is_saved = True
     saved = trainer._position or {}
     for hook in run.events.owners:
-        if all(hook is not own for own in trainer.hooks) and hasattr(hook, 'trigger'):
+        if isinstance(hook, TriggeredHook) and hook not in trainer.hooks:
             hook.set_last(trainer.iteration, trainer.epoch)  # added for this run alone
     if len(saved.get('ranks', ())) != trainer.world_size:
         run.feed.load_state_dict({'cursor': {'passes': max(trainer.epoch, 0)}})

@@ -20,6 +20,7 @@ from padertrainer.summary.model_info import num_parameters
 from padertrainer.train import dispatch, guard, resuming, state
 from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.hooks.base import is_a
+from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.optimizer import by_name
 
 #: Parameters below this size are written at once: a thread and a copy would not pay.
@@ -87,7 +88,7 @@ class Saver:
         self._is_large = num_parameters(model).total_bytes >= BACKGROUND_BYTES
 
     def _rankers(self) -> list[ValidationHook]:
-        return [hook for hook in self._trainer.hooks if isinstance(hook, ValidationHook)]
+        return validation_hooks(self._trainer.hooks)
 
     def _links(self) -> dict[str, str | None]:
         return {h._link: h.ckpt_ranking[0][0] if h.ckpt_ranking else None for h in self._rankers()}

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import IO, Any
@@ -13,7 +13,6 @@ from padertrainer import _ranks
 from padertrainer._checks import one_of, whole, whole_or_none
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
-from padertrainer.data.batch import example_to_device
 from padertrainer.data.module import DataModule, dataset_for
 from padertrainer.train import (
     devices,
@@ -26,7 +25,6 @@ from padertrainer.train import (
     saving,
     state,
 )
-from padertrainer.train.guard import Guard
 from padertrainer.train.hooks import (
     BackOffValidationHook,
     CheckpointHook,
@@ -36,7 +34,7 @@ from padertrainer.train.hooks import (
 from padertrainer.train.optimizer import Adam, bind, by_name
 from padertrainer.train.parallel import Single
 from padertrainer.train.precision import DTYPES, Precision
-from padertrainer.train.review import split_review
+from padertrainer.train.steps import Steps
 from padertrainer.train.timer import ContextTimerDict
 
 __all__ = ['ContextTimerDict', 'Trainer']
@@ -44,7 +42,7 @@ __all__ = ['ContextTimerDict', 'Trainer']
 _Path = str | os.PathLike[str]
 
 
-class Trainer(Configurable):
+class Trainer(Steps, Configurable):
     """Trains `model` and keeps its summaries and checkpoints in `storage_dir`.
 
     The constructor writes nothing. `iteration` counts updates; it and `epoch` are -1
@@ -99,7 +97,7 @@ class Trainer(Configurable):
         self.keep_last = whole_or_none('keep_last', keep_last, 1)
         self.max_skipped_updates = whole('max_skipped_updates', max_skipped_updates)
         self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
-        self.precision = one_of('precision', precision, tuple(DTYPES))
+        self.precision = precision
         self.compile = compile
         self.parallel = one_of('parallel', parallel, ('ddp', 'fsdp'))
         self.hooks: list[Any] = [
@@ -124,7 +122,6 @@ class Trainer(Configurable):
         self._summary_trigger = summary_trigger
         self._checkpoint_trigger = checkpoint_trigger
         self._stop_trigger = stop_trigger
-        self._precision = Precision(precision)
         self._configured: Any = None  # the model whose `configure_hooks` was called
         self._position: Any = None  # the 'run' entry of the last checkpoint saved or loaded
         self._validated_at: float | None = None
@@ -144,6 +141,14 @@ class Trainer(Configurable):
         given = config.get('optimizer', {})
         if isinstance(given, Mapping) and not any(isinstance(x, Mapping) for x in given.values()):
             config['optimizer'] = {'factory': Adam}
+
+    @property
+    def precision(self) -> str:
+        return self._precision.name
+
+    @precision.setter
+    def precision(self, name: str) -> None:
+        self._precision = Precision(one_of('precision', name, tuple(DTYPES)))
 
     @property
     def rank(self) -> int:
@@ -215,10 +220,6 @@ class Trainer(Configurable):
             self.progress_metrics.update(numbers)
         else:
             self._run.late.put(dict(metrics), self.progress_metrics.update)
-
-    @property
-    def _reads_now(self) -> bool:
-        return self._run is None or self._run.late is None or self.stage != 'train'
 
     # Running
 
@@ -300,91 +301,6 @@ class Trainer(Configurable):
         Without `keep_outputs` only `on_evaluation_batch_end` sees them.
         """
         return evaluation.predict(self, dataset, checkpoint, device, keep_outputs)
-
-    # Steps to override. Autocast, the parallel wrapper and loss scaling lie outside them.
-
-    def step(self, model: Any, example: Any, timer: Any, device: Any) -> tuple[Any, Any, Any, Any]:
-        """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
-        known = {'example': example}
-        try:
-            with timer['time_per_to_device']:
-                example = known['example'] = self._example_to_device(model, example, device)
-            with timer['time_per_forward']:
-                output = known['model_out'] = model(example)
-            with timer['time_per_review']:
-                review = known['review'] = model.review(example, output)
-                loss, review = self._review_to_loss_and_summary(review)
-        except Exception as error:
-            error_state.reraise(self, error, known)
-        return loss, example, output, review
-
-    def _example_to_device(self, model: Any, example: Any, device: Any) -> Any:
-        return getattr(model, 'example_to_device', example_to_device)(example, device)
-
-    def _review_to_loss_and_summary(self, review: Any) -> tuple[Any, dict[str, Any]]:
-        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
-        return split_review(review, self.loss_weights, self._reads_now, needs_loss)
-
-    def train_step(self, model: Any, example: Any, device: Any) -> tuple[Any, Any, Any, Any]:
-        """Called for each training example; returns what `step` does."""
-        return self.step(model, example, self.train_timer, device)
-
-    def validation_step(self, model: Any, example: Any, device: Any) -> tuple[Any, Any, Any]:
-        """Called for each validation or test example; returns `(example, model_output, review)`."""
-        return self.step(model, example, self.validate_timer, device)[1:]
-
-    def backward(self, loss: torch.Tensor) -> None:
-        """Called with each training example's unscaled loss; `manual_step` calls it itself."""
-        loss.backward()
-
-    def optimizer_step(self) -> dict[str, Any]:
-        """Called once per update: clip, step and zero the gradients; returns what to log."""
-        summary = self._with_rates(self.clip_grad({}))
-        for optimizer in by_name(self.optimizer).values():
-            optimizer.step()
-        if self._run is not None:
-            self._run.update.before_zero_grad()
-        self.optimizer_zero_grad()
-        return summary
-
-    def _with_rates(self, summary: dict[str, Any]) -> dict[str, Any]:
-        scalars = summary.setdefault('scalars', {})
-        for name, optimizer in by_name(self.optimizer).items():
-            prefix = 'lr' if name is None else f'lr/{name}'
-            for index, group in enumerate(optimizer.optimizer.param_groups):
-                scalars[f'{prefix}/param_group_{index}'] = group['lr']
-        return summary
-
-    def clip_grad(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """Clip the gradients, and add their norms to `summary`. Raises if one is not finite."""
-        scalars, histograms = (
-            summary.setdefault('scalars', {}),
-            summary.setdefault('histograms', {}),
-        )
-        guard = Guard(self) if self._run is None else self._run.guard
-        for name, optimizer in by_name(self.optimizer).items():
-            key = 'grad_norm' if name is None else f'{name}_grad_norm'
-            scalars[key] = histograms[f'{key}_'] = norm = optimizer.clip_grad()
-            guard.check_norm(norm, summary)
-        return summary
-
-    def optimizer_zero_grad(self) -> None:
-        """Drop the gradients of all optimizers."""
-        if self._run is not None and self._run.started:
-            self._run.update.before_zero_grad()
-        for optimizer in by_name(self.optimizer).values():
-            optimizer.zero_grad()
-
-    def apply_gradients(
-        self, name: str | None = None, closure: Callable[[], Any] | None = None
-    ) -> None:
-        """In `manual_step`: clip, step and zero the optimizer `name`, or all of them.
-
-        A `closure` computes the loss, calls `backward` and returns the loss, as LBFGS needs it.
-        """
-        if self._run is None or not hasattr(self.model, 'manual_step'):
-            raise RuntimeError("Call apply_gradients in a model's manual_step(trainer, example).")
-        self._run.update.apply_gradients(name, closure)
 
     # Checkpoints
 

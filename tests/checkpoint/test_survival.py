@@ -7,7 +7,9 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import time
+import types
 import warnings
 
 import pytest
@@ -251,3 +253,28 @@ def test_a_file_system_without_locks(tmp_path, reference, monkeypatch):
 
     monkeypatch.setattr('fcntl.flock', refuse)
     assert_finishes(tmp_path, reference, seed=0)
+
+
+def test_resume_true_starts_only_a_run_that_died_in_its_first_save(tmp_path):
+    def doomed():
+        os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        make(tmp_path).train(examples(2))
+
+    assert forked(doomed) == -signal.SIGKILL
+    trainer = make(tmp_path)
+    trainer.train(examples(2), resume=trainer.checkpoint_dir.exists())
+    for path in trainer.checkpoint_dir.iterdir():
+        path.unlink()
+    with pytest.raises(FileNotFoundError, match='no checkpoint'):
+        make(tmp_path).train(examples(2), resume=True)
+
+
+@pytest.mark.timeout(30)
+def test_a_job_killed_while_printing_does_not_block_its_parent(tmp_path):
+    def doomed():
+        sys.stdout = types.SimpleNamespace(write=lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        train(tmp_path / 'killed')
+
+    train(tmp_path / 'before', stop=1)
+    assert forked(doomed) == -signal.SIGKILL
+    assert train(tmp_path / 'after', stop=1).iteration == 1

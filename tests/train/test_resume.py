@@ -445,3 +445,54 @@ def test_overridden_settings_are_named(tmp_path, capsys):
     assert 'weight_decay=0, not 0.5' in output and 'gamma=0.1, not 0.3' in output
     with pytest.warns(UserWarning, match='now a ExponentialLR'):
         assert train(3, lambda o: lr_scheduler.ExponentialLR(o, 0.5)) == 0.125
+
+
+@pytest.mark.parametrize('stop', [3, 6, 9])
+def test_a_list_that_a_hook_shuffles(tmp_path, stop):
+    for name, until, seed in (('a', 14, 0), ('b', stop, 0), ('b', 14, 1)):
+        trainer, data = make(tmp_path / name, stop=until, seed=seed), examples(6)
+        trainer.register_hook(on(on_train_epoch_start=lambda t: random.shuffle(data)))
+        trainer.train(data, resume='auto')
+    assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_data_that_refers_to_its_module_and_a_stateful_transform(tmp_path, workers):
+    class Counts:
+        count = 0
+
+        def __call__(self, item):
+            self.count += 1
+            return sources.noisy(item, self.count)
+
+        def state_dict(self):
+            return {'count': self.count}
+
+        def load_state_dict(self, state):
+            self.count = state['count']
+
+    class Data(pt.DataModule):
+        count, state_dict, load_state_dict = 0, Counts.state_dict, Counts.load_state_dict
+
+        def setup(self, trainer, stage):
+            self.held_out = sources.pipeline().map(sources.private_noise())
+
+        def on_train_batch_end(self, trainer, example):
+            self.count += 1
+
+        def collate(self, item):
+            return item
+
+        def train_dataset(self):
+            return sources.loader(Counts(), collate_fn=self.collate, num_workers=workers)
+
+        def validation_dataset(self):
+            return self.held_out
+
+    for name, until, seed in (('a', 14, 0), ('b', 9, 0), ('b', 14, 1)):
+        trainer, data = make(tmp_path / name, stop=until, seed=seed), Data()
+        trainer.register_validation_hook(data, trigger=every(2), max_checkpoints=None)
+        trainer.train(data, resume='auto')
+    assert data.count == 14
+    assert load(tmp_path / 'a')['hooks'] == load(tmp_path / 'b')['hooks']
+    assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])

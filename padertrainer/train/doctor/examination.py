@@ -23,8 +23,10 @@ from padertrainer.train import dispatch, hooks
 from padertrainer.train.doctor import checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
+from padertrainer.train.hooks.checkpoint import stop_trigger_of
 from padertrainer.train.hooks.progress import total_updates
 from padertrainer.train.hooks.release import graph_holders
+from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.optimizer import by_name, param_groups
 
 _MOST_EXAMPLES_FOR_A_METRIC = 100
@@ -78,19 +80,17 @@ class Examination:
         with self._opened('train_iterator', 'train', train) as source:
             self.epoch_length = length(source)
             examples = peek(source, count)
-            repeats = isinstance(source, Iterator) or digest(examples) == digest(
-                peek(source, count)
-            )
+            again = examples if isinstance(source, Iterator) else peek(source, count)
         if not examples:
             raise ValueError('train_iterator is empty. Check its paths and filters.')
         held_out = []
-        if getattr(type(self.trainer.model), 'review', None) is not Model.review or not hasattr(
-            self.trainer.model, 'manual_step'
-        ):
+        kind = type(self.trainer.model)
+        if not hasattr(kind, 'manual_step') or getattr(kind, 'review', None) is not Model.review:
             with self._opened('validation_iterator', 'validation', validation) as source:
                 held_out = peek(source, 2)
             if not any(_ranks.gather(len(held_out))):
                 raise ValueError('validation_iterator is empty. Check its paths and filters.')
+        repeats = digest(examples) == digest(again)
         return list(itertools.islice(itertools.cycle(examples), count)), held_out, repeats
 
     def examine(self, train: Any, validation: Any, values: Any, loss: Any) -> None:
@@ -113,13 +113,12 @@ class Examination:
             if trial._precision.scales:
                 trial._precision.scale = self._scale
             if validates:
-                trial.register_validation_hook(
-                    self.wrap(_copied(held_out)),
-                    self._any_metric,
-                    False,
-                    None,
-                    trigger=(1, 'epoch'),
-                )
+                options = {
+                    'metric': self._any_metric,
+                    'max_checkpoints': None,
+                    'trigger': (1, 'epoch'),
+                }
+                trial.register_validation_hook(self.wrap(_copied(held_out)), **options)
             # Copies, as a model may change its examples in place.
             data = self.wrap(_copied(examples))
             trial.train(data, progress_bar=False, resume=resume, device=self.device)
@@ -131,7 +130,7 @@ class Examination:
             if validates:
                 self._check_validation(held_out, values, loss)
             if leftovers := graph_holders(self._trial(1)):  # may break backward
-                self.judge('no graph from the constructor', checks.kept_graph(leftovers))
+                self.judge('the model starts without a graph', checks.kept_graph(leftovers))
             zero = any(p.ndim > 1 and not p.any() for p in trainer.model.parameters())
             whole_run = run(0)
             while whole_run.dropped and trainer.precision == 'fp16' and self._scale > 2**-6:
@@ -163,7 +162,7 @@ class Examination:
 
     def _missing_metric(self, metrics: dict[str, float]) -> str | None:
         every = self.trainer.hooks
-        validations = [hook for hook in every if isinstance(hook, hooks.ValidationHook)]
+        validations = validation_hooks(every)
         wanted = [
             (hook, key) for hook in validations for key in (hook.metric, hook.early_stopping_metric)
         ]
@@ -215,13 +214,8 @@ class Examination:
             f'{size.total_count:,} parameters ({size.trainable_count:,} trainable), '
             f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
         )
-        stop = next(
-            (h.trigger for h in trainer.hooks if isinstance(h, hooks.StopTrainingHook)), None
-        )
-        per_epoch = self.epoch_length and math.ceil(
-            self.epoch_length / trainer.virtual_minibatch_size
-        )
-        if updates := total_updates(stop, per_epoch):
+        per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
+        if updates := total_updates(stop_trigger_of(trainer), per_epoch):
             duration = datetime.timedelta(seconds=math.ceil(updates * seconds))
             self.facts.append(
                 f'The whole run: {updates:,} updates, about {duration} '

@@ -17,7 +17,6 @@ from padertrainer.data.skipping import persistent_loaders
 from padertrainer.train import hooks
 from padertrainer.train.doctor.snapshot import fingerprint
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.precision import Precision
 from padertrainer.train.timer import ContextTimerDict
 
 
@@ -59,7 +58,7 @@ def stand_in(trainer: Any, folder: Path, window: int, own_hooks: list[Any]) -> A
     trial.loss_weights = copy.copy(trainer.loss_weights)
     trial.progress_metrics = {}
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
-    trial._precision = Precision(trainer.precision)
+    trial.precision = trainer.precision  # with a loss scale of its own
     trial._configured = trial.model
     every_epoch = (1, 'epoch')
     trial.hooks = [

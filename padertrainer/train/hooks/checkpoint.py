@@ -46,3 +46,9 @@ class StopTrainingHook(TriggeredHook):
         if self.trigger(trainer.iteration, trainer.epoch):
             _console.say(f'Finished after {trainer.iteration} updates, in epoch {trainer.epoch}.')
             raise StopTraining
+
+
+def stop_trigger_of(trainer: Any) -> Any:
+    """Return the trigger in force, also if the user has replaced the hook."""
+    triggers = [hook.trigger for hook in trainer.hooks if isinstance(hook, StopTrainingHook)]
+    return triggers[0] if triggers else EndTrigger.new(trainer._stop_trigger)

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from padertrainer.train.hooks.base import TriggeredHook, active_run
-from padertrainer.train.hooks.validation import ValidationHook
+from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.optimizer import report_settings
 
 # Of torch's schedulers; they also tell the kinds apart.
@@ -55,13 +55,13 @@ class LRSchedulerHook(TriggeredHook):
             self._step()
 
     def on_train_start(self, trainer: Any) -> None:
-        if self._on_plateau and _first_validation(trainer) is None:
+        if self._on_plateau and not validation_hooks(trainer.hooks):
             raise ValueError('ReduceLROnPlateau needs scores. Call register_validation_hook.')
 
     def on_evaluation_end(self, trainer: Any, name: str | None, metrics: dict[str, float]) -> None:
         if self._on_plateau and active_run(trainer) is not None:
-            hook = _first_validation(trainer)
-            if hook is not None and hook is trainer._collector:
+            hook = validation_hooks(trainer.hooks)[0]
+            if hook is trainer._collector:
                 self.lr_scheduler.step(hook._score('metric', self.metric, metrics))
 
     def state_dict(self) -> Any:
@@ -133,7 +133,3 @@ def _with_inner(scheduler: Any) -> Iterator[Any]:
     yield scheduler
     for inner in getattr(scheduler, '_schedulers', ()):
         yield from _with_inner(inner)
-
-
-def _first_validation(trainer: Any) -> ValidationHook | None:
-    return next((hook for hook in trainer.hooks if isinstance(hook, ValidationHook)), None)

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from padertrainer import _console, _random
@@ -245,3 +245,7 @@ class ValidationHook(SummaryHook):
     post_step = Hook.post_step
     post_optimize = Hook.post_optimize
     close = Hook.close
+
+
+def validation_hooks(hooks: Iterable[Any]) -> list[ValidationHook]:
+    return [hook for hook in hooks if isinstance(hook, ValidationHook)]
