@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,6 +75,11 @@ def shard(dataset: Any) -> Any:
 
 def _shard_pipeline(dataset: Any, part: slice) -> Any:
     if dataset.indexable:
+        try:
+            dataset.keys()
+        except (NotImplementedError, AssertionError):  # none, or not unique
+            # A slice claims to have keys, which breaks `cache(lazy=False)`. A batch does not.
+            return dataset[part].batch(1).map(operator.itemgetter(0))
         return dataset[part]
     stage = copy.copy(dataset)
     if hasattr(stage, 'input_dataset'):

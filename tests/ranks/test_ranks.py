@@ -325,6 +325,10 @@ def test_shard_and_set_epoch(tmp_path):
             else [x['id'] for x in part]
             for part in map(pt.data.shard, datasets)
         ]
+        named = lazy_dataset.new({str(x['id']): x for x in examples(7)})
+        assert pt.data.shard(named).keys() == tuple(map(str, range(rank, 7, 2)))
+        for dataset in (items, named, items[:3].concatenate(items[3:])):
+            parts.append([x['id'] for x in pt.data.shard(dataset).map(dict).cache(lazy=False)])
         trainer, epochs = make(tmp_path, stop=(3, 'epoch')), []
         sampler = DistributedSampler(examples(4), 2, rank)
         trainer.register_hook(on(on_train_epoch_end=lambda t: epochs.append(sampler.epoch)))
