@@ -4,6 +4,8 @@ Every measurement is a process of its own, and each is set beside its baseline.
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import resource
 import statistics
@@ -62,6 +64,10 @@ def run(kind, workload, folder=None, **options):
 
 
 def import_time(rounds):
+    # As pip does for both. A checkout has no bytecode where Python may not write any.
+    compileall.compile_dir(
+        importlib.util.find_spec('padertrainer').submodule_search_locations[0], quiet=1
+    )
     code = (
         'from time import perf_counter as t; a = t(); import torch; b = t(); '
         'import padertrainer; print((t() - a) / (b - a))'

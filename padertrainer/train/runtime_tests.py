@@ -14,7 +14,6 @@ from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
 from padertrainer.configurable import Configurable
 from padertrainer.train import devices
-from padertrainer.train.doctor.examination import Examination
 from padertrainer.train.optimizer import follow_model
 
 __all__ = ['test_run', 'test_run_from_config']
@@ -41,6 +40,8 @@ def test_run(
     does not change. What may be intended is a warning. Registered hooks are not called.
     The trainer, the model, the data and the random state are afterwards as they were.
     """
+    from padertrainer.train.doctor.examination import Examination
+
     window = trainer.virtual_minibatch_size
     if virtual_minibatch_size is not None:
         window = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
