@@ -10,6 +10,7 @@ import datetime
 import itertools
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -67,9 +68,12 @@ def connect() -> Any:
 
 def disconnect() -> None:
     global _side_group
-    _side_group = None
     if _started():
+        # gloo's threads need the GIL to free their last tensors. Older torch (2.6, 2.7) holds
+        # it while it waits for them to end, and hangs unless they have had their turn.
+        time.sleep(0.1)
         dist.destroy_process_group()
+    _side_group = None
 
 
 def _abandon() -> None:
