@@ -14,7 +14,8 @@ from tests.train.test_resume import Jumpy, register_schedule
 
 
 def train(folder, stop):
-    config = {'model': {'factory': Jumpy}, 'storage_dir': folder, 'stop_trigger': every(stop)}
+    model = {'factory': Jumpy, 'dropout': 0}  # its masks differ between builds of torch
+    config = {'model': model, 'storage_dir': folder, 'stop_trigger': every(stop)}
     trainer = pt.Trainer.new({**config, 'loss_weights': {'fit': 1, 'size': 0.1}})
     register_schedule(trainer, 'annealing')
     trainer.register_hook([hooks.WeightAveragingHook(0.5), hooks.GradientStatisticsHook()])
