@@ -13,11 +13,23 @@ from typing import Any
 import torch
 
 from padertrainer import _ranks, _tensors
+from padertrainer._checks import one_of
 from padertrainer.train.measuring import assigned
 from padertrainer.train.optimizer import by_name
 
 _Step = Callable[[Any, Any, Any], Any]  # (model, example, device)
 _END: Any = object()
+
+
+def checked_mode(parallel: str) -> str:
+    one_of('parallel', parallel, ('ddp', 'fsdp'))
+    # Older FSDP hangs when the ranks use different parameters in an update.
+    if parallel == 'fsdp' and _ranks.world_size() > 1 and torch.__version__ < '2.13':
+        raise ValueError(
+            f"parallel='fsdp' needs torch 2.13 or newer, not {torch.__version__}. "
+            "Upgrade torch, or pass parallel='ddp'."
+        )
+    return parallel
 
 
 class Single:

@@ -55,8 +55,7 @@ class Sharding:
         for module in [*_blocks(root), root]:
             sharded: Any = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
             module.register_forward_pre_hook(self._watch_use)
-            if hasattr(sharded, 'set_reduce_scatter_unused_params'):
-                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
         self._swap({self._plain[name]: new for name, new in root.named_parameters()})
         for parameter in self._plain.values():
             if parameter.ndim:

@@ -32,7 +32,7 @@ from padertrainer.train.hooks import (
     SummaryHook,
 )
 from padertrainer.train.optimizer import Adam, bind, by_name
-from padertrainer.train.parallel import Single
+from padertrainer.train.parallel import Single, checked_mode
 from padertrainer.train.precision import DTYPES, Precision
 from padertrainer.train.steps import Steps
 from padertrainer.train.timer import ContextTimerDict
@@ -99,7 +99,7 @@ class Trainer(Steps, Configurable):
         self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
         self.precision = precision
         self.compile = compile
-        self.parallel = one_of('parallel', parallel, ('ddp', 'fsdp'))
+        self.parallel = checked_mode(parallel)
         self.hooks: list[Any] = [
             _hook_for('summary_trigger', SummaryHook, summary_trigger),
             _hook_for('checkpoint_trigger', CheckpointHook, checkpoint_trigger),

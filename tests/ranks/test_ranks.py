@@ -350,6 +350,9 @@ def test_refusals_and_the_warning_about_unsharded_data(tmp_path):
         manual = type('Manual', (Net,), {'manual_step': lambda *_: {}})
         with pytest.raises(ValueError, match='manual_step cannot train with several ranks'):
             make(tmp_path, manual).train(examples(2))
+        torch.__version__ = type(torch.__version__)('2.7.1')  # in this process alone
+        with pytest.raises(ValueError, match=r'needs torch 2\.13 or newer, not 2\.7\.1'):
+            make(tmp_path, parallel='fsdp')
         return sum('not sharded' in str(warning.message) for warning in caught)
 
     assert all_succeed(2, train) == [1, 0]
