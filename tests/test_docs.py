@@ -18,14 +18,24 @@ def blocks(page, language):
     return [textwrap.dedent(block) for block in re.findall(pattern, page.read_text() + '\n')]
 
 
-@pytest.mark.parametrize('page', [x for x in PAGES if blocks(x, 'python')], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    'page', [x for x in PAGES if 'code-block:: python' in x.read_text()], ids=lambda x: x.name
+)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    def run(page):
+        """Return the runs that the examples of `page` have added."""
+        before = set(tmp_path.glob('runs/*/checkpoints/ckpt_latest.pth'))
+        examples = blocks(page, 'python')
+        assert len(examples) == page.read_text().count('code-block:: python')
+        for block in examples:
+            exec(compile(block, str(page), 'exec'), vars(script))
+        return set(tmp_path.glob('runs/*/checkpoints/ckpt_latest.pth')) - before
+
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType('my_experiment')
     monkeypatch.setitem(sys.modules, script.__name__, script)
-    for block in blocks(PAGES[0], 'python') + (blocks(page, 'python') if page != PAGES[0] else []):
-        exec(compile(block, str(page), 'exec'), vars(script))
-    assert list(tmp_path.glob('runs/*/checkpoints/ckpt_latest.pth'))
+    assert run(PAGES[0])
+    assert page == PAGES[0] or run(page)
 
 
 def test_the_shell_examples_parse():

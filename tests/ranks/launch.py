@@ -53,7 +53,7 @@ def _be_rank(rank, size, port, function, path):
         result = function(rank)
     except BaseException as error:
         traceback.print_exc()
-        result = error if isinstance(error, SystemExit) else RuntimeError(repr(error))
+        result = error
     path.with_suffix('.tmp').write_bytes(pickle.dumps(result))
     path.with_suffix('.tmp').rename(path)
 

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import signal
 import warnings
 
@@ -196,6 +197,12 @@ def test_uneven_data(tmp_path, mode, capfd, window, updates):
     assert capfd.readouterr().out.count('left out 2 examples, by rank [2, 0]') == 1
 
 
+def lost_its_peer(result):
+    """Whether this is our own error for a failed peer, or gloo's from within DDP or FSDP."""
+    pattern = 'another rank has failed|Connection (closed|reset) by peer'
+    return isinstance(result, RuntimeError) and re.search(pattern, str(result))
+
+
 def only_rank_one(folder, mode, event=None, action=None, model=Net, **options):
     def train(rank):
         trainer = make(folder, model, stop=6, parallel=mode, checkpoint_trigger=every(4), **options)
@@ -223,16 +230,18 @@ def only_rank_one(folder, mode, event=None, action=None, model=Net, **options):
 )
 def test_an_exception_on_one_rank(tmp_path, mode, capfd, event):
     first, second = only_rank_one(tmp_path, mode, event, lambda: 1 / 0)
-    assert isinstance(first, RuntimeError) and 'ZeroDivisionError' in str(second)
+    assert lost_its_peer(first) and type(second) is ZeroDivisionError
     assert 'Rank 1 failed' in capfd.readouterr().err
 
 
 @pytest.mark.parametrize('fault', ['losses', 'gradients'])
 def test_a_nan_on_one_rank(tmp_path, mode, fault):
     first, second = only_rank_one(tmp_path / 'a', mode, model=lambda: Spoiled(**{fault: [5]}))
-    assert isinstance(first, RuntimeError) and 'not finite in the update at iteration 2' in str(
-        second
-    )
+    assert 'not finite in the update at iteration 2' in str(second)
+    if fault == 'losses':
+        assert lost_its_peer(first)
+    else:  # the averaged gradient is spoiled on both ranks
+        assert 'grad_norm (nan) is not finite' in str(first) or lost_its_peer(first)
     first, second = only_rank_one(
         tmp_path / 'b', mode, model=lambda: Spoiled(**{fault: [5]}), max_skipped_updates=1
     )
@@ -443,4 +452,4 @@ def test_an_exception_in_evaluate_on_one_rank(tmp_path, mode):
     results = on_ranks(
         2, lambda rank: make(tmp_path, parallel=mode).evaluate([{}] if rank else examples(1))
     )
-    assert isinstance(results[0], RuntimeError) and 'KeyError' in str(results[1])
+    assert lost_its_peer(results[0]) and type(results[1]) is KeyError
