@@ -3,13 +3,14 @@
 import sys
 from typing import Any
 
-from padertrainer import _absent, base, configurable, data, io, summary, train, utils
+from padertrainer import base, configurable, data, io, summary, train, utils
 from padertrainer._random import seed_everything
 from padertrainer.base import Model, Module, torch_dataclass
+from padertrainer.compat import absent
 from padertrainer.configurable import Configurable
 from padertrainer.data.module import DataModule
 from padertrainer.train import optimizer, trainer
-from padertrainer.train.signals import TrainingInterrupted
+from padertrainer.train.engine.signals import TrainingInterrupted
 from padertrainer.train.trainer import Trainer
 
 __version__ = '0.1.0'
@@ -37,8 +38,8 @@ __all__ = [
 # So that `from padertrainer.optimizer import Adam` works too.
 sys.modules[f'{__name__}.optimizer'] = optimizer
 sys.modules[f'{__name__}.trainer'] = trainer
-_absent.install()
+absent.install()
 
 
 def __getattr__(name: str) -> Any:
-    raise AttributeError(_absent.remedy(f'{__name__}.{name}'))
+    raise AttributeError(absent.remedy(f'{__name__}.{name}'))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from padertrainer import _absent
+from padertrainer.compat import absent
 from padertrainer.data import batch, utils
 from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
 from padertrainer.data.subsets import shard, take
@@ -11,4 +11,4 @@ __all__ = ['Sorter', 'batch', 'example_to_device', 'example_to_numpy', 'shard', 
 
 
 def __getattr__(name: str) -> Any:
-    raise AttributeError(_absent.remedy(f'{__name__}.{name}'))
+    raise AttributeError(absent.remedy(f'{__name__}.{name}'))

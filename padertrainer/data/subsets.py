@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 from padertrainer import _ranks
 from padertrainer._checks import whole
 from padertrainer.data.module import DataModule, check_iterable, length
-from padertrainer.data.skipping import is_lazy_dataset
+from padertrainer.data.position.skipping import is_lazy_dataset
 
 
 class _Slice(IterableDataset):

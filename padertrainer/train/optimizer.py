@@ -12,7 +12,7 @@ import torch
 
 from padertrainer import _console, _tensors
 from padertrainer._checks import is_number, one_of
-from padertrainer.train import fusing
+from padertrainer.train.compute import fusing
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer']
 

@@ -13,7 +13,7 @@ import torch
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
 from padertrainer.configurable import Configurable
-from padertrainer.train import devices
+from padertrainer.train.compute import devices
 from padertrainer.train.optimizer import follow_model
 
 __all__ = ['test_run', 'test_run_from_config']

@@ -14,17 +14,14 @@ from padertrainer._checks import one_of, whole, whole_or_none
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
 from padertrainer.data.module import DataModule, dataset_for
-from padertrainer.train import (
-    devices,
-    dispatch,
-    error_state,
-    evaluation,
-    launch,
-    measuring,
-    runtime_tests,
-    saving,
-    state,
-)
+from padertrainer.train import runtime_tests
+from padertrainer.train.compute import devices
+from padertrainer.train.compute.parallel import Single, checked_mode
+from padertrainer.train.compute.precision import DTYPES, Precision
+from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.engine import dispatch, evaluation, launch, measuring, saving, state
+from padertrainer.train.engine.steps import Steps
+from padertrainer.train.faults import error_state
 from padertrainer.train.hooks import (
     BackOffValidationHook,
     CheckpointHook,
@@ -32,10 +29,6 @@ from padertrainer.train.hooks import (
     SummaryHook,
 )
 from padertrainer.train.optimizer import Adam, bind, by_name
-from padertrainer.train.parallel import Single, checked_mode
-from padertrainer.train.precision import DTYPES, Precision
-from padertrainer.train.steps import Steps
-from padertrainer.train.timer import ContextTimerDict
 
 __all__ = ['ContextTimerDict', 'Trainer']
 

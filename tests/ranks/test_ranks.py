@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import padertrainer as pt
-from padertrainer.train import hooks, sharding
+from padertrainer.train import hooks
+from padertrainer.train.compute import sharding
 from tests import sources
 from tests.helpers import (
     Net,

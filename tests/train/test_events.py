@@ -8,7 +8,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.dispatch import EVENTS
+from padertrainer.train.engine.dispatch import EVENTS
 from tests.helpers import (
     Net,
     assert_equal,

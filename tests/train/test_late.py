@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import padertrainer as pt
-from padertrainer.train import devices, hooks
+from padertrainer.train import hooks
+from padertrainer.train.compute import devices
 from tests.helpers import Net, curves, every, examples, listing, load, make, on, weights
 from tests.train.test_guard import Spoiled
 

@@ -16,13 +16,14 @@ from torch.nn.parameter import is_lazy
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import suggestion
 from padertrainer.base import Model
-from padertrainer.data.digest import digest
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.data.position.digest import digest
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import dispatch, hooks
+from padertrainer.train import hooks
 from padertrainer.train.doctor import checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
+from padertrainer.train.engine import dispatch
 from padertrainer.train.hooks.checkpoint import stop_trigger_of
 from padertrainer.train.hooks.progress import total_updates
 from padertrainer.train.hooks.release import graph_holders

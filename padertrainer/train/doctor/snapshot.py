@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from padertrainer import _random, _tensors
-from padertrainer.data.digest import digest
+from padertrainer.data.position.digest import digest
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _STORES = ('_modules', '_parameters', '_buffers')

@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader
 
 from padertrainer import _random, _ranks, _tensors
 from padertrainer._nested import leaves
-from padertrainer.data.history import History, has_state
-from padertrainer.data.skipping import persistent_loaders
+from padertrainer.data.position.history import History, has_state
+from padertrainer.data.position.skipping import persistent_loaders
 from padertrainer.train import hooks
+from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.timer import ContextTimerDict
 
 
 def peek(source: Any, count: int) -> list[Any]:

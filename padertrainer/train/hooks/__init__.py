@@ -1,5 +1,6 @@
 """Hooks: everything that happens around the updates."""
 
+from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.annealing import (
     AnnealingHook,
     LossWeightAnnealingHook,
@@ -19,7 +20,6 @@ from padertrainer.train.hooks.release import TensorReleaseHook
 from padertrainer.train.hooks.scheduler import LRSchedulerHook
 from padertrainer.train.hooks.summary import SummaryHook
 from padertrainer.train.hooks.validation import ValidationHook
-from padertrainer.train.stopping import StopTraining
 
 __all__ = [
     'AnnealingHook',

@@ -3,8 +3,8 @@
 from typing import Any
 
 from padertrainer import _console
+from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Priority, TriggeredHook, active_run
-from padertrainer.train.stopping import StopTraining
 from padertrainer.train.trigger import EndTrigger
 
 

@@ -7,7 +7,7 @@ import torch
 
 from padertrainer import _tensors
 from padertrainer._checks import whole
-from padertrainer.train.explain import without_trace
+from padertrainer.train.faults.explain import without_trace
 from padertrainer.train.hooks.base import TriggeredHook, active_run
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, applied_gradients, widest
 

@@ -10,9 +10,9 @@ from padertrainer._nested import map_nested
 from padertrainer.summary import accumulate
 from padertrainer.summary.late import LateReader
 from padertrainer.summary.output import write_summary
-from padertrainer.train import error_state
+from padertrainer.train.compute.timer import reduce_timings
+from padertrainer.train.faults import error_state
 from padertrainer.train.hooks.base import Priority, TriggeredHook, active_run
-from padertrainer.train.timer import reduce_timings
 
 _NUMBERS = ('scalars', 'histograms', 'weight')
 

@@ -10,13 +10,13 @@ from typing import Any
 from padertrainer import _console, _random
 from padertrainer._checks import is_number, suggestion, whole_or_none
 from padertrainer.checkpoint.retention import best_link
-from padertrainer.data.history import History
 from padertrainer.data.module import check_iterable, dataset_for
+from padertrainer.data.position.history import History
+from padertrainer.train.engine.measuring import measure
+from padertrainer.train.engine.signals import CutShort
+from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Hook, Priority, active_run
 from padertrainer.train.hooks.summary import SummaryHook
-from padertrainer.train.measuring import measure
-from padertrainer.train.signals import CutShort
-from padertrainer.train.stopping import StopTraining
 
 
 def _cost(score: float, maximize: bool) -> tuple[bool, float]:

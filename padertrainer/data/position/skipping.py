@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils import data
 
 from padertrainer import _random
-from padertrainer.data.digest import digest
-from padertrainer.data.history import History, reachable
+from padertrainer.data.position.digest import digest
+from padertrainer.data.position.history import History, reachable
 
 # These draw their whole order when a pass begins.
 _PLAIN_SAMPLERS = (

@@ -10,7 +10,7 @@ import torch
 from padertrainer import _console, _random, _ranks
 from padertrainer.data.module import length
 from padertrainer.summary.accumulate import take_means
-from padertrainer.train.signals import CutShort
+from padertrainer.train.engine.signals import CutShort
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from typing import Any
 
 from padertrainer import _ranks
 from padertrainer.data.module import DataModule
+from padertrainer.train.engine.measuring import assigned
+from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks.base import Hook, Priority
-from padertrainer.train.measuring import assigned
-from padertrainer.train.stopping import is_stop
 
 _HOOKS_ONLY = ('pre_step', 'post_step', 'post_optimize', 'close')
 _BRACKETS = ('setup', 'teardown')

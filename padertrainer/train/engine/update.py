@@ -9,10 +9,10 @@ from typing import Any
 
 from padertrainer import _tensors
 from padertrainer._checks import one_of
-from padertrainer.train.error_state import reraise
-from padertrainer.train.guard import Guard, NotFinite
+from padertrainer.train.compute.review import split_review
+from padertrainer.train.faults.error_state import reraise
+from padertrainer.train.faults.guard import Guard, NotFinite
 from padertrainer.train.optimizer import by_name, parameters_of
-from padertrainer.train.review import split_review
 
 
 class Update:

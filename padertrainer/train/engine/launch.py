@@ -12,14 +12,15 @@ from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import check_iterable
 from padertrainer.summary.output import SilentWriter, open_writer
 from padertrainer.summary.tfevents import event_files, read_events
-from padertrainer.train import devices, dispatch, parallel, resuming
+from padertrainer.train.compute import devices, parallel
+from padertrainer.train.engine import dispatch, resuming
+from padertrainer.train.engine.loop import Run
+from padertrainer.train.engine.measuring import assigned
+from padertrainer.train.engine.signals import Signals
 from padertrainer.train.hooks import EmissionsTrackerHook, ProgressBarHook
 from padertrainer.train.hooks.checkpoint import stop_trigger_of
 from padertrainer.train.hooks.validation import validation_hooks
-from padertrainer.train.loop import Run
-from padertrainer.train.measuring import assigned
 from padertrainer.train.optimizer import follow_model
-from padertrainer.train.signals import Signals
 
 
 def train(

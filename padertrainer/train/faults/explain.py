@@ -10,7 +10,7 @@ import torch
 from padertrainer import _random
 from padertrainer._nested import leaves
 from padertrainer._tensors import is_finite
-from padertrainer.train.review import split_review
+from padertrainer.train.compute.review import split_review
 
 
 def first_bad(value: Any, name: str) -> str | None:

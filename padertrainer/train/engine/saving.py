@@ -17,7 +17,8 @@ from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.summary import output
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import dispatch, guard, resuming, state
+from padertrainer.train.engine import dispatch, resuming, state
+from padertrainer.train.faults import guard
 from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.hooks.base import is_a
 from padertrainer.train.hooks.validation import validation_hooks

@@ -14,8 +14,8 @@ import torch
 from padertrainer import _ranks, _tensors
 from padertrainer._nested import leaves
 from padertrainer.summary.late import LateReader
-from padertrainer.train import error_state
-from padertrainer.train.explain import explain
+from padertrainer.train.faults import error_state
+from padertrainer.train.faults.explain import explain
 from padertrainer.train.optimizer import by_name
 
 _SMALLEST_SCALE = 2.0**-8  # below it, an overflow is no matter of scaling

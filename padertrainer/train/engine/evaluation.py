@@ -15,11 +15,12 @@ from padertrainer.checkpoint.retention import best_link
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.data.module import check_iterable, dataset_for
-from padertrainer.train import devices, measuring, parallel
-from padertrainer.train.dispatch import stage as in_stage
+from padertrainer.train.compute import devices, parallel
+from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.engine import measuring
+from padertrainer.train.engine.dispatch import stage as in_stage
 from padertrainer.train.hooks import ValidationHook, WeightAveragingHook
 from padertrainer.train.hooks.base import is_a
-from padertrainer.train.timer import ContextTimerDict
 
 
 def _locate(trainer: Any, checkpoint: Any) -> Path:

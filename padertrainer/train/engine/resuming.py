@@ -7,8 +7,8 @@ from typing import Any
 from padertrainer import _console, _random, _ranks
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data.module import DataModule
-from padertrainer.train import state
 from padertrainer.train import trigger as triggers
+from padertrainer.train.engine import state
 from padertrainer.train.hooks import (
     BackOffValidationHook,
     SummaryHook,

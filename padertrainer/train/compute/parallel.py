@@ -14,7 +14,7 @@ import torch
 
 from padertrainer import _ranks, _tensors
 from padertrainer._checks import one_of
-from padertrainer.train.measuring import assigned
+from padertrainer.train.engine.measuring import assigned
 from padertrainer.train.optimizer import by_name
 
 _Step = Callable[[Any, Any, Any], Any]  # (model, example, device)
@@ -212,7 +212,7 @@ class Sharded(_Distributed):
     may_leave_alone = False
 
     def __init__(self, trainer: Any) -> None:
-        from padertrainer.train.sharding import Sharding
+        from padertrainer.train.compute.sharding import Sharding
 
         super().__init__(trainer)
         self._root: Any = _WholeStep(trainer.model)

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 
 from padertrainer.data.batch import example_to_device
-from padertrainer.train import (
-    error_state,
-)
-from padertrainer.train.guard import Guard
+from padertrainer.train.compute.review import split_review
+from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.faults import error_state
+from padertrainer.train.faults.guard import Guard
 from padertrainer.train.optimizer import by_name
-from padertrainer.train.review import split_review
-from padertrainer.train.timer import ContextTimerDict
 
 
 class Steps:

@@ -12,7 +12,7 @@ from typing import IO, Any, NoReturn
 import torch
 
 from padertrainer.checkpoint.files import write_whole
-from padertrainer.train.stopping import is_stop
+from padertrainer.train.faults.stopping import is_stop
 
 
 def _forgiving_pickle(file: IO[str]) -> Any:

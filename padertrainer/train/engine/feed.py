@@ -9,11 +9,11 @@ from typing import Any
 
 from padertrainer import _console, _random, _ranks
 from padertrainer.checkpoint.encoding import storable
-from padertrainer.data.cursor import END, Cursor
-from padertrainer.data.digest import digest
-from padertrainer.data.history import is_sampler, reachable
 from padertrainer.data.module import DataModule, check_iterable, length
-from padertrainer.train.measuring import assigned
+from padertrainer.data.position.cursor import END, Cursor
+from padertrainer.data.position.digest import digest
+from padertrainer.data.position.history import is_sampler, reachable
+from padertrainer.train.engine.measuring import assigned
 
 
 class Feed:

@@ -8,10 +8,15 @@ from typing import Any
 
 from padertrainer import _console, _ranks
 from padertrainer.summary.late import LateReader
-from padertrainer.train import devices, resuming
 from padertrainer.train import trigger as triggers
-from padertrainer.train.feed import Feed
-from padertrainer.train.guard import Guard
+from padertrainer.train.compute import devices
+from padertrainer.train.engine import resuming
+from padertrainer.train.engine.feed import Feed
+from padertrainer.train.engine.saving import Saver
+from padertrainer.train.engine.signals import CutShort, Signals, interruption
+from padertrainer.train.engine.update import ManualUpdate, Update
+from padertrainer.train.faults.guard import Guard
+from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks import (
     CheckpointHook,
     ProgressBarHook,
@@ -21,10 +26,6 @@ from padertrainer.train.hooks import (
 )
 from padertrainer.train.hooks.base import is_a
 from padertrainer.train.optimizer import by_name
-from padertrainer.train.saving import Saver
-from padertrainer.train.signals import CutShort, Signals, interruption
-from padertrainer.train.stopping import is_stop
-from padertrainer.train.update import ManualUpdate, Update
 
 
 class Run:

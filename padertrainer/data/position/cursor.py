@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from padertrainer import _console, _random
-from padertrainer.data import skipping
-from padertrainer.data.digest import digest
-from padertrainer.data.history import History, has_state
 from padertrainer.data.module import length
+from padertrainer.data.position import skipping
+from padertrainer.data.position.digest import digest
+from padertrainer.data.position.history import History, has_state
 
 END: Any = object()
 _NOT_FETCHED: Any = object()

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
-from padertrainer.data.digest import digest
+from padertrainer.data.position.digest import digest
 
 _MOST_OBJECTS = 2000
 _LONGEST_CONTAINER = 32  # longer ones hold examples, not machinery

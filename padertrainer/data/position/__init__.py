@@ -1,0 +1,1 @@
+"""Where a source of examples stands, and the way back there. Internal."""

@@ -1,0 +1,1 @@
+"""How and where a step is computed. Internal."""

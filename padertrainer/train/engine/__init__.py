@@ -1,0 +1,1 @@
+"""What runs a trainer: the loop, and the parts that it drives. Internal."""

@@ -1,0 +1,1 @@
+"""Noticing a failed step, explaining it and saving what it left. Internal."""
