@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from padertrainer import _torch
+
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, 'full_tensor')
@@ -53,7 +55,7 @@ def scale_(tensors: Sequence[Tensor], factor: Any) -> None:
         if not tensor.is_sparse:
             groups.setdefault(tensor.device, []).append(local(tensor))
     for device, group in groups.items():
-        torch._foreach_mul_(group, factor.to(device) if torch.is_tensor(factor) else factor)
+        _torch.foreach_mul_(group, factor.to(device) if torch.is_tensor(factor) else factor)
 
 
 def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,7 +67,7 @@ def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None =
     if dtype is not None:
         parts = [part.abs() if part.is_complex() else part for part in parts]
     device = parts[0].device
-    result = torch.stack([norm.to(device) for norm in torch._foreach_norm(parts, p, dtype=dtype)])
+    result = torch.stack([norm.to(device) for norm in _torch.foreach_norm(parts, p, dtype=dtype)])
     split = [index for index, tensor in enumerate(tensors) if is_sharded(tensor)]
     if split:
         from torch.distributed import ReduceOp, all_reduce
@@ -82,7 +84,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     """Return the 2-norm of all elements, in one pass over them."""
     if tensors and all([type(t) is Tensor and t.dtype is torch.float32 for t in tensors]):
         try:
-            return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+            return torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(tensors)))
         except RuntimeError:  # sparse, or on several devices
             pass
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)

@@ -5,6 +5,8 @@ a dict whose `TAG` entry names its kind. Decoding imports nothing and calls no
 constructor that a checkpoint names.
 """
 
+# ruff: noqa: SLF001 (torch keeps the versions of a module's layers in `_metadata`)
+
 import collections
 import datetime
 import enum

@@ -1,6 +1,5 @@
 """Writing one file so that it is whole or absent, and reading it back with checks."""
 
-import collections
 import contextlib
 import errno
 import os
@@ -9,13 +8,13 @@ import shutil
 import warnings
 import zipfile
 from collections.abc import Callable
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-FORMAT_VERSION = 1
+from padertrainer.checkpoint.formats import check_version
+from padertrainer.compat import old_files
 
 
 class DamagedCheckpoint(RuntimeError):
@@ -117,25 +116,13 @@ def verify(path: Path) -> None:
         raise DamagedCheckpoint(f'{path} is damaged: {error}') from error
 
 
-def _legacy_globals() -> list[Any]:
-    """What padertorch's checkpoints need: NumPy values under the names of NumPy 1 and 2."""
-    builders: list[Any] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
-    renamed = [
-        (builder, f'numpy.{core}.multiarray.{builder.__name__}')
-        for builder in builders
-        for core in ('core', '_core')
-    ]
-    dtypes = {type(np.dtype(code)) for code in '?bhilqBHILQefdFDU'}
-    containers = [collections.defaultdict, list, dict, int, float, PosixPath]
-    return [*renamed, *dtypes, *containers, np.dtype, np.ndarray]
-
-
 def _unpickle(path: Path, **options: Any) -> Any:
     try:
         return torch.load(path, weights_only=True, **options)
     except pickle.UnpicklingError:
         allowed = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([g for g in _legacy_globals() if g not in allowed]):
+        needed = [value for value in old_files.safe_globals() if value not in allowed]
+        with torch.serialization.safe_globals(needed):
             return torch.load(path, weights_only=True, **options)
 
 
@@ -158,12 +145,3 @@ def load(path: Path, map_location: Any = 'cpu') -> Any:
         ) from error
     check_version(checkpoint, path)
     return checkpoint
-
-
-def check_version(checkpoint: Any, name: Any) -> None:
-    version = checkpoint.get('format_version', 0) if isinstance(checkpoint, dict) else 0
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f'{name} has format_version {version}, but this padertrainer reads up to '
-            f'{FORMAT_VERSION}. Upgrade padertrainer.'
-        )

@@ -1,5 +1,7 @@
 """A model's weights under plain keys, however much of it is compiled."""
 
+# ruff: noqa: SLF001 (torch keeps the versions of a module's layers in `_metadata`)
+
 import collections
 from collections.abc import Mapping
 from typing import Any

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from padertrainer.checkpoint import files
+from padertrainer.checkpoint import files, formats
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
@@ -98,7 +98,7 @@ class RunFolder:
                         readable = [other for other in readable if other != name]
                 if readable:
                     self.checkpoint = files.peek(store.folder / readable[0])
-                    files.check_version(self.checkpoint, store.folder / readable[0])
+                    formats.check_version(self.checkpoint, store.folder / readable[0])
                     self.latest = readable[0]
                 break
             except FileNotFoundError:

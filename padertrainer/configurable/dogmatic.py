@@ -76,6 +76,9 @@ class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[
         self._target = target  # the layer of the factory that is setting defaults
         self._filled = filled
 
+    def defaults_being_set(self) -> dict[str, Any]:
+        return self._layers[self._target]
+
     def _special(self) -> tuple[str | None, Any]:
         for layer in self._layers:
             if special := special_key(layer):
@@ -123,7 +126,7 @@ class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[
             return factory
         child = self._child(self._with_defaults(), key)
         if isinstance(child, DogmaticConfig):  # what is assigned to it must arrive here
-            self._layers[self._target][key] = child._layers[self._target]
+            self._layers[self._target][key] = child.defaults_being_set()
         return child
 
     def __setitem__(self, key: str, value: Any) -> None:

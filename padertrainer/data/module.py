@@ -1,7 +1,15 @@
 """The datasets of an experiment in one object."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
+
+from padertrainer import _ranks
+from padertrainer._types import Dataset, Example, UserValue
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class DataModule:
@@ -16,54 +24,65 @@ class DataModule:
     def prepare_data(self) -> None:
         """Download or unpack. Called once per machine, before the first `setup`."""
 
-    def setup(self, trainer: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, stage: str) -> None:
         """Called on every rank when `train`, `evaluate`, `test` or `predict` begins."""
 
-    def teardown(self, trainer: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, stage: str) -> None:
         """Called when that stage ends, also after an error."""
 
-    def train_dataset(self) -> Iterable[Any]:
+    def train_dataset(self) -> Iterable[Example]:
         """Return the examples for `train`."""
         raise self._missing('train')
 
-    def validation_dataset(self) -> Iterable[Any]:
+    def validation_dataset(self) -> Iterable[Example]:
         """Return the examples for a validation hook and `evaluate`."""
         raise self._missing('validation')
 
-    def test_dataset(self) -> Iterable[Any]:
+    def test_dataset(self) -> Iterable[Example]:
         """Return the examples for `test`."""
         raise self._missing('test')
 
-    def predict_dataset(self) -> Iterable[Any]:
+    def predict_dataset(self) -> Iterable[Example]:
         """Return the examples for `predict`."""
         raise self._missing('predict')
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> UserValue:
         """Return what a checkpoint shall hold, or None."""
         return None
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: UserValue) -> None:
         """Called on resume, after `setup`, with what `state_dict` returned."""
 
     def _missing(self, stage: str) -> NotImplementedError:
         return NotImplementedError(f'Define {type(self).__name__}.{stage}_dataset().')
 
 
-def dataset_for(stage: str, data: Any) -> Any:
+def dataset_for(stage: str, data: Dataset) -> Dataset:
     return getattr(data, f'{stage}_dataset')() if isinstance(data, DataModule) else data
 
 
-def length(dataset: Any) -> int | None:
+def length(dataset: Dataset) -> int | None:
     try:
         return len(dataset)
     except (TypeError, NotImplementedError):
         return None
 
 
-def check_iterable(name: str, data: Any) -> None:
+def check_iterable(name: str, data: Dataset) -> None:
     iterable = isinstance(data, (Iterable, DataModule)) or hasattr(data, '__getitem__')
     if not iterable or isinstance(data, (str, bytes, type)):
         raise TypeError(
             f'{name}={data!r} is not a dataset. Give a list, a DataLoader, '
             'a DataModule or anything else that can be iterated again and again.'
         )
+
+
+def prepare_once(module: DataModule) -> bool:
+    """Have one process per machine call `prepare_data`. Return whether it was the first time."""
+    if vars(module).get('_prepared'):
+        return False
+    if _ranks.local_rank() == 0:
+        module.prepare_data()
+    _ranks.anyone(False)  # the others wait for it
+    vars(module)['_prepared'] = True
+    return True

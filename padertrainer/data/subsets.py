@@ -85,7 +85,7 @@ def _shard_pipeline(dataset: Any, part: slice) -> Any:
     if hasattr(stage, 'input_dataset'):
         stage.input_dataset = _shard_pipeline(stage.input_dataset, part)
         if hasattr(stage, '_permutation'):
-            stage._permutation = np.arange(len(stage.input_dataset))
+            stage._permutation = np.arange(len(stage.input_dataset))  # noqa: SLF001 (lazy_dataset)
     elif type(stage).__name__ in ('ConcatenateDataset', 'IntersperseDataset'):
         stage = type(stage)(*[_shard_pipeline(inner, part) for inner in stage.input_datasets])
     else:

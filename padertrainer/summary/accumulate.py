@@ -76,6 +76,11 @@ def add(summary: Any, review: Mapping[str, Any]) -> None:
                 summary[kind][key] = detach(value)
 
 
+def set_total(summary: Any, key: str, total: int | None) -> None:
+    """Make `total` the only value of a scalar, so that its mean is that count. None adds none."""
+    summary['scalars'][key] = [] if total is None else [total]
+
+
 def _weights(summary: Any, key: str, size: int) -> list[float]:
     """Return the weights of `key`, filled up to `size`: a value without one weighs 1."""
     weights = summary.setdefault('weights', {}).setdefault(key, [])

@@ -6,13 +6,13 @@ largest 2-norm of all gradients together; None only measures it.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
 from padertrainer import _console, _tensors
 from padertrainer._checks import is_number, one_of
-from padertrainer.train.compute import fusing
+from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
+from padertrainer.train.compute import devices, fusing
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer']
 
@@ -22,16 +22,14 @@ _NO_LIMIT = 1e10
 class Optimizer:
     """Wraps `optimizer_cls(parameters, **kwargs)`, which it builds in `set_parameters`."""
 
-    optimizer_cls: Any = None
+    optimizer_cls: Untyped = None
     #: The torch optimizer. A Trainer never replaces it, so a scheduler may hold it.
-    optimizer: Any = None
-    parameters: Any = None
+    optimizer: Untyped = None
+    parameters: Untyped = None
     fused: bool | None = None
-    _may_wait = True  # for the device, to see whether the norm needs clipping
-    _halted: torch.Tensor | None = None  # 1 on the device makes a fused kernel do nothing
-    _fusing: fusing.Chooser | None = None
+    _chooses_kernel = False  # not for a torch optimizer that the user has built
 
-    def __init__(self, gradient_clipping: float | None, **kwargs: Any) -> None:
+    def __init__(self, gradient_clipping: float | None, **kwargs: UserValue) -> None:
         if gradient_clipping is not None and not (
             is_number(gradient_clipping) and gradient_clipping > 0
         ):
@@ -47,11 +45,12 @@ class Optimizer:
             raise ValueError(f'lr={kwargs["lr"]!r} is a string. Give a number.')
         self.optimizer_kwargs = kwargs
 
-    def set_parameters(self, parameters: Iterable[Any]) -> None:
+    def set_parameters(self, parameters: Iterable[UserValue]) -> None:
         self.parameters = tuple(parameters)
         self.optimizer = self.optimizer_cls(self.parameters, **self.optimizer_kwargs)
-        if type(self.optimizer) in fusing.FUSABLE:
-            self._fusing = fusing.Chooser(self.optimizer, self.fused)
+        self._chooses_kernel = type(self.optimizer) in fusing.FUSABLE
+        if self._chooses_kernel:
+            fusing.prepare(self.optimizer, self.fused)
 
     def check_if_set(self) -> None:
         if self.optimizer is None:
@@ -66,18 +65,18 @@ class Optimizer:
         gradients = _tensors.gradients(parameters_of(self))
         norm = _tensors.total_norm(gradients)
         limit = self.gradient_clipping
-        if limit is not None and (
-            limit < norm.item() + 1e-6 < float('inf') if self._may_wait else limit < _NO_LIMIT
-        ):
+        if limit is None:
+            return norm
+        # Looking at the norm saves a pass over the gradients, but would make the host wait.
+        waits = devices.reads_late(norm.device)
+        if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < float('inf'):
             _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], UserValue] | None = None) -> UserValue:
         self.check_if_set()
-        if self._fusing is not None:
-            self._fusing.choose(has_gradients=closure is None)
-            all_fused = all([group['fused'] for group in self.optimizer.param_groups])
-            self.optimizer.found_inf = self._halted if all_fused else None
+        if self._chooses_kernel:
+            fusing.choose(self.optimizer, self.fused, has_gradients=closure is None)
             if closure is None and fusing.step_adam_directly(self.optimizer):
                 return None
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
@@ -90,7 +89,7 @@ class Optimizer:
             for parameter in group['params']:
                 parameter.grad = None
 
-    def to(self, device: Any) -> None:
+    def to(self, device: Device) -> None:
         """Move the state to `device`. Step counts stay where their kernel wants them."""
         if device is None:
             return
@@ -100,8 +99,7 @@ class Optimizer:
                 if key != 'step' and isinstance(value, torch.Tensor):
                     state[key] = value.to(device)
         fusing.place_steps(self.optimizer)
-        if self._fusing is not None:
-            self._fusing.forget()
+        fusing.forget(self.optimizer)
 
     def cpu(self) -> None:
         self.to('cpu')
@@ -109,11 +107,11 @@ class Optimizer:
     def cuda(self, device: int | None = None) -> None:
         self.to('cuda' if device is None else device)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         self.check_if_set()
         return self.optimizer.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         self.check_if_set()
         kernels = [group.get('fused') for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(state_dict)
@@ -121,14 +119,13 @@ class Optimizer:
             if 'fused' in group:  # the choice belongs to this process, not to the checkpoint
                 group['fused'] = fused
         fusing.place_steps(self.optimizer)
-        if self._fusing is not None:
-            self._fusing.forget()
+        fusing.forget(self.optimizer)
 
 
 class Adam(Optimizer):
     """Wraps :class:`torch.optim.Adam`."""
 
-    optimizer_cls: Any = torch.optim.Adam
+    optimizer_cls: Untyped = torch.optim.Adam
 
     def __init__(
         self,
@@ -199,20 +196,38 @@ class Adadelta(Optimizer):
         super().__init__(gradient_clipping, lr=lr, **options, fused=fused)
 
 
-def parameters_of(wrapper: Any) -> list[torch.Tensor]:
+def parameters_of(wrapper: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in wrapper.optimizer.param_groups for parameter in group['params']]
 
 
-def by_name(optimizer: Any) -> dict[str | None, Any]:
+def by_name(optimizer: UserOptimizer) -> dict[str | None, Optimizer]:
     """Return a trainer's optimizers; a single one has the name None."""
     return optimizer if isinstance(optimizer, dict) else {None: optimizer}
 
 
-def param_groups(optimizer: Any) -> list[dict[str, Any]]:
+def param_groups(optimizer: UserOptimizer) -> list[dict[str, UserValue]]:
     return [group for one in by_name(optimizer).values() for group in one.optimizer.param_groups]
 
 
-def report_settings(owner: str, asked: dict[str, Any], saved: dict[str, Any]) -> None:
+def scale_rates(optimizer: UserOptimizer, factor: float) -> None:
+    """Multiply all learning rates, and those that schedulers keep in the groups, by `factor`."""
+    for group in param_groups(optimizer):
+        for key in ('lr', 'initial_lr', 'max_lr', 'min_lr'):
+            if key in group:
+                group[key] = group[key] * factor
+
+
+def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:
+    """Add the learning rate of each group to the scalars of `summary`, and return it."""
+    scalars = summary.setdefault('scalars', {})
+    for name, wrapper in by_name(optimizer).items():
+        prefix = 'lr' if name is None else f'lr/{name}'
+        for index, group in enumerate(wrapper.optimizer.param_groups):
+            scalars[f'{prefix}/param_group_{index}'] = group['lr']
+    return summary
+
+
+def report_settings(owner: str, asked: dict[str, UserValue], saved: dict[str, UserValue]) -> None:
     """Name the script's settings that a checkpoint overrides."""
     changes = [
         f'{key}={saved[key]!r}, not {value!r}'
@@ -223,7 +238,7 @@ def report_settings(owner: str, asked: dict[str, Any], saved: dict[str, Any]) ->
         _console.say(f'The {owner} keeps its saved settings: {"; ".join(changes)}.')
 
 
-def bind(optimizer: Any, model: torch.nn.Module) -> Any:
+def bind(optimizer: UserOptimizer, model: torch.nn.Module) -> UserOptimizer:
     """Return the Trainer's argument `optimizer` as wrappers that have their parameters."""
     if not isinstance(optimizer, dict):
         return _bind_one('optimizer', optimizer, model)
@@ -243,7 +258,7 @@ def bind(optimizer: Any, model: torch.nn.Module) -> Any:
     }
 
 
-def _bind_one(name: str, optimizer: Any, module: torch.nn.Module) -> Any:
+def _bind_one(name: str, optimizer: UserOptimizer, module: torch.nn.Module) -> UserOptimizer:
     if isinstance(optimizer, torch.optim.Optimizer):  # runs as the user has built it
         wrapper = Optimizer(None)
         wrapper.optimizer, wrapper.optimizer_cls = optimizer, type(optimizer)
@@ -258,7 +273,7 @@ def _bind_one(name: str, optimizer: Any, module: torch.nn.Module) -> Any:
     return optimizer
 
 
-def replace_parameters(wrapper: Any, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
+def replace_parameters(wrapper: Optimizer, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
     """Swap parameters inside the torch optimizer, whose state follows them."""
     state = wrapper.optimizer.state
     for group in wrapper.optimizer.param_groups:
@@ -266,9 +281,10 @@ def replace_parameters(wrapper: Any, replacements: dict[torch.Tensor, torch.Tens
     for old in [old for old in state if old in replacements]:
         state[replacements[old]] = state.pop(old)
     wrapper.parameters = tuple(parameters_of(wrapper))
+    fusing.forget(wrapper.optimizer)
 
 
-def follow_model(optimizer: Any, model: torch.nn.Module) -> None:
+def follow_model(optimizer: UserOptimizer, model: torch.nn.Module) -> None:
     """Point the optimizers at a model that was assigned after the Trainer was built."""
     own = set(model.parameters())
     for name, wrapper in by_name(optimizer).items():

@@ -1,29 +1,40 @@
 """Finding bugs before the long job."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
+from padertrainer._types import (
+    Dataset,
+    Device,
+    PathLike,
+    UserValue,
+)
 from padertrainer.configurable import Configurable
 from padertrainer.train.compute import devices
 from padertrainer.train.optimizer import follow_model
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 __all__ = ['test_run', 'test_run_from_config']
 
 
 def test_run(
-    trainer: Any,
-    train_iterator: Any,
-    validation_iterator: Any,
-    device: Any = None,
+    trainer: Trainer,
+    train_iterator: Dataset,
+    validation_iterator: Dataset,
+    device: Device = None,
     test_with_known_iterator_length: bool = False,
     temporary_directory: str | os.PathLike[str] | None = None,
     *,
@@ -64,14 +75,14 @@ def test_run(
 
 
 def test_run_from_config(
-    trainer_config: Any,
-    train_iterator: Any,
-    validation_iterator: Any,
+    trainer_config: UserValue,
+    train_iterator: Dataset,
+    validation_iterator: Dataset,
     test_with_known_iterator_length: bool = False,
 ) -> None:
     """Build a trainer from its config, in a temporary folder, and do a `test_run`."""
     with tempfile.TemporaryDirectory() as folder, _random.preserved():
-        trainer = Configurable.from_config({**trainer_config, 'storage_dir': folder})
+        trainer: UserValue = Configurable.from_config({**trainer_config, 'storage_dir': folder})
         test_run(
             trainer, train_iterator, validation_iterator, None, test_with_known_iterator_length
         )
@@ -82,7 +93,7 @@ test_run.__test__ = test_run_from_config.__test__ = False  # type: ignore[attr-d
 
 
 @contextlib.contextmanager
-def _folders(trainer: Any, given: Any) -> Iterator[tuple[Path, Path]]:
+def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, Path]]:
     parent = None
     if trainer.world_size > 1:  # all machines must see it
         parent = next(folder for folder in trainer.storage_dir.parents if folder.exists())

@@ -2,40 +2,53 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from time import perf_counter
-from typing import IO, Any
+from typing import IO
 
 import torch
 
 from padertrainer import _ranks
 from padertrainer._checks import one_of, whole, whole_or_none
+from padertrainer._types import (
+    Checkpoint,
+    Dataset,
+    Device,
+    Example,
+    Output,
+    PathLike,
+    Review,
+    Summary,
+    Untyped,
+    UserHook,
+    UserModel,
+    UserOptimizer,
+    UserTrigger,
+    UserValue,
+)
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
-from padertrainer.data.module import DataModule, dataset_for
-from padertrainer.train import runtime_tests
+from padertrainer.data.batch import example_to_device
+from padertrainer.data.module import check_iterable
+from padertrainer.summary.readback import Readback
+from padertrainer.train import hooks, runtime_tests
 from padertrainer.train.compute import devices
-from padertrainer.train.compute.parallel import Single, checked_mode
-from padertrainer.train.compute.precision import DTYPES, Precision
+from padertrainer.train.compute.parallel import checked_mode
+from padertrainer.train.compute.precision import DTYPES
+from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.engine import dispatch, evaluation, launch, measuring, saving, state
-from padertrainer.train.engine.steps import Steps
+from padertrainer.train.engine import listeners, opening, state
+from padertrainer.train.engine.core import Engine
+from padertrainer.train.engine.manual import ManualUpdate
+from padertrainer.train.engine.requests import checked_rollback
+from padertrainer.train.engine.routing import route_backward
 from padertrainer.train.faults import error_state
-from padertrainer.train.hooks import (
-    BackOffValidationHook,
-    CheckpointHook,
-    StopTrainingHook,
-    SummaryHook,
-)
-from padertrainer.train.optimizer import Adam, bind, by_name
+from padertrainer.train.optimizer import Adam, bind, by_name, follow_model, with_rates
 
 __all__ = ['ContextTimerDict', 'Trainer']
 
-_Path = str | os.PathLike[str]
 
-
-class Trainer(Steps, Configurable):
+class Trainer(Configurable):
     """Trains `model` and keeps its summaries and checkpoints in `storage_dir`.
 
     The constructor writes nothing. `iteration` counts updates; it and `epoch` are -1
@@ -58,19 +71,19 @@ class Trainer(Steps, Configurable):
     def __init__(
         self,
         model: torch.nn.Module,
-        storage_dir: _Path,
-        optimizer: Any,
+        storage_dir: PathLike,
+        optimizer: UserOptimizer,
         loss_weights: dict[str, float] | None = None,
-        summary_trigger: Any = (1, 'epoch'),
-        checkpoint_trigger: Any = (1, 'epoch'),
-        stop_trigger: Any = (1, 'epoch'),
+        summary_trigger: UserTrigger = (1, 'epoch'),
+        checkpoint_trigger: UserTrigger = (1, 'epoch'),
+        stop_trigger: UserTrigger = (1, 'epoch'),
         virtual_minibatch_size: int = 1,
         *,
         keep_last: int | None = None,
         max_skipped_updates: int = 0,
         accumulation: str = 'sum',
         precision: str = 'fp32',
-        compile: bool | dict[str, Any] = False,
+        compile: bool | dict[str, UserValue] = False,
         parallel: str = 'ddp',
     ) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -83,65 +96,93 @@ class Trainer(Steps, Configurable):
             not isinstance(loss_weights, Mapping) or str in map(type, loss_weights.values())
         ):
             raise TypeError(f'loss_weights={loss_weights!r} is not valid. Give a dict of numbers.')
-        self.model: Any = model
+        self.model: UserModel = model
         self.storage_dir = Path(storage_dir).expanduser().resolve()
         self.loss_weights = loss_weights
         self.virtual_minibatch_size = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
         self.keep_last = whole_or_none('keep_last', keep_last, 1)
         self.max_skipped_updates = whole('max_skipped_updates', max_skipped_updates)
         self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
-        self.precision = precision
+        self.__engine = Engine(self, one_of('precision', precision, tuple(DTYPES)))
         self.compile = compile
         self.parallel = checked_mode(parallel)
-        self.hooks: list[Any] = [
-            _hook_for('summary_trigger', SummaryHook, summary_trigger),
-            _hook_for('checkpoint_trigger', CheckpointHook, checkpoint_trigger),
-            _hook_for('stop_trigger', StopTrainingHook, stop_trigger),
+        self.hooks: list[UserHook] = [
+            _hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
+            _hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),
+            _hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
         ]
         self.optimizer = bind(optimizer, model)
 
         self.iteration = self.epoch = -1
-        self.device: Any = None
-        self.writer: Any = None
-        self.writer_cls: Any = _writer
+        self.device: Device = None
+        self.writer: Untyped = None
+        self.writer_cls: Untyped = _writer
         self.train_timer, self.validate_timer = ContextTimerDict(), ContextTimerDict()
-        #: 'train', 'validation', 'test', 'predict' or None.
-        self.stage: str | None = None
-        #: The index of the current example in this epoch or evaluation.
-        self.example_index: int | None = None
         #: What the progress bar shows. Hooks may write to it.
-        self.progress_metrics: dict[str, Any] = {}
+        self.progress_metrics: dict[str, UserValue] = {}
 
         self._summary_trigger = summary_trigger
         self._checkpoint_trigger = checkpoint_trigger
         self._stop_trigger = stop_trigger
-        self._configured: Any = None  # the model whose `configure_hooks` was called
-        self._position: Any = None  # the 'run' entry of the last checkpoint saved or loaded
-        self._validated_at: float | None = None
-        self._idle()
 
-    def _idle(self) -> None:
-        """Set what a run or an evaluation replaces while it lasts."""
-        self._run: Any = None
-        self._events: Any = None
-        self._collector: Any = None
-        self._parallel = Single(self)
-        self._averages, self._may_cut = True, False
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        route_backward(cls)
+
+    def __copy__(self) -> 'Trainer':
+        """A shallow copy shares the model, optimizers and hooks, but not the current run."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        vars(twin)['_Trainer__engine'] = self.__engine.copy_for(twin)
+        return twin
 
     @classmethod
-    def finalize_dogmatic_config(cls, config: Any) -> None:
+    def finalize_dogmatic_config(cls, config: MutableMapping[str, UserValue]) -> None:
         """The optimizer is Adam, unless the config has a factory or a dict of optimizers."""
         given = config.get('optimizer', {})
         if isinstance(given, Mapping) and not any(isinstance(x, Mapping) for x in given.values()):
             config['optimizer'] = {'factory': Adam}
 
     @property
+    def optimizer(self) -> UserOptimizer:
+        """A wrapper, or a dict of them.
+
+        Under `apply_gradients(name)`, the overridable steps see a dict of only that one.
+        """
+        run = self.__engine.built_run
+        return (run and run.update.narrowed_optimizer) or self.__optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: UserOptimizer) -> None:
+        self.__optimizer = optimizer
+
+    @property
     def precision(self) -> str:
-        return self._precision.name
+        return self.__engine.precision.name
 
     @precision.setter
     def precision(self, name: str) -> None:
-        self._precision = Precision(one_of('precision', name, tuple(DTYPES)))
+        self.__engine.set_precision(one_of('precision', name, tuple(DTYPES)))
+
+    @property
+    def stage(self) -> str | None:
+        """'train', 'validation', 'test', 'predict' or None."""
+        scope = self.__engine.open_scope
+        return (scope and scope.stage) or vars(self).get('stage')
+
+    @stage.setter
+    def stage(self, stage: str | None) -> None:
+        vars(self)['stage'] = stage  # it shows while the trainer is in no stage of its own
+
+    @property
+    def example_index(self) -> int | None:
+        """The index of the current example in this epoch or evaluation."""
+        scope = self.__engine.open_scope
+        return vars(self).get('example_index') if scope is None else scope.example_index
+
+    @example_index.setter
+    def example_index(self, index: int | None) -> None:
+        vars(self)['example_index'] = index
 
     @property
     def rank(self) -> int:
@@ -155,19 +196,19 @@ class Trainer(Steps, Configurable):
 
     # Hooks
 
-    def register_hook(self, hook: Any) -> None:
+    def register_hook(self, hook: UserHook) -> None:
         """Append a hook, or a list or tuple of hooks, to `self.hooks`."""
         for one in hook if isinstance(hook, (list, tuple)) else [hook]:
             if isinstance(one, (list, tuple)):
                 self.register_hook(one)
                 continue
-            dispatch.check_hook(one)
-            launch.check_validations([*self.hooks, one])
+            listeners.check_hook(one)
+            listeners.check_roles(listeners.roles_of([*self.hooks, one]))
             self.hooks.append(one)
 
     def register_validation_hook(
         self,
-        validation_iterator: Any,
+        validation_iterator: Dataset,
         metric: str = 'loss',
         maximize: bool = False,
         max_checkpoints: int | None = 1,
@@ -176,7 +217,7 @@ class Trainer(Steps, Configurable):
         back_off_patience: int | None = None,
         early_stopping_patience: int | None = None,
         *,
-        trigger: Any = None,
+        trigger: UserTrigger = None,
         name: str | None = None,
         min_delta: float = 0.0,
         early_stopping_metric: str | None = None,
@@ -188,42 +229,26 @@ class Trainer(Steps, Configurable):
         """
         options = {k: v for k, v in locals().items() if k not in ('self', 'validation_iterator')}
         options['trigger'] = self._checkpoint_trigger if trigger is None else trigger
-        self.register_hook(BackOffValidationHook(iterator=validation_iterator, **options))
+        self.register_hook(hooks.BackOffValidationHook(iterator=validation_iterator, **options))
 
-    def _all_hooks(self) -> list[Any]:
-        if self._configured is not self.model:
-            self._configured = self.model
-            dispatch.warn_of_near_misses(self.model)
-            self.register_hook(getattr(self.model, 'configure_hooks', list)() or [])
-        return self.hooks
-
-    def log(self, name: str, value: Any, *, progress: bool = False) -> None:
+    def log(self, name: str, value: UserValue, *, progress: bool = False) -> None:
         """Add a scalar to the current summary; with `progress`, show it in the bar too."""
         if self.stage is None:
             raise RuntimeError(f'log({name!r}) needs a summary. Call it in a hook or the model.')
-        hooks = [self._collector] if self._collector else []  # `predict` and `validate` have none
-        for hook in self._run.summaries if self.stage == 'train' and self._run else hooks:
-            hook.update_summary({'scalars': {name: value}})
+        self.__engine.log(name, value)
         if progress:
-            self._show({name: value})
-
-    def _show(self, metrics: Mapping[str, Any]) -> None:
-        if self._reads_now:
-            numbers = {k: v.item() if torch.is_tensor(v) else v for k, v in metrics.items()}
-            self.progress_metrics.update(numbers)
-        else:
-            self._run.late.put(dict(metrics), self.progress_metrics.update)
+            self.__engine.readback.put({name: value}, self.progress_metrics.update)
 
     # Running
 
     def train(
         self,
-        train_dataset: Any,
+        train_dataset: Dataset,
         *,
         progress_bar: bool = True,
         track_emissions: bool = False,
         resume: bool | str = False,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         """Train until a hook stops the run, and save the final state.
 
@@ -232,16 +257,30 @@ class Trainer(Steps, Configurable):
         device of an earlier `to`, else a GPU if there is one. After SIGTERM, SIGUSR1 or SIGXCPU
         the run is saved and TrainingInterrupted raised; after Ctrl-C, KeyboardInterrupt.
         """
-        launch.train(self, train_dataset, progress_bar, track_emissions, resume, device)
+        check_iterable('train_dataset', train_dataset)
+        one_of('resume', resume, (False, True, 'auto'))
+        target = devices.resolve(self.device if device is None else device)
+        if self.__engine.run is not None:
+            raise RuntimeError('train was called while this trainer is training.')
+        opening.check_setup(self)
+        follow_model(self.optimizer, self.model)
+        roles = self.__engine.roles
+        listeners.check_roles(roles)
+        own_hooks: list[UserHook] = []
+        if track_emissions:
+            own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
+        if progress_bar and not roles.shows_progress:
+            own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
+        self.__engine.train(train_dataset, own_hooks, resume, target)
 
     def test_run(
         self,
-        train_iterator: Any,
-        validation_iterator: Any,
-        device: Any = None,
+        train_iterator: Dataset,
+        validation_iterator: Dataset,
+        device: Device = None,
         *,
         test_with_known_iterator_length: bool = False,
-        temporary_directory: _Path | None = None,
+        temporary_directory: PathLike | None = None,
         deterministic_atol: float = 1e-5,
         deterministic_rtol: float = 1e-5,
         loss_atol: float = 1e-6,
@@ -252,88 +291,214 @@ class Trainer(Steps, Configurable):
         options = {name: value for name, value in locals().items() if name != 'self'}
         runtime_tests.test_run(self, **options)
 
-    def validate(self, validation_iterator: Any) -> Iterator[tuple[Any, Any, Any]]:
+    def validate(self, validation_iterator: Dataset) -> Iterator[tuple[Example, Output, Review]]:
         """Lazily yield `(example, model_output, review)`, computed in eval mode.
 
-        Once the generator ends or is closed, modes and random state are as before.
+        Between two examples, modes, weights and random state are those of the caller.
         """
-        start, timings = perf_counter(), self.validate_timer.timings
-        if self._validated_at is not None:
-            timings['non_validation_time'].append(start - self._validated_at)
-        own_stage = self.stage is None and isinstance(validation_iterator, DataModule)
-        with (
-            dispatch.stage(self, 'validation', [validation_iterator])
-            if own_stage
-            else dispatch.listening(self)
-        ):
-            dataset = dataset_for('validation', validation_iterator)
-            yield from measuring.results(self, dataset, self.validation_step)
-        self._validated_at = perf_counter()
-        timings['validation_time'].append(self._validated_at - start)
+        return self.__engine.evaluator.validate(validation_iterator)
 
     def evaluate(
-        self, dataset: Any, *, checkpoint: Any = None, name: str | None = None, device: Any = None
+        self,
+        dataset: Dataset,
+        *,
+        checkpoint: PathLike | None = None,
+        name: str | None = None,
+        device: Device = None,
     ) -> dict[str, float]:
         """Return the scalars of a validation on `dataset`, over all ranks. No file is written.
 
         `checkpoint` is 'best', 'latest' or a path; the trainer's own weights are back afterwards.
         """
-        return evaluation.evaluate(self, 'validation', dataset, checkpoint, name, device)
+        return self._evaluate('validation', dataset, checkpoint, name, device)
 
     def test(
-        self, dataset: Any, *, checkpoint: Any = None, name: str | None = None, device: Any = None
+        self,
+        dataset: Dataset,
+        *,
+        checkpoint: PathLike | None = None,
+        name: str | None = None,
+        device: Device = None,
     ) -> dict[str, float]:
         """Like `evaluate`, in the stage 'test'."""
-        return evaluation.evaluate(self, 'test', dataset, checkpoint, name, device)
+        return self._evaluate('test', dataset, checkpoint, name, device)
+
+    def _evaluate(
+        self,
+        stage: str,
+        data: Dataset,
+        checkpoint: PathLike | None,
+        name: str | None,
+        device: Device,
+    ) -> dict[str, float]:
+        check_iterable('dataset', data)
+        collector = hooks.ValidationHook(None, data, name=name)
+        return self.__engine.evaluator.evaluate(stage, data, collector, checkpoint, name, device)
 
     def predict(
-        self, dataset: Any, *, checkpoint: Any = None, device: Any = None, keep_outputs: bool = True
-    ) -> list[Any]:
+        self,
+        dataset: Dataset,
+        *,
+        checkpoint: PathLike | None = None,
+        device: Device = None,
+        keep_outputs: bool = True,
+    ) -> list[Output]:
         """Return the model's outputs, on the CPU, for this rank's examples; `review` is not called.
 
         Without `keep_outputs` only `on_evaluation_batch_end` sees them.
         """
-        return evaluation.predict(self, dataset, checkpoint, device, keep_outputs)
+
+        def step(
+            model: UserModel, example: Example, device: Device
+        ) -> tuple[Example, Output, None]:
+            example = self._example_to_device(model, example, device)
+            return example, model(example), None
+
+        return self.__engine.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
+
+    # The steps. The loop calls them through the instance. Autocast, the parallel wrapper and loss
+    # scaling lie outside, so an override gets them too.
+
+    def step(
+        self, model: UserModel, example: Example, timer: ContextTimerDict, device: Device
+    ) -> tuple[UserValue, Example, Output, Review]:
+        """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
+        known = {'example': example}
+        try:
+            with timer['time_per_to_device']:
+                example = known['example'] = self._example_to_device(model, example, device)
+            with timer['time_per_forward']:
+                output = known['model_out'] = model(example)
+            with timer['time_per_review']:
+                review = known['review'] = model.review(example, output)
+                loss, review = self._review_to_loss_and_summary(review)
+        except Exception as error:
+            error_state.reraise(self, error, known)
+        return loss, example, output, review
+
+    def _example_to_device(self, model: UserModel, example: Example, device: Device) -> Example:
+        return getattr(model, 'example_to_device', example_to_device)(example, device)
+
+    def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
+        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
+        return split_review(
+            review, self.loss_weights, not self.__engine.readback.is_late, needs_loss
+        )
+
+    def train_step(
+        self, model: UserModel, example: Example, device: Device
+    ) -> tuple[UserValue, Example, Output, Review]:
+        """Called for each training example; returns what `step` does."""
+        return self.step(model, example, self.train_timer, device)
+
+    def validation_step(
+        self, model: UserModel, example: Example, device: Device
+    ) -> tuple[Example, Output, Review]:
+        """Called for each validation or test example; returns `(example, model_output, review)`."""
+        return self.step(model, example, self.validate_timer, device)[1:]
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Called with each training example's unscaled loss; `manual_step` calls it itself."""
+        loss.backward()
+
+    def optimizer_step(self) -> Summary:
+        """Called once per update: clip, step and zero the gradients; returns what to log."""
+        optimizer = self.optimizer
+        summary = with_rates(self.clip_grad({}), optimizer)
+        for wrapper in by_name(optimizer).values():
+            wrapper.step()
+        if run := self.__engine.built_run:
+            run.update.announce_zero_grad()
+        self.optimizer_zero_grad()
+        return summary
+
+    def clip_grad(self, summary: Summary) -> Summary:
+        """Clip the gradients, and add their norms to `summary`. Raises if one is not finite."""
+        scalars = summary.setdefault('scalars', {})
+        histograms = summary.setdefault('histograms', {})
+        run, wrappers = self.__engine.built_run, by_name(self.optimizer)
+        guard = run.guard if run else self.__engine.new_guard(Readback())
+        for name, wrapper in wrappers.items():
+            key = 'grad_norm' if name is None else f'{name}_grad_norm'
+            scalars[key] = histograms[f'{key}_'] = norm = wrapper.clip_grad()
+            guard.check_norm(norm, summary, wrappers.values())
+        return summary
+
+    def optimizer_zero_grad(self) -> None:
+        """Drop the gradients of all optimizers."""
+        if run := self.__engine.built_run:
+            run.update.announce_zero_grad()
+        for wrapper in by_name(self.optimizer).values():
+            wrapper.zero_grad()
+
+    def apply_gradients(
+        self, name: str | None = None, closure: Callable[[], UserValue] | None = None
+    ) -> None:
+        """In `manual_step`: clip, step and zero the optimizer `name`, or all of them.
+
+        A `closure` computes the loss, calls `backward` and returns the loss, as LBFGS needs it.
+        """
+        run = self.__engine.built_run
+        if run is None or not isinstance(run.update, ManualUpdate):
+            raise RuntimeError("Call apply_gradients in a model's manual_step(trainer, example).")
+        run.update.apply_gradients(name, closure)
 
     # Checkpoints
 
     @property
     def checkpoint_dir(self) -> Path:
         """The folder of the checkpoints. Asking for it waits for a write in the background."""
-        if self._run is not None:
-            self._run.saver.wait()
+        if self.__engine.run is not None:
+            self.__engine.run.keeper.wait()
         return self.storage_dir / 'checkpoints'
 
     def default_checkpoint_path(self) -> Path:
         return self.checkpoint_dir / file_name(self.iteration)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         """Return the model's, optimizer's and hooks' state and the counters, not copied."""
-        return state.get_state(self)
+        with self.__engine.all_optimizers():
+            return state.get_state(self.__engine)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, UserValue]) -> None:
         """Load what `state_dict` returned, and tell the hooks that the counters jumped."""
-        state.set_state(self, state_dict)
+        state.set_state(self.__engine, state_dict)
 
-    def save_checkpoint(self, checkpoint_path: _Path | None = None) -> None:
+    def save_checkpoint(self, checkpoint_path: PathLike | None = None) -> None:
         """Write a checkpoint and return once it is durable.
 
-        A run resumes only between updates. So within an update, and under torchrun, a save
-        to the default path is put off until the end of the next `pre_step` round.
+        A run resumes only between updates. So within an update, a save to the default path is
+        put off until the end of the next `pre_step` round. :doc:`resuming` lists all cases.
         """
         path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
-        path = path.parent.resolve() / path.name
-        if self._run is None:
-            saving.save_outside_run(self, path)
-        else:  # an override may want to see the file
-            self._run.write(path, may_lag=type(self).save_checkpoint is Trainer.save_checkpoint)
+        may_lag = type(self).save_checkpoint is Trainer.save_checkpoint  # an override sees the file
+        self.__engine.save(path.parent.resolve() / path.name, may_lag)
 
-    def load_checkpoint(self, map_location: Any = 'cpu') -> None:
-        """Load the newest intact checkpoint; within a run, go back to the latest one."""
-        saving.load_newest(self, map_location)
+    def load_checkpoint(self, map_location: Untyped = 'cpu') -> None:
+        """Load the newest intact checkpoint; within a run, roll back to the latest one.
+
+        Within an update that is put off until the update is done.
+        """
+        self.__engine.load(map_location)
+
+    def roll_back(self, to: PathLike = 'latest', lr_factor: float = 1.0) -> None:
+        """Ask the run to go back to `to`: 'latest', 'best' or one of its checkpoint files.
+
+        Any event may ask, on any rank. At the next resumable point the weights, optimizer,
+        counters and hooks return to that checkpoint, all learning rates are multiplied by
+        `lr_factor`, and `on_rollback` is called. That state is saved, and the later files are
+        deleted. The data and the random generators move on.
+        """
+        run = self.__engine.run
+        if run is None:
+            raise RuntimeError('roll_back needs a run. Call it in a hook, or use load_checkpoint.')
+        can_be_best = bool(self.__engine.roles.validations)
+        if to not in ('latest', 'best'):
+            run.keeper.wait()  # the file may still be on its way
+        run.keeper.request_rollback(checked_rollback(to, lr_factor, self.storage_dir, can_be_best))
 
     def log_error_state(
-        self, data_dict: Mapping[str, Any], folder: str = 'log', file: IO[str] = sys.stdout
+        self, data_dict: Mapping[str, UserValue], folder: str = 'log', file: IO[str] = sys.stdout
     ) -> str:
         """Write each entry to `<folder>/error_state_<key>.pth`, and return the files' pattern.
 
@@ -344,7 +509,7 @@ class Trainer(Steps, Configurable):
 
     # Devices
 
-    def to(self, device: Any) -> None:
+    def to(self, device: Device) -> None:
         """Move the model and the optimizer's state; None does nothing."""
         if device is not None:
             self.device = devices.resolve(device)
@@ -359,16 +524,19 @@ class Trainer(Steps, Configurable):
         self.to('cuda' if device is None else device)
 
 
+route_backward(Trainer)
 _FIRST_STDOUT = sys.stdout  # stands for the current one, which sacred and pytest replace
 
 
-def _writer(logdir: str) -> Any:
+def _writer(logdir: str) -> Untyped:
     from padertrainer.summary.writer import Writer  # tensorboardX is slow to import
 
     return Writer(logdir)
 
 
-def _hook_for(argument: str, kind: Any, trigger: Any) -> Any:
+def _hook_for(
+    argument: str, kind: Callable[[UserTrigger], hooks.Hook], trigger: UserTrigger
+) -> hooks.Hook:
     try:
         if trigger is None:
             raise ValueError("Give (period, unit), such as (1, 'epoch').")

@@ -1,52 +1,80 @@
 """Triggers say at which counters, or after how much time, a hook acts.
 
-Wherever a trigger is asked for, `(period, unit)` will do. The units are 'iteration',
-'epoch', and 'second', 'minute' and 'hour', counted from the call of `train`.
+Wherever a trigger is asked for, `(period, unit)` or a function of `(iteration, epoch)` will
+do. The units are 'iteration', 'epoch', and 'second', 'minute' and 'hour', counted from the
+call of `train`.
 """
 
 import contextlib
+import contextvars
 import copy
+import functools
 import math
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from padertrainer._checks import is_number, one_of, whole
+from padertrainer._types import UserTrigger, UserValue
+from padertrainer.compat.objects import trigger_recipe
 
 __all__ = ['AllTrigger', 'AnyTrigger', 'EndTrigger', 'IntervalTrigger', 'NotTrigger', 'Trigger']
 
 SECONDS = {'second': 1, 'minute': 60, 'hour': 3600}
 COUNTERS = ('iteration', 'epoch')
 
+#: True while a resumed run repeats a `pre_step` that had run before the save.
+repeating = contextvars.ContextVar('repeating', default=False)
 
-def parse_unit(unit: Any, choices: tuple[str, ...] = (*COUNTERS, *SECONDS)) -> str:
-    meant = unit.strip().lower().removesuffix('s') if isinstance(unit, str) else None
+
+def parse_unit(unit: object, choices: tuple[str, ...] = (*COUNTERS, *SECONDS)) -> str:
+    meant = unit.strip().lower().removesuffix('s') if isinstance(unit, str) else ''
     return meant if meant in choices else one_of('unit', unit, choices)
 
 
 class Clock:
-    """Seconds since the start. A run sets `held`, so that all hooks and ranks see one time."""
+    """Seconds since the start. A run holds it still, so that all hooks and ranks see one time."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()
-        self.held: float | None = None
+        self._held: float | None = None
 
-    def elapsed(self) -> float:
-        return time.monotonic() - self._start
+    def hold(self, seconds: float | None = None) -> None:
+        """Show `seconds`, by default the present time, until the next call."""
+        self._held = time.monotonic() - self._start if seconds is None else seconds
 
     def read(self) -> float:
-        return self.elapsed() if self.held is None else self.held
+        return time.monotonic() - self._start if self._held is None else self._held
+
+
+def _silent_when_repeated(call: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(call)
+    def ask(*args: object, **kwargs: object) -> bool:
+        return False if repeating.get() else call(*args, **kwargs)
+
+    return ask
 
 
 class Trigger:
-    """Called as `trigger(iteration, epoch)`; returns whether to act."""
+    """Called as `trigger(iteration, epoch)`; returns whether to act.
+
+    A subclass that remembers anything defines `state_dict` and `load_state_dict`. It is not
+    asked again in a `pre_step` that a resume repeats, and so never fires twice.
+    """
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if '__call__' in vars(cls) and cls.__module__ != __name__:
+            cls.__call__ = _silent_when_repeated(cls.__call__)  # type: ignore[method-assign]
 
     @classmethod
-    def new(cls, interval_trigger: Any) -> Any:
+    def new(cls, interval_trigger: UserTrigger) -> UserTrigger:
         """Return a copy of a trigger, or one of this kind for `(period, unit)`."""
         value = interval_trigger
+        if recipe := trigger_recipe(value):
+            return globals()[recipe[0]](*recipe[1])
         if callable(value) and not isinstance(value, type):
-            return copy.deepcopy(value)
+            value = copy.deepcopy(value)
+            return value if hasattr(value, 'set_last') else _Callable(value)
         if not isinstance(value, (tuple, list)) or len(value) != 2:
             raise ValueError(
                 f"{value!r} is not a trigger. Give (period, unit), such as (1, 'epoch')."
@@ -58,6 +86,41 @@ class Trigger:
 
     def set_last(self, iteration: int, epoch: int) -> None:
         """Act as if the last call had been at these counters."""
+
+    def state_dict(self) -> UserValue:
+        """Return what a checkpoint shall hold, or None."""
+        return None
+
+    def load_state_dict(self, state_dict: UserValue) -> None:
+        """Called on resume and rollback, after `set_last`, with what `state_dict` returned."""
+        raise NotImplementedError(f'Define {type(self).__name__}.load_state_dict(state_dict).')
+
+
+class _Callable:
+    """Makes a trigger of a function or a callable object, whose attributes stay within reach."""
+
+    __wrapped__: Callable[[int, int], bool]
+
+    def __init__(self, function: Callable[[int, int], bool]) -> None:
+        vars(self)['__wrapped__'] = function
+
+    def __call__(self, iteration: int, epoch: int) -> bool:
+        return False if repeating.get() else self.__wrapped__(iteration, epoch)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return type(self), (self.__wrapped__,)
+
+    def __getattr__(self, name: str) -> UserValue:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def set_last(self, iteration: int, epoch: int) -> None:
+        pass
 
 
 class IntervalTrigger(Trigger):
@@ -80,10 +143,15 @@ class IntervalTrigger(Trigger):
     def __repr__(self) -> str:
         return f'{type(self).__name__}({self.period}, {self.unit!r})'
 
+    def use_clock(self, clock: Clock) -> None:
+        """Called when a run starts, with the clock that its hooks and ranks share."""
+        self._clock = clock
+
     def _periods(self) -> int:
         return int(self._clock.read() / (self.period * SECONDS[self.unit]))
 
-    def _would_fire(self, iteration: int, epoch: int) -> bool:
+    def would_fire(self, iteration: int, epoch: int) -> bool:
+        """Return what a call would, without counting as one."""
         if self.unit == 'iteration':
             return iteration != self.last[0] and iteration % self.period == 0
         if self.unit == 'epoch':
@@ -91,7 +159,7 @@ class IntervalTrigger(Trigger):
         return self._periods() != self._last_period
 
     def __call__(self, iteration: int, epoch: int) -> bool:
-        fires = self._would_fire(iteration, epoch)
+        fires = self.would_fire(iteration, epoch)
         self.last = (iteration, epoch)
         if fires and self.unit in SECONDS:
             self._last_period = self._periods()
@@ -102,11 +170,17 @@ class IntervalTrigger(Trigger):
         if self.unit in SECONDS:
             self._last_period = self._periods() if iteration >= 0 else -1
 
+    def state_dict(self) -> UserValue:
+        return {'last': self.last}
+
+    def load_state_dict(self, state_dict: UserValue) -> None:
+        self.last = state_dict['last']
+
 
 class EndTrigger(IntervalTrigger):
     """Fires at `period` and ever after."""
 
-    def _would_fire(self, iteration: int, epoch: int) -> bool:
+    def would_fire(self, iteration: int, epoch: int) -> bool:
         if self.unit in SECONDS:
             return self._periods() >= 1
         return (iteration if self.unit == 'iteration' else epoch) >= self.period
@@ -115,7 +189,7 @@ class EndTrigger(IntervalTrigger):
 class AnyTrigger(Trigger):
     """Fires when one of `triggers` does."""
 
-    def __init__(self, *triggers: Any) -> None:
+    def __init__(self, *triggers: UserTrigger) -> None:
         self.triggers = tuple(Trigger.new(trigger) for trigger in triggers)
 
     def __repr__(self) -> str:
@@ -131,6 +205,14 @@ class AnyTrigger(Trigger):
         for trigger in self.triggers:
             set_last(trigger, iteration, epoch)
 
+    def state_dict(self) -> UserValue:
+        return [get_state(trigger) for trigger in self.triggers]
+
+    def load_state_dict(self, state_dict: UserValue) -> None:
+        if len(state_dict) == len(self.triggers):  # else the script has changed
+            for trigger, state in zip(self.triggers, state_dict, strict=True):
+                set_state(trigger, state)
+
 
 class AllTrigger(AnyTrigger):
     """Fires when all of `triggers` do."""
@@ -142,31 +224,56 @@ class AllTrigger(AnyTrigger):
 class NotTrigger(AnyTrigger):
     """Fires when `trigger` does not."""
 
-    def __init__(self, trigger: Any) -> None:
+    def __init__(self, trigger: UserTrigger) -> None:
         super().__init__(trigger)
         self.trigger = self.triggers[0]
 
     def __call__(self, iteration: int, epoch: int) -> bool:
-        return not self.trigger(iteration, epoch)
+        return not repeating.get() and not self.trigger(iteration, epoch)
 
 
-def set_last(trigger: Any, iteration: int, epoch: int) -> None:
-    if hasattr(trigger, 'set_last'):  # a plain function is a trigger too
+def set_last(trigger: UserTrigger, iteration: int, epoch: int) -> None:
+    if hasattr(trigger, 'set_last'):  # a hook may hold a bare function
         trigger.set_last(iteration, epoch)
 
 
-def may_fire(trigger: Any, iteration: int, epoch: int) -> bool:
+def _kind(trigger: UserTrigger) -> str:
+    return type(getattr(trigger, '__wrapped__', trigger)).__name__
+
+
+def _parts_with_last(trigger: UserTrigger) -> list[UserTrigger]:
+    return [part for part in parts(trigger) if hasattr(part, 'last')]
+
+
+def get_state(trigger: UserTrigger) -> dict[str, UserValue]:
+    """Return the state that `trigger` declares; without one, the `last` of its parts."""
+    state = trigger.state_dict() if hasattr(trigger, 'state_dict') else None
+    if state is None:
+        return {'lasts': [part.last for part in _parts_with_last(trigger)]}
+    return {'kind': _kind(trigger), 'state': state}
+
+
+def set_state(trigger: UserTrigger, saved: dict[str, UserValue]) -> None:
+    """Load what `get_state` returned, unless the script now has another kind of trigger."""
+    if saved.get('kind') == _kind(trigger):
+        trigger.load_state_dict(saved['state'])
+    elif len(own := _parts_with_last(trigger)) == len(lasts := saved.get('lasts', ())):
+        for part, last in zip(own, lasts, strict=True):
+            part.last = last
+
+
+def may_fire(trigger: UserTrigger, iteration: int, epoch: int) -> bool:
     """Return False only if a call at these counters would, without making that call."""
     kind = type(trigger)
     if kind is IntervalTrigger or kind is EndTrigger:
-        return trigger._would_fire(iteration, epoch)
+        return trigger.would_fire(iteration, epoch)
     if kind is AnyTrigger or kind is AllTrigger:
         combine = any if kind is AnyTrigger else all
         return combine(may_fire(inner, iteration, epoch) for inner in trigger.triggers)
     return True
 
 
-def parts(trigger: Any) -> Iterator[Any]:
+def parts(trigger: UserTrigger) -> Iterator[UserTrigger]:
     """Yield the simple triggers that `trigger` is made of."""
     if hasattr(trigger, 'triggers'):
         for inner in trigger.triggers:
@@ -175,5 +282,13 @@ def parts(trigger: Any) -> Iterator[Any]:
         yield trigger
 
 
-def is_built_in(trigger: Any) -> bool:
+def is_built_in(trigger: UserTrigger) -> bool:
     return all(type(part) in (IntervalTrigger, EndTrigger) for part in parts(trigger))
+
+
+def total_updates(stop_trigger: UserTrigger, per_epoch: int | None) -> int | None:
+    """Return the iteration at which `stop_trigger` fires, if that can be known."""
+    unit = getattr(stop_trigger, 'unit', None)
+    if unit == 'iteration':
+        return stop_trigger.period
+    return stop_trigger.period * per_epoch if unit == 'epoch' and per_epoch else None

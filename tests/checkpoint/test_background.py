@@ -6,7 +6,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.checkpoint import files
-from padertrainer.train.engine import saving
+from padertrainer.train.engine import checkpointer
 from tests.checkpoint.test_survival import outcome, train
 from tests.helpers import (
     Net,
@@ -26,7 +26,7 @@ from tests.helpers import (
 def writes(monkeypatch):
     """Every state counts as large. Calls `before(path)` in the thread that writes."""
     save, hook = files.save, type('Writes', (), {'before': staticmethod(lambda path: None)})
-    monkeypatch.setattr(saving, 'BACKGROUND_BYTES', 0)
+    monkeypatch.setattr(checkpointer, 'BACKGROUND_BYTES', 0)
     monkeypatch.setattr(files, 'save', lambda state, path: (hook.before(path), save(state, path)))
     return hook
 

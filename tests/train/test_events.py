@@ -8,7 +8,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.engine.dispatch import EVENTS
+from padertrainer.train.engine.listeners import EVENTS
 from tests.helpers import (
     Net,
     assert_equal,
@@ -281,7 +281,9 @@ def test_a_near_miss_draws_a_warning(tmp_path, name, meant):
 
 def test_unused_events_cost_nothing(tmp_path):
     trainer, tables = make(tmp_path), []
-    trainer.register_hook(on(on_train_start=lambda t: tables.append(t._events.table)))
+    trainer.register_hook(
+        on(on_train_start=lambda t: tables.append(hooks.services_of(t).events().table))
+    )
     trainer.train(examples(1), progress_bar=False)
     used = {event for event, methods in tables[0].items() if methods}
     assert used == {'pre_step', 'post_step', 'post_optimize', 'close', 'on_train_start'}

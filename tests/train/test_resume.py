@@ -376,8 +376,8 @@ def test_a_new_scheduler_is_moved_forward(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     make(tmp_path).train(examples(2))
-    torch.save({**load(tmp_path), 'format_version': 2}, tmp_path / 'checkpoints/ckpt_4.pth')
-    with pytest.raises(ValueError, match='format_version 2.*Upgrade'):
+    torch.save({**load(tmp_path), 'format_version': 99}, tmp_path / 'checkpoints/ckpt_4.pth')
+    with pytest.raises(ValueError, match='format_version 99.*Upgrade'):
         make(tmp_path).train(examples(2), resume=True)
 
 

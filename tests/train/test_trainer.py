@@ -129,18 +129,6 @@ def test_stop_training_lets_the_update_and_the_round_finish(tmp_path, event, ite
     assert load(tmp_path)['iteration'] == iteration
 
 
-def test_stop_training_from_the_model_keeps_the_last_update(tmp_path):
-    class Stops(Net):
-        def forward(self, example):
-            if example['id'] == 2:
-                raise hooks.StopTraining
-            return super().forward(example)
-
-    make(tmp_path, Stops).train(examples(5))
-    assert load(tmp_path)['iteration'] == 2
-    assert not (tmp_path / 'log').exists()
-
-
 def test_overrides_are_called_through_the_instance(tmp_path):
     names = ['step', 'train_step', 'validation_step', 'optimizer_step', 'clip_grad', 'backward']
     names += ['optimizer_zero_grad', 'save_checkpoint', 'validate', 'state_dict']
@@ -335,13 +323,46 @@ def test_log_error_state_replaces_what_cannot_be_pickled(tmp_path, monkeypatch, 
 
 
 def test_validate_is_lazy_and_holds_nothing_across_a_yield(tmp_path):
-    trainer = make(tmp_path)
-    results = trainer.validate(examples(3))
-    example, output, review = next(results)
-    assert (example['id'], output.requires_grad, torch.is_grad_enabled()) == (0, False, True)
-    assert isinstance(review['scalars']['loss'], float)
-    results.close()
-    assert trainer.model.training
+    class Draws(Net):
+        def forward(self, example):
+            inside.append((self.training, trainer.stage, self.last.bias.item(), torch.rand(1)))
+            return super().forward(example)
+
+    def surroundings():
+        modes = [module.training for module in trainer.model.modules()]
+        random = torch.get_rng_state().tolist()
+        return modes, torch.is_grad_enabled(), trainer.stage, random, trainer.model.last.bias.item()
+
+    trainer, inside = make(tmp_path, Draws), []
+    trainer.register_hook(hooks.WeightAveragingHook(0.5))
+    trainer.train(examples(4))
+    inside.clear()
+    before, results = surroundings(), trainer.validate(examples(3))
+    for count in (1, 2):
+        example, output, review = next(results)
+        assert (len(inside), example['id'], output.requires_grad) == (count, count - 1, False)
+        assert isinstance(review['scalars']['loss'], float)
+        assert surroundings() == before
+    average = load(tmp_path)['averaged_model']['last.bias'].item()
+    assert [entry[:3] for entry in inside] == [(False, 'validation', average)] * 2
+    assert average != before[-1] and inside[0][3] != inside[1][3]
+
+
+def test_two_validations_at_once_leave_no_trace(tmp_path):
+    def compare(trainer):
+        pairs = zip(trainer.validate(examples(2)), trainer.validate(examples(2, 5)), strict=False)
+        ids.extend((clean[0]['id'], noisy[0]['id']) for clean, noisy in pairs)
+
+    trainer, ids, saved = make(tmp_path / 'a', stop=2), [], []
+    trainer.register_hook(on(pre_step=compare))
+    trainer.train(examples(4))
+    make(tmp_path / 'b', stop=2).train(examples(4))
+    assert_equal(weights(trainer), load(tmp_path / 'b')['model'])
+    compare(trainer)
+    assert ids == [(0, 5), (1, 6)] * 4
+    trainer.register_hook(on(on_save_checkpoint=lambda *_: saved.append(True)))
+    trainer.save_checkpoint()
+    assert saved
 
 
 def test_the_bar_shows_on_a_terminal_and_not_in_a_log(tmp_path, capfd, monkeypatch):

@@ -61,8 +61,9 @@ class Cursor:
         self.position = 0
         self._draws.clear()
         self._start = {'random': _random.get_state(), 'history': self._history.capture()}
-        self._iterator = iter(self.source)
-        self.pending = next(self._iterator, END)
+        iterator = iter(self.source)
+        self.pending = next(iterator, END)
+        self._iterator = iterator
         retry, self._just_loaded = self._just_loaded, False
         if self.pending is END and retry:  # the loaded state was the end of the last pass
             _random.set_state(self._start['random'])
@@ -92,9 +93,14 @@ class Cursor:
             self.position += 1
         return example
 
+    def put_back(self, example: Any) -> None:
+        """Undo the last `take`."""
+        self.pending = example
+        self.position -= 1
+
     def fetch(self, mark: bool = False) -> None:
         """Fetch the pending example; with `mark`, so that a resume can fetch it again."""
-        if self.pending is END:
+        if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
         self._mark = self._here() if mark else None
@@ -126,7 +132,10 @@ class Cursor:
                 state['source'] = copy.deepcopy(self.source.state_dict())
             return state
         state.update(position=self.position, start=self._start, draws=list(self._draws))
-        state.update(mark=self._mark or self._here(), digest=digest(self.pending))
+        state.update(mark=self._mark or self._here(), digest=None)
+        if self.pending is _NOT_FETCHED:  # the source has raised StopTraining in its place
+            return state
+        state['digest'] = digest(self.pending)
         if self._mark is None and storable(self.pending):
             state['example'] = self.pending
         return state
@@ -185,7 +194,7 @@ class Cursor:
         _random.set_state(mark['random'])
         self._mark = None
         self.pending = state['example'] if 'example' in state else next(self._iterator, END)
-        if same and digest(self.pending) == state['digest']:
+        if same and state['digest'] in (None, digest(self.pending)):
             return []
         return [f'example {self.position} of this epoch did not come back as it was saved']
 

@@ -152,7 +152,11 @@ class History:
             state[path] = copy.deepcopy(part.state_dict())
         for path, part in self._parts.items():
             attributes = getattr(part, '__dict__', {})
-            if attributes.get('freeze') and '_frozen' in attributes and storable(part._frozen):
+            if (
+                attributes.get('freeze')
+                and '_frozen' in attributes
+                and storable(attributes['_frozen'])
+            ):
                 state[f'{path}._frozen'] = attributes['_frozen']
         for path, (part, name, start) in self._counters.items():
             if getattr(part, name) != start:  # or a changed setting would be undone

@@ -1,5 +1,7 @@
 """Starting a pass in its middle without loading the examples before, where that is exact."""
 
+# ruff: noqa: SLF001 (a DataLoader has no public way to its sampler's iterator or its workers)
+
 import copy
 import itertools
 from collections.abc import Iterator
@@ -105,3 +107,12 @@ def workers_draw(history: History) -> bool:
 def persistent_loaders(source: Any) -> list[data.DataLoader]:
     parts = [] if type(source) in (list, tuple) else reachable(source).values()
     return [p for p in parts if isinstance(p, data.DataLoader) and p.persistent_workers]
+
+
+def has_workers(loader: data.DataLoader) -> bool:
+    return loader._iterator is not None
+
+
+def drop_workers(loader: data.DataLoader) -> None:
+    """Make the next pass start new persistent workers, as the first one did."""
+    loader._iterator = None

@@ -1,13 +1,12 @@
 """Which device a run uses."""
 
-from typing import Any
-
 import torch
 
 from padertrainer import _ranks
+from padertrainer._types import Device
 
 
-def resolve(device: Any) -> torch.device:
+def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     """Return a device that exists. None is this rank's GPU if there is one, else the CPU."""
     if isinstance(device, (list, tuple)):
         if len(device) != 1:

@@ -4,14 +4,24 @@ They walk parameter, gradient and state as flat memory. With a strided view, or 
 gradient or state in another layout, they update the wrong elements and do not say so.
 """
 
-from typing import Any
+# ruff: noqa: SLF001 (torch has no public way to its fused kernels, nor to the hooks on a step)
+
+import dataclasses
+import weakref
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
+from padertrainer import _torch
 from padertrainer._tensors import is_sharded
+from padertrainer._types import Untyped
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_Group = dict[str, Untyped]
 _FULL = (torch.float32, torch.float64)
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -27,7 +37,7 @@ def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def place_steps(optimizer: Any) -> None:
+def place_steps(optimizer: Optimizer) -> None:
     """Put step counts on the device for a fused kernel, and on the host for the others."""
     for group in optimizer.param_groups:
         on_device = group.get('fused') or group.get('capturable')
@@ -40,79 +50,104 @@ def place_steps(optimizer: Any) -> None:
                 )
 
 
-class Chooser:
-    """Sets each group's `fused` flag before an update."""
+@dataclasses.dataclass
+class _Notes:
+    """What is known about one torch optimizer."""
 
-    def __init__(self, optimizer: Any, wish: bool | None) -> None:
-        self._optimizer = optimizer
-        self._wish = wish
-        self._is_sgd = type(optimizer) is torch.optim.SGD
-        self._checked: dict[int, tuple[Any, ...]] = {}  # the strides that were found sound
-        for group in optimizer.param_groups:
-            if wish is not False and not group['foreach']:
-                group['fused'] = self._allowed(group, group['params']) or None
+    #: By the id of a parameter, the strides that were found sound.
+    checked: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    #: A 1 on the device makes the fused kernel do nothing.
+    halted: torch.Tensor | None = None
 
-    def forget(self) -> None:
-        """The parameters or their state were replaced."""
-        self._checked.clear()
 
-    def choose(self, has_gradients: bool) -> None:
-        for group in self._optimizer.param_groups:
-            fused = self._wish is not False and has_gradients and self._is_right(group)
-            if fused != bool(group['fused']):
-                group['fused'] = fused or None  # None leaves torch its next best choice
-                place_steps(self._optimizer)
+_notes: 'weakref.WeakKeyDictionary[Optimizer, _Notes]' = weakref.WeakKeyDictionary()
 
-    def _is_right(self, group: dict[str, Any]) -> bool:
-        active = []
-        unchanged = True
-        for parameter in group['params']:
-            grad = parameter.grad
-            if grad is not None:
-                active.append(parameter)
-                strides = self._checked.get(id(parameter))
-                if grad.layout is not torch.strided or not (
-                    strides == parameter.stride() == grad.stride()
-                ):
-                    unchanged = False
-        if unchanged:
-            return True
-        if self._is_sgd and group['momentum']:  # the kernel starts all buffers or none
-            started = {'momentum_buffer' in self._optimizer.state.get(p, ()) for p in active}
-            if len(started) > 1:
-                return False
-            remember = started == {True}
-        else:
-            remember = True
-        right = self._allowed(group, active) and all(_same_layout(p, p.grad) for p in active)
-        if self._wish and not right:
-            raise ValueError(
-                'fused=True would give wrong updates here: it needs dense real parameters (for '
-                'SGD in full precision) and gradients in the same layout. Pass fused=None.'
-            )
-        if right and remember:
-            self._checked.update({id(p): p.stride() for p in active})
-        return right
 
-    def _allowed(self, group: dict[str, Any], parameters: list[Any]) -> bool:
-        if group['foreach'] is not None or group['differentiable']:
-            return False
-        dtypes = _FULL if self._is_sgd else _FULL + _HALF
-        for parameter in parameters:
-            shardable = is_sharded(parameter) and not self._is_sgd
-            if type(parameter) is not torch.nn.Parameter and not shardable:
-                return False
-            if parameter.dtype not in dtypes or parameter.device.type not in ('cpu', 'cuda'):
-                return False
-            if parameter.layout is not torch.strided or not _is_dense(parameter):
-                return False
-            for value in self._optimizer.state.get(parameter, {}).values():
-                if torch.is_tensor(value) and value.ndim and not _same_layout(parameter, value):
-                    return False
+def _notes_on(optimizer: Optimizer) -> _Notes:
+    return _notes.get(optimizer) or _notes.setdefault(optimizer, _Notes())
+
+
+def forget(optimizer: Optimizer) -> None:
+    """Call it when the parameters or their state were replaced."""
+    _notes_on(optimizer).checked.clear()
+
+
+def halt(optimizer: Optimizer, flag: torch.Tensor | None) -> None:
+    """Make fused steps do nothing while `flag`, which stays on the device, is 1."""
+    _notes_on(optimizer).halted = flag
+
+
+def prepare(optimizer: Optimizer, wish: bool | None) -> None:
+    """Set the `fused` flags of a new optimizer, as far as its parameters tell."""
+    for group in optimizer.param_groups:
+        if wish is not False and not group['foreach']:
+            group['fused'] = _allowed(optimizer, group, group['params']) or None
+
+
+def choose(optimizer: Untyped, wish: bool | None, has_gradients: bool) -> None:
+    """Set each group's `fused` flag for the coming step. `wish=True` insists on it."""
+    notes, all_fused = _notes_on(optimizer), True
+    for group in optimizer.param_groups:
+        fused = wish is not False and has_gradients and _is_right(optimizer, group, notes, wish)
+        all_fused = all_fused and fused
+        if fused != bool(group['fused']):
+            group['fused'] = fused or None  # None leaves torch its next best choice
+            place_steps(optimizer)
+    optimizer.found_inf = notes.halted if all_fused else None
+
+
+def _is_right(optimizer: Optimizer, group: _Group, notes: _Notes, wish: bool | None) -> bool:
+    active = []
+    unchanged = True
+    for parameter in group['params']:
+        grad = parameter.grad
+        if grad is not None:
+            active.append(parameter)
+            strides = notes.checked.get(id(parameter))
+            if grad.layout is not torch.strided or not (
+                strides == parameter.stride() == grad.stride()
+            ):
+                unchanged = False
+    if unchanged:
         return True
+    remember = True
+    if type(optimizer) is torch.optim.SGD and group['momentum']:
+        # The kernel starts all momentum buffers or none.
+        started = {'momentum_buffer' in optimizer.state.get(p, ()) for p in active}
+        if len(started) > 1:
+            return False
+        remember = started == {True}
+    right = _allowed(optimizer, group, active) and all(_same_layout(p, p.grad) for p in active)
+    if wish and not right:
+        raise ValueError(
+            'fused=True would give wrong updates here: it needs dense real parameters (for '
+            'SGD in full precision) and gradients in the same layout. Pass fused=None.'
+        )
+    if right and remember:
+        notes.checked.update({id(p): p.stride() for p in active})
+    return right
 
 
-def _is_watched(optimizer: Any) -> bool:
+def _allowed(optimizer: Optimizer, group: _Group, parameters: list[torch.Tensor]) -> bool:
+    if group['foreach'] is not None or group['differentiable']:
+        return False
+    is_sgd = type(optimizer) is torch.optim.SGD
+    dtypes = _FULL if is_sgd else _FULL + _HALF
+    for parameter in parameters:
+        shardable = is_sharded(parameter) and not is_sgd
+        if type(parameter) is not torch.nn.Parameter and not shardable:
+            return False
+        if parameter.dtype not in dtypes or parameter.device.type not in ('cpu', 'cuda'):
+            return False
+        if parameter.layout is not torch.strided or not _is_dense(parameter):
+            return False
+        for value in optimizer.state.get(parameter, {}).values():
+            if torch.is_tensor(value) and value.ndim and not _same_layout(parameter, value):
+                return False
+    return True
+
+
+def _is_watched(optimizer: Optimizer) -> bool:
     """Whether anything but a scheduler expects `optimizer.step` to be called."""
     own_step = vars(optimizer).get('step')
     return bool(
@@ -125,7 +160,7 @@ def _is_watched(optimizer: Any) -> bool:
     )
 
 
-def step_adam_directly(optimizer: Any) -> bool:
+def step_adam_directly(optimizer: Untyped) -> bool:
     """Call the kernel that `optimizer.step` would, and return True; or leave the step to it.
 
     For a small model, torch's way to the kernel takes several times as long as the kernel.
@@ -147,12 +182,12 @@ def step_adam_directly(optimizer: Any) -> bool:
         for group, active, states in work:
             steps = [state['step'] for state in states]
             # On the CPU a number is turned into a tensor anew for each count.
-            one: Any = (
+            one: Untyped = (
                 [torch.ones((), dtype=torch.float32, device='cpu')] * len(steps)
                 if active[0].is_cpu
                 else 1
             )
-            torch._foreach_add_(steps, one)
+            _torch.foreach_add_(steps, one)
             decoupled = group.get('decoupled_weight_decay', type(optimizer) is torch.optim.AdamW)
             (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
                 active,
@@ -170,5 +205,5 @@ def step_adam_directly(optimizer: Any) -> bool:
                 maximize=group['maximize'],
                 found_inf=None if halted is None else halted.to(active[0].device),
             )
-    optimizer._opt_called = True  # as a scheduler's wrapper of `step` notes it
+    _torch.note_step(optimizer)
     return True

@@ -7,18 +7,24 @@ only `review` uses. The wrappers hold a module whose forward is the whole step.
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
-from padertrainer import _ranks, _tensors
+from padertrainer import _ranks, _tensors, _torch
 from padertrainer._checks import one_of
-from padertrainer.train.engine.measuring import assigned
-from padertrainer.train.optimizer import by_name
+from padertrainer._types import Dataset, Example, Untyped, UserModel, UserValue
+from padertrainer.train.optimizer import Optimizer
 
-_Step = Callable[[Any, Any, Any], Any]  # (model, example, device)
-_END: Any = object()
+T = TypeVar('T')
+#: What a step returns. In training the loss comes first.
+Results = tuple[UserValue, ...]
+#: Takes the model to call and an example.
+Step = Callable[[UserModel, Example], Results]
+#: The examples of one update, each with its index in the epoch.
+Window = Iterable[tuple[int, Example]]
+_END = object()
 
 
 def checked_mode(parallel: str) -> str:
@@ -33,51 +39,60 @@ def checked_mode(parallel: str) -> str:
 
 
 class Single:
-    """One process. The other modes override what differs."""
+    """One process. The other modes override what differs.
+
+    `compile` is the Trainer's option; `accumulates` says whether an update has several examples.
+    """
 
     #: Whether a rank can leave an evaluation without the others.
     may_leave_alone = True
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._uses_graphs = False
+    def __init__(
+        self,
+        model: UserModel = None,
+        compile: bool | Mapping[str, UserValue] = False,
+        accumulates: bool = False,
+    ) -> None:
+        self._model, self._accumulates = model, accumulates
+        self._compile = {} if compile is True else None if compile is False else compile
+        self._uses_graphs = (self._compile or {}).get('mode') in ('reduce-overhead', 'max-autotune')
 
-    def _training_model(self) -> Any:
-        trainer, options = self._trainer, self._trainer.compile
-        if options is False:
-            return trainer.model
-        options = {} if options is True else options
-        self._uses_graphs = options.get('mode') in ('reduce-overhead', 'max-autotune')
-        return torch.compile(trainer.model, **options)
-
-    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+    def training(self, step: Step) -> Callable[[Example, bool], Results]:
         """Return the function of an example, and of whether it is its window's last."""
-        model, device = self._training_model(), self._trainer.device
+        model = self._model
+        if self._compile is not None:
+            model = torch.compile(model, **self._compile)
 
-        def forward(example: Any, is_last: bool) -> Any:
+        def forward(example: Example, is_last: bool) -> Results:
             if self._uses_graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-            return step(model, example, device)
+            return step(model, example)
 
         return forward
 
-    def evaluation(self, step: _Step) -> Callable[[Any], Any]:
-        return lambda example: step(self._trainer.model, example, self._trainer.device)
+    def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
+        return step
 
-    def mark_last(self, window: Any) -> Iterable[tuple[int, Any, bool]]:
+    def mark_last(self, window: Window) -> Iterable[tuple[int, Example, bool]]:
+        """Add to each example whether gradients are exchanged after it."""
         return ((index, example, True) for index, example in window)
 
-    def in_step(self, dataset: Any) -> Iterator[tuple[Any, bool]]:
-        """Yield each example to evaluate, and whether it counts."""
+    def in_step(
+        self, dataset: Dataset, is_cut: Callable[[], bool]
+    ) -> Iterator[tuple[Example, bool]]:
+        """Yield each example to evaluate, and whether it counts.
+
+        Where no rank may leave alone, all stop once `is_cut()` on one of them.
+        """
         return ((example, True) for example in dataset)
 
     def after_backward(self) -> None:
-        if self._uses_graphs and self._trainer.virtual_minibatch_size > 1:
-            for parameter in self._trainer.model.parameters():
+        if self._uses_graphs and self._accumulates:
+            for parameter in self._model.parameters():
                 if parameter.grad is not None:  # the next replay overwrites the graph's memory
                     parameter.grad = parameter.grad.clone()
 
-    def mean(self, weight: Any) -> Any:
+    def mean(self, weight: float | torch.Tensor) -> float | torch.Tensor:
         """Return the ranks' mean `weight`, or 1 where that is 0."""
         if isinstance(weight, torch.Tensor):
             return weight + (weight == 0)
@@ -101,15 +116,15 @@ class _WholeStep(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, run: Callable[[], Any]) -> Any:
+    def forward(self, run: Callable[[], T]) -> T:
         return run()
 
 
-def _through(wrapper: Any, step: Callable[[], Any]) -> Any:
+def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
     """Run `step` inside `wrapper`, which gets to see only the loss, the first of its results."""
     rest = []
 
-    def run() -> Any:
+    def run() -> UserValue:
         first, *others = step()
         rest.extend(others)
         return first
@@ -118,7 +133,7 @@ def _through(wrapper: Any, step: Callable[[], Any]) -> Any:
 
 
 def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
-    by_type: dict[Any, list[torch.Tensor]] = {}
+    by_type: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
     for tensor in tensors:
         by_type.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
     for group in by_type.values():
@@ -129,19 +144,21 @@ def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class _Distributed(Single):
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
+    def __init__(
+        self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
+    ) -> None:
+        super().__init__(model, compile, accumulates)
         self._buffers = [
             (module, name)
-            for module in trainer.model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for module in model.modules()
+            for name in _torch.persistent_buffer_names(module)
         ]
 
-    def mark_last(self, window: Any) -> Iterable[tuple[int, Any, bool]]:
-        return [(index, example, index == window[-1][0]) for index, example in window]
+    def mark_last(self, window: Window) -> Iterable[tuple[int, Example, bool]]:
+        examples = list(window)
+        return [(index, example, index == examples[-1][0]) for index, example in examples]
 
-    def mean(self, weight: Any) -> Any:
+    def mean(self, weight: float | torch.Tensor) -> float:
         if isinstance(weight, torch.Tensor):
             weight = weight.item()
         weights = _ranks.columns(weight)[0]
@@ -149,18 +166,20 @@ class _Distributed(Single):
 
     def share_buffers(self) -> None:
         # Not caches, whose size may differ between ranks, nor expanded constants.
-        buffers = [module._buffers[name] for module, name in self._buffers]
+        buffers = [_torch.own_buffers(module)[name] for module, name in self._buffers]
         _broadcast(x for x in buffers if x is not None and (0 not in x.stride() or x.numel() < 2))
 
 
 class Replicated(_Distributed):
     """Each rank holds the whole model."""
 
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        self._parameters = list(trainer.model.parameters())
+    def __init__(
+        self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
+    ) -> None:
+        super().__init__(model, compile, accumulates)
+        self._parameters = list(model.parameters())
         self._trainable: list[bool] = []
-        self._wrapper: Any = None
+        self._wrapper: Untyped = None
         self._warned = False
         self.share_buffers()
         self._wrap()
@@ -171,19 +190,21 @@ class Replicated(_Distributed):
         if trainable == self._trainable:
             return
         self.release()
-        ddp: Any = torch.nn.parallel.DistributedDataParallel
+        ddp: Untyped = torch.nn.parallel.DistributedDataParallel
         names = inspect.signature(ddp).parameters
         buffers = 'forward_sync_buffers' if 'forward_sync_buffers' in names else 'broadcast_buffers'
-        whole = _WholeStep(self._trainer.model)
-        ddp._set_params_and_buffers_to_ignore_for_model(whole, list(dict(whole.named_buffers())))
+        whole = _WholeStep(self._model)
+        # `share_buffers` sees to the buffers. DDP has no public way to leave them alone.
+        ignore = ddp._set_params_and_buffers_to_ignore_for_model  # noqa: SLF001
+        ignore(whole, list(dict(whole.named_buffers())))
         # Looking for unused parameters also keeps the buckets, and so the rounding, fixed.
         options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True, buffers: False}
         self._wrapper, self._trainable = ddp(whole, **options), trainable
 
-    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+    def training(self, step: Step) -> Callable[[Example, bool], Results]:
         inner = super().training(step)
 
-        def forward(example: Any, is_last: bool) -> Any:
+        def forward(example: Example, is_last: bool) -> Results:
             self._wrap()
             with contextlib.nullcontext() if is_last else self._wrapper.no_sync():
                 return _through(self._wrapper, lambda: inner(example, is_last))
@@ -203,7 +224,7 @@ class Replicated(_Distributed):
 
     def release(self) -> None:
         if self._wrapper is not None:
-            self._wrapper._remove_autograd_hooks()
+            self._wrapper._remove_autograd_hooks()  # noqa: SLF001 (DDP has no public undo)
 
 
 class Sharded(_Distributed):
@@ -211,41 +232,47 @@ class Sharded(_Distributed):
 
     may_leave_alone = False
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(
+        self,
+        model: UserModel,
+        compile: bool | Mapping[str, UserValue],
+        accumulates: bool,
+        device: torch.device,
+        optimizers: Iterable[Optimizer],
+    ) -> None:
         from padertrainer.train.compute.sharding import Sharding
 
-        super().__init__(trainer)
-        self._root: Any = _WholeStep(trainer.model)
-        self._sharding = Sharding(self._root, trainer.device, by_name(trainer.optimizer).values())
+        super().__init__(model, compile, accumulates)
+        self._root: Untyped = _WholeStep(model)
+        self._sharding = Sharding(self._root, device, optimizers)
         self.share_buffers()
 
-    def training(self, step: _Step) -> Callable[[Any, bool], Any]:
+    def training(self, step: Step) -> Callable[[Example, bool], Results]:
         inner = super().training(step)
 
-        def forward(example: Any, is_last: bool) -> Any:
+        def forward(example: Example, is_last: bool) -> Results:
             self._root.set_requires_gradient_sync(is_last)
             return _through(self._root, lambda: inner(example, is_last))
 
         return forward
 
-    def evaluation(self, step: _Step) -> Callable[[Any], Any]:
-        inner = super().evaluation(step)
-
-        def forward(example: Any) -> Any:
-            result = _through(self._root, lambda: (None, *inner(example)))[1:]
+    def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
+        def forward(example: Example) -> Results:
+            result = _through(self._root, lambda: (None, *step(example)))[1:]
             self._root.reshard()  # no backward pass follows that would
             return result
 
         return forward
 
-    def in_step(self, dataset: Any) -> Iterator[tuple[Any, bool]]:
+    def in_step(
+        self, dataset: Dataset, is_cut: Callable[[], bool]
+    ) -> Iterator[tuple[Example, bool]]:
         """Every forward pass needs all ranks, so one that has run out repeats an example."""
-        examples, spare, run = iter(dataset), _END, self._trainer._run
+        examples, spare = iter(dataset), _END
         while True:
             example = next(examples, _END)
-            signalled = self._trainer._may_cut and run.signals.received
             spare = spare if example is _END else example
-            busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, signalled)
+            busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, is_cut())
             if not any(busy) or any(stop):
                 return
             if any(lacking):
@@ -259,28 +286,3 @@ class Sharded(_Distributed):
 
     def release(self) -> None:
         self._sharding.undo()
-
-
-@contextlib.contextmanager
-def placed(trainer: Any, device: torch.device, training: bool) -> Iterator[None]:
-    """Put the model on `device` in the trainer's parallel mode, for the time of the block."""
-    has_peers = _ranks.world_size() > 1
-    if has_peers:
-        _ranks.connect()
-        if device.type == 'cuda':
-            torch.cuda.set_device(device)
-    if has_peers and trainer.parallel == 'fsdp':
-        trainer.device = device  # the whole model may not fit there
-        mode: Single = Sharded(trainer)
-    else:
-        trainer.to(device)
-        trainer.device = device  # also under a `to` that does nothing
-        mode = Replicated(trainer) if has_peers and training else Single(trainer)
-    with assigned(trainer, _parallel=mode):
-        try:
-            yield
-        except (KeyboardInterrupt, SystemExit):
-            if trainer._run is not None and not trainer._run.failed:  # agreed by all ranks
-                mode.release()
-            raise
-        mode.release()

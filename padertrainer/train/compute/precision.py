@@ -2,10 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 
+from padertrainer._types import Checkpoint, Device
+
+P = ParamSpec('P')
+T = TypeVar('T')
 DTYPES = {'fp32': None, 'bf16': torch.bfloat16, 'fp16': torch.float16}
 _FIRST_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
@@ -20,18 +24,18 @@ class Precision:
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._good_updates = 0
 
-    def wrap(self, function: Callable[..., Any], device: Any, cache: bool = True) -> Any:
+    def wrap(self, function: Callable[P, T], device: Device, cache: bool = True) -> Callable[P, T]:
         """Return `function` under autocast. The cast weights' cache ends with each call."""
         if self.dtype is None:
             return function
 
-        def with_autocast(*args: Any) -> Any:
+        def with_autocast(*args: P.args, **kwargs: P.kwargs) -> T:
             with torch.autocast(_kind(device), self.dtype, cache_enabled=cache):
-                return function(*args)
+                return function(*args, **kwargs)
 
         return with_autocast
 
-    def suspended(self, device: Any) -> Any:
+    def suspended(self, device: Device) -> contextlib.AbstractContextManager[object]:
         if self.dtype is None:
             return contextlib.nullcontext()
         return torch.autocast(_kind(device), enabled=False)
@@ -44,12 +48,12 @@ class Precision:
         elif self._good_updates == _GROWTH_INTERVAL:
             self.scale, self._good_updates = min(2 * self.scale, 2.0**32), 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {'scale': self.scale, 'good_updates': self._good_updates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Checkpoint) -> None:
         self.scale, self._good_updates = state['scale'], state['good_updates']
 
 
-def _kind(device: Any) -> str:
+def _kind(device: Device) -> str:
     return 'cpu' if device is None else torch.device(device).type

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from padertrainer._checks import is_number
+from padertrainer._types import Review, UserValue
 from padertrainer.summary.accumulate import check_keys
 
 
 def split_review(
-    review: Any, loss_weights: Any, read: bool, needs_loss: bool = True
-) -> tuple[Any, dict[str, Any]]:
+    review: UserValue, loss_weights: Mapping[str, float] | None, read: bool, needs_loss: bool = True
+) -> tuple[UserValue, Review]:
     """Return the loss, and a copy of `review` in which it has moved to `scalars`.
 
     Without `read` the logged losses stay tensors, so that the host does not wait.
@@ -34,7 +34,7 @@ def split_review(
         if loss_weights is None and (len(losses) == 1 or not needs_loss):
             loss_weights = dict.fromkeys(losses, 1.0)
         for key, value in losses.items():
-            if key not in (loss_weights or ()):
+            if loss_weights is None or key not in loss_weights:
                 raise ValueError(
                     f'loss_weights={loss_weights!r} has no entry for the loss {key!r}. '
                     f'Give the Trainer a weight for each of {list(losses)}.'
@@ -54,7 +54,7 @@ def split_review(
     return loss, rest
 
 
-def _check_entries(review: dict[str, Any]) -> None:
+def _check_entries(review: Review) -> None:
     check_keys(review)
     for kind, entries in review.items():
         if kind != 'weight' and type(entries) is not dict and not isinstance(entries, Mapping):
@@ -71,7 +71,7 @@ def _check_entries(review: dict[str, Any]) -> None:
         )
 
 
-def _logged(loss: Any, key: str, read: bool) -> Any:
+def _logged(loss: UserValue, key: str, read: bool) -> float | torch.Tensor:
     if isinstance(loss, torch.Tensor):
         if loss.numel() != 1:
             raise ValueError(

@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -12,7 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from padertrainer import _ranks, _tensors
-from padertrainer.train.optimizer import replace_parameters
+from padertrainer._types import Untyped
+from padertrainer.train.optimizer import Optimizer, replace_parameters
 
 #: A smaller block is not worth a gather of its own, and stays whole during the step.
 SMALLEST_BLOCK = 500_000
@@ -34,7 +34,9 @@ def _blocks(root: nn.Module) -> Iterator[nn.Module]:
 class Sharding:
     """The optimizers follow their parameters, so that a scheduler keeps working."""
 
-    def __init__(self, root: nn.Module, device: torch.device, optimizers: Iterable[Any]) -> None:
+    def __init__(
+        self, root: nn.Module, device: torch.device, optimizers: Iterable[Optimizer]
+    ) -> None:
         self._root, self._optimizers = root, list(optimizers)
         self._modules = [
             (module, type(module), {k: _shallow(v) for k, v in vars(module).items()})
@@ -50,10 +52,10 @@ class Sharding:
             scalar.data = scalar.data.to(device)
         mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
         self._prefixes = {module: name for name, module in root.named_modules()}
-        self._watched: set[Any] = set()
+        self._watched: set[torch.Tensor] = set()
         self._used: set[str] = set()
         for module in [*_blocks(root), root]:
-            sharded: Any = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
+            sharded: Untyped = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
             module.register_forward_pre_hook(self._watch_use)
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
         self._swap({self._plain[name]: new for name, new in root.named_parameters()})
@@ -61,7 +63,7 @@ class Sharding:
             if parameter.ndim:
                 parameter.data = parameter.data.new_empty(0)
 
-    def _swap(self, replacements: dict[Any, Any]) -> None:
+    def _swap(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
         for wrapper in self._optimizers:
             replace_parameters(wrapper, replacements)
             for parameter, state in wrapper.optimizer.state.items():
@@ -71,10 +73,8 @@ class Sharding:
             for group in wrapper.optimizer.param_groups:
                 if self._scalars and 'foreach' in group:  # no kernel takes both kinds at once
                     group.update(foreach=False, **({'fused': None} if 'fused' in group else {}))
-            if getattr(wrapper, '_fusing', None) is not None:
-                wrapper._fusing.forget()
 
-    def _watch_use(self, module: nn.Module, inputs: Any) -> None:
+    def _watch_use(self, module: nn.Module, inputs: object) -> None:
         """Called once FSDP has gathered the parameters of `module`, always in the same objects."""
         for name, parameter in module.named_parameters(self._prefixes[module]):
             gathered = parameter.ndim and not _tensors.is_sharded(parameter)
@@ -82,7 +82,7 @@ class Sharding:
                 self._watched.add(parameter)
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._note, name))
 
-    def _note(self, name: str, parameter: Any) -> None:
+    def _note(self, name: str, parameter: torch.Tensor) -> None:
         self._used.add(name)
 
     def finish_gradients(self) -> None:
@@ -107,7 +107,8 @@ class Sharding:
             self._plain[name].requires_grad_(parameter.requires_grad)
         for module, kind, before in self._modules:
             module.__class__ = kind
-            _composable_state._module_state_mapping.pop(module, None)
+            # torch has no public way to take a module out of FSDP2.
+            _composable_state._module_state_mapping.pop(module, None)  # noqa: SLF001
             for key in list(vars(module)):
                 if 'fsdp' in key or 'composable_api' in key:
                     del vars(module)[key]
@@ -119,5 +120,5 @@ class Sharding:
         self._swap({parameter: self._plain[name] for name, parameter in sharded.items()})
 
 
-def _shallow(value: Any) -> Any:
+def _shallow(value: object) -> Untyped:
     return value.copy() if isinstance(value, dict) else None

@@ -4,10 +4,11 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+T = TypeVar('T')
 _SHARES = ('data_loading', 'to_device', 'forward', 'review', 'backward', 'optimize')
 
 
@@ -22,7 +23,7 @@ class _Span:
         self._starts.append(perf_counter())
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         duration = perf_counter() - self._starts.pop()
         if kind is None:
             self._timings[self._key].append(duration)
@@ -49,7 +50,7 @@ class ContextTimerDict:
         except KeyError:
             return self._spans.setdefault(key, _Span(self.timings, key))
 
-    def __call__(self, key: str, iterable: Iterable[Any]) -> Iterator[Any]:
+    def __call__(self, key: str, iterable: Iterable[T]) -> Iterator[T]:
         """Yield from `iterable`, timing each fetch."""
         start = perf_counter()
         for item in iterable:
@@ -65,7 +66,19 @@ class ContextTimerDict:
         self.timings.clear()
 
 
-def reduce_timings(timer: Any) -> dict[str, Any]:
+@contextlib.contextmanager
+def set_aside(timer: ContextTimerDict) -> Iterator[None]:
+    """The block starts with an empty timer, which afterwards holds what it held before."""
+    before = dict(timer.timings)
+    timer.clear()
+    try:
+        yield
+    finally:
+        timer.clear()
+        timer.timings.update(before)
+
+
+def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
     """Empty `timer` into means; the parts of an iteration become shares of its time."""
     timings = {key: values for key, values in timer.as_dict.items() if len(values)}
     timer.clear()

@@ -1,18 +1,26 @@
 """The judgements of `test_run`. Each returns a sentence with culprit and remedy, or None."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from padertrainer._types import (
+    UserValue,
+)
 from padertrainer.train.doctor.snapshot import walk
 from padertrainer.train.doctor.trial import Recorder, Tracer
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.utils import to_numpy
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 Tolerance = tuple[float, float]  # relative, absolute
 
@@ -22,11 +30,11 @@ def listed(names: Iterable[str]) -> str:
     return ', '.join(names[:4]) + (f' and {len(names) - 4} more' if len(names) > 4 else '')
 
 
-def _optimized(trainer: Any) -> set[Any]:
+def _optimized(trainer: Trainer) -> set[torch.Tensor]:
     return {p for group in param_groups(trainer.optimizer) for p in group['params']}
 
 
-def hidden_modules(trainer: Any) -> str | None:
+def hidden_modules(trainer: Trainer) -> str | None:
     known = _optimized(trainer) | set(trainer.model.parameters())
     hidden: list[str] = []
     for path, value in walk(trainer.model, 'model'):
@@ -41,7 +49,7 @@ def hidden_modules(trainer: Any) -> str | None:
     ) if hidden else None  # fmt: skip
 
 
-def _trainable(trainer: Any) -> dict[str, Any]:
+def _trainable(trainer: Trainer) -> dict[str, UserValue]:
     """Leave out the children whose optimizer is None on purpose."""
     names = by_name(trainer.optimizer)
     idle = [] if None in names else [n for n, _ in trainer.model.named_children() if n not in names]
@@ -52,7 +60,7 @@ def _trainable(trainer: Any) -> dict[str, Any]:
     }
 
 
-def without_optimizer(trainer: Any) -> str | None:
+def without_optimizer(trainer: Trainer) -> str | None:
     optimized = _optimized(trainer)
     names = [name for name, p in _trainable(trainer).items() if p not in optimized]
     return (
@@ -61,7 +69,7 @@ def without_optimizer(trainer: Any) -> str | None:
     ) if names else None  # fmt: skip
 
 
-def without_gradient(trainer: Any, run: Recorder, starts_at_zero: bool) -> str | None:
+def without_gradient(trainer: Trainer, run: Recorder, starts_at_zero: bool) -> str | None:
     trainable = _trainable(trainer)
     names = [name for name in trainable if name not in run.gradients]
     # A bias before a norm has none, and a layer that starts at zero blocks others for a while.
@@ -81,7 +89,7 @@ def kept_graph(holders: list[str]) -> str | None:
     ) if holders else None  # fmt: skip
 
 
-def _close(a: Any, b: Any, tolerance: Tolerance) -> bool:
+def _close(a: UserValue, b: UserValue, tolerance: Tolerance) -> bool:
     if not isinstance(a, (torch.Tensor, np.ndarray, np.generic, numbers.Number, str)):
         return True  # such as a figure
     a, b = to_numpy(a), to_numpy(b)
@@ -105,7 +113,7 @@ def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) 
     return None
 
 
-def constant_loss(trainer: Any, run: Recorder) -> str | None:
+def constant_loss(trainer: Trainer, run: Recorder) -> str | None:
     before, after = (run.losses[0], run.losses[-1]) if run.losses else ([], [])
     if None in before:  # a manual model need not have a loss
         before = after = []
@@ -128,7 +136,9 @@ def changed(a: dict[str, int], b: dict[str, int]) -> list[str]:
     return list(dict.fromkeys(path.split('[')[0] for path in paths))
 
 
-def inexact_resume(whole: Recorder, stopped: Recorder, resumed: Recorder, model: Any) -> str | None:
+def inexact_resume(
+    whole: Recorder, stopped: Recorder, resumed: Recorder, model: torch.nn.Module
+) -> str | None:
     weights = {f'model.{key}' for key in model.state_dict()}
     last = max(whole.states)
     same_end = weights.isdisjoint(changed(whole.states[last], resumed.states[last]))

@@ -1,5 +1,7 @@
 """The trial runs of `test_run`, in their order, and the checklist."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import datetime
@@ -9,33 +11,46 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
 from torch.nn.parameter import is_lazy
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import suggestion
+from padertrainer._types import (
+    Dataset,
+    Example,
+    UserHook,
+    UserValue,
+)
 from padertrainer.base import Model
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.data.position.digest import digest
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import hooks
 from padertrainer.train.doctor import checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
-from padertrainer.train.engine import dispatch
-from padertrainer.train.hooks.checkpoint import stop_trigger_of
-from padertrainer.train.hooks.progress import total_updates
+from padertrainer.train.engine.core import engine_of
+from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.hooks.validation import validation_hooks
 from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.trigger import total_updates
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 _MOST_EXAMPLES_FOR_A_METRIC = 100
 
 
 class Examination:
     def __init__(
-        self, trainer: Any, device: Any, window: int, folders: tuple[Path, Path], sized: bool
+        self,
+        trainer: Trainer,
+        device: torch.device,
+        window: int,
+        folders: tuple[Path, Path],
+        sized: bool,
     ) -> None:
         self.trainer, self.device, self.window = trainer, device, window
         self.folders = folders
@@ -61,22 +76,24 @@ class Examination:
             if finding and not fatal and self.trainer.rank == 0:
                 warnings.warn(finding, stacklevel=4)
 
-    def _trial(self, folder: int, *own_hooks: Any) -> Any:
+    def _trial(self, folder: int, *own_hooks: UserHook) -> Trainer:
         return stand_in(self.trainer, self.folders[folder], self.window, list(own_hooks))
 
     @contextlib.contextmanager
-    def _opened(self, name: str, stage: str, data: Any) -> Iterator[Any]:
+    def _opened(self, name: str, stage: str, data: Dataset) -> Iterator[UserValue]:
         check_iterable(name, data)
         if not isinstance(data, DataModule):
             yield data
             return
-        with dispatch.stage(self._trial(1), 'train', [data]):
+        with engine_of(self._trial(1)).stage('train', [data]):
             state = copy.deepcopy(data.state_dict())
             yield dataset_for(stage, data)
             if state is not None:
                 data.load_state_dict(state)
 
-    def _load(self, train: Any, validation: Any) -> tuple[list[Any], list[Any], bool]:
+    def _load(
+        self, train: Dataset, validation: Dataset
+    ) -> tuple[list[Example], list[Example], bool]:
         count = 2 * self.window
         with self._opened('train_iterator', 'train', train) as source:
             self.epoch_length = length(source)
@@ -94,7 +111,9 @@ class Examination:
         repeats = digest(examples) == digest(again)
         return list(itertools.islice(itertools.cycle(examples), count)), held_out, repeats
 
-    def examine(self, train: Any, validation: Any, values: Any, loss: Any) -> None:
+    def examine(
+        self, train: Dataset, validation: Dataset, values: checks.Tolerance, loss: checks.Tolerance
+    ) -> None:
         trainer = self.trainer
         examples, held_out, repeats = self._load(train, validation)
         validates = any(_ranks.gather(len(held_out)))
@@ -111,10 +130,10 @@ class Examination:
             recorder = Recorder()
             recorder.stop_at = stop_at
             trial = self._trial(folder, recorder)
-            if trial._precision.scales:
-                trial._precision.scale = self._scale
+            if (precision := engine_of(trial).precision).scales:
+                precision.load_state_dict({'scale': self._scale, 'good_updates': 0})
             if validates:
-                options = {
+                options: dict[str, UserValue] = {
                     'metric': self._any_metric,
                     'max_checkpoints': None,
                     'trigger': (1, 'epoch'),
@@ -152,7 +171,9 @@ class Examination:
         finally:
             snapshot.restore()
 
-    def _check_validation(self, held_out: list[Any], values: Any, loss: Any) -> None:
+    def _check_validation(
+        self, held_out: list[Example], values: checks.Tolerance, loss: checks.Tolerance
+    ) -> None:
         tracers = (Tracer(), Tracer())
         for seed, tracer in enumerate(tracers):
             _random.seed_everything(seed)
@@ -162,13 +183,13 @@ class Examination:
         self.judge('validation is deterministic', finding, fatal=True)
 
     def _missing_metric(self, metrics: dict[str, float]) -> str | None:
-        every = self.trainer.hooks
-        validations = validation_hooks(every)
+        roles = roles_of(self.trainer.hooks)
         wanted = [
-            (hook, key) for hook in validations for key in (hook.metric, hook.early_stopping_metric)
+            (hook, key)
+            for hook in roles.validations
+            for key in (hook.metric, getattr(hook, 'early_stopping_metric', None))
         ]
-        plateaus = [h for h in every if isinstance(h, hooks.LRSchedulerHook) and h._on_plateau]
-        wanted += [(hook, plateau.metric) for plateau in plateaus for hook in validations[:1]]
+        wanted += [(hook, key) for key in roles.needed_metrics for hook in roles.validations[:1]]
         for hook, key in wanted:
             if key is None or key in metrics:
                 continue
@@ -216,7 +237,8 @@ class Examination:
             f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
         )
         per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
-        if updates := total_updates(stop_trigger_of(trainer), per_epoch):
+        stops = roles_of(trainer.hooks).stop_triggers
+        if updates := stops and total_updates(stops[0], per_epoch):
             duration = datetime.timedelta(seconds=math.ceil(updates * seconds))
             self.facts.append(
                 f'The whole run: {updates:,} updates, about {duration} '
@@ -224,7 +246,7 @@ class Examination:
             )
 
 
-def _copied(examples: list[Any]) -> list[Any]:
+def _copied(examples: list[Example]) -> list[Example]:
     try:
         return copy.deepcopy(examples)
     except Exception:  # such as an open file

@@ -1,22 +1,26 @@
 """Everything that a trial run could change in a model and its optimizers."""
 
+from __future__ import annotations
+
 import collections
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from padertrainer import _random, _tensors
+from padertrainer._types import (
+    UserValue,
+)
 from padertrainer.data.position.digest import digest
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _STORES = ('_modules', '_parameters', '_buffers')
 
 
-def _is_ours_to_restore(value: Any) -> bool:
+def _is_ours_to_restore(value: UserValue) -> bool:
     """Modules and the user's own helpers; not a library's logger, nor a trainer."""
     if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)):
         return True
@@ -27,14 +31,14 @@ def _is_ours_to_restore(value: Any) -> bool:
     return hasattr(value, '__dict__') and not foreign and not isinstance(value, type)
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: UserValue) -> bool:
     """A long container of plain values, such as a vocabulary, counts as one object."""
     if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) < 1000:
         return False
     return set(map(type, value.values() if isinstance(value, dict) else value)) <= {int, float, str}
 
 
-def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+def walk(root: UserValue, name: str) -> Iterator[tuple[str, UserValue]]:
     """Yield every object in `root`, with the expression that reaches it."""
     seen = set()
     queue = collections.deque([(name, root)])
@@ -63,7 +67,7 @@ def walk(root: Any, name: str) -> Iterator[tuple[str, Any]]:
             queue.extend((f'{path}.{key}', item) for key, item in vars(value).items())
 
 
-def fingerprint(model: Any) -> dict[str, int]:
+def fingerprint(model: torch.nn.Module) -> dict[str, int]:
     result = {}
     for path, value in walk(model, 'model'):
         if _random.is_generator(value):
@@ -80,9 +84,9 @@ def fingerprint(model: Any) -> dict[str, int]:
 class Snapshot:
     """Restores tensors, attributes and containers in place, so all references stay valid."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: UserValue) -> None:
         self._random = _random.get_state()
-        self._saved: list[tuple[Any, Any]] = []
+        self._saved: list[tuple[UserValue, UserValue]] = []
         for _, value in walk(roots, ''):
             if isinstance(value, torch.Tensor):
                 grad = value.grad if value.is_leaf else None
@@ -118,12 +122,13 @@ class Snapshot:
         _random.set_state(self._random)
 
 
-def _hook_tables(tensor: Any) -> list[Any]:
-    return [x for x in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if x]
+def _hook_tables(tensor: UserValue) -> list[UserValue]:
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)  # noqa: SLF001 (no public way)
+    return [table for table in tables if table]
 
 
-def _holds(container: Any, saved: Any) -> bool:
-    def identities(x: Any) -> list[int]:
+def _holds(container: UserValue, saved: UserValue) -> bool:
+    def identities(x: UserValue) -> list[int]:
         return [*map(id, x), *map(id, x.values() if isinstance(x, dict) else ())]
 
     return identities(container) == identities(saved)

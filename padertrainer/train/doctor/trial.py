@@ -1,38 +1,53 @@
 """A stand-in for the user's trainer, and the hook that watches it."""
 
+from __future__ import annotations
+
 import copy
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.data import DataLoader
 
 from padertrainer import _random, _ranks, _tensors
 from padertrainer._nested import leaves
+from padertrainer._types import (
+    Dataset,
+    Example,
+    Output,
+    Review,
+    Summary,
+    UserHook,
+    UserValue,
+)
+from padertrainer.data.position import skipping
 from padertrainer.data.position.history import History, has_state
-from padertrainer.data.position.skipping import persistent_loaders
 from padertrainer.train import hooks
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
+from padertrainer.train.engine.core import engine_of
 from padertrainer.train.hooks.release import graph_holders
 
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
-def peek(source: Any, count: int) -> list[Any]:
+
+def peek(source: Dataset, count: int) -> list[Example]:
     """Return the first examples. Unless it is a one-off iterator, `source` is as it was."""
     if isinstance(source, DataLoader):
         source = copy.copy(source)  # its workers and its position stay with the copy
-        source._iterator = None
+        skipping.drop_workers(source)
     stateful = has_state(source)
     history = History(source)
     before = copy.deepcopy((history.capture(), source.state_dict() if stateful else None))
-    unstarted = [loader for loader in persistent_loaders(source) if loader._iterator is None]
+    unstarted = [x for x in skipping.persistent_loaders(source) if not skipping.has_workers(x)]
     with _random.preserved():
         examples = list(itertools.islice(source, count))
     for loader in unstarted:
-        loader._iterator = None
+        skipping.drop_workers(loader)
     history.rewind(before[0])
     if stateful:
         source.load_state_dict(before[1])
@@ -40,26 +55,25 @@ def peek(source: Any, count: int) -> list[Any]:
 
 
 class WithoutLength:
-    def __init__(self, examples: list[Any]) -> None:
+    def __init__(self, examples: list[Example]) -> None:
         self.examples = examples
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[UserValue]:
         return iter(self.examples)
 
 
-def stand_in(trainer: Any, folder: Path, window: int, own_hooks: list[Any]) -> Any:
+def stand_in(trainer: Trainer, folder: Path, window: int, own_hooks: list[UserHook]) -> Trainer:
     """Return a trainer that shares the model and the optimizer, and nothing that it changes."""
     trial = copy.copy(trainer)
-    trial._idle()
     trial.storage_dir, trial.virtual_minibatch_size = folder, window
     trial.iteration = trial.epoch = -1
-    trial.keep_last = trial._position = None
+    trial.keep_last = None
     trial.compile = False  # it would take minutes
     trial.loss_weights = copy.copy(trainer.loss_weights)
     trial.progress_metrics = {}
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
     trial.precision = trainer.precision  # with a loss scale of its own
-    trial._configured = trial.model
+    engine_of(trial).skip_model_hooks()
     every_epoch = (1, 'epoch')
     trial.hooks = [
         hooks.SummaryHook(every_epoch),
@@ -84,7 +98,7 @@ class Recorder(hooks.Hook):
         self.metrics: dict[str, float] = {}
         self.seconds = 0.0
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         self.states[trainer.iteration] = fingerprint(trainer.model)
         if trainer.iteration > 0:
             self.graph_holders = self.graph_holders or graph_holders(trainer)
@@ -92,25 +106,29 @@ class Recorder(hooks.Hook):
             raise hooks.StopTraining
         self._start = perf_counter()
 
-    def on_before_optimizer_step(self, trainer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer) -> None:
         named = trainer.model.named_parameters()
         for name, gradient in ((name, p.grad) for name, p in named if p.grad is not None):
             nonzero = _ranks.anyone(bool(_tensors.local(gradient).any()))
             self.gradients[name] = nonzero or self.gradients.get(name, False)
 
-    def post_optimize(self, trainer: Any, summary: Any) -> None:
-        self.dropped |= trainer._run.guard.dropped
-        if trainer.device.type == 'cuda':
+    def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
+        self.dropped |= hooks.services_of(trainer).update_was_dropped
+        if torch.device(trainer.device or 'cpu').type == 'cuda':
             torch.cuda.synchronize(trainer.device)
         self.seconds = perf_counter() - self._start
 
-    def on_evaluation_start(self, trainer: Any, name: str | None) -> None:
+    def on_evaluation_start(self, trainer: Trainer, name: str | None) -> None:
         self.losses.append([])
 
-    def on_evaluation_batch_end(self, trainer: Any, example: Any, output: Any, review: Any) -> None:
+    def on_evaluation_batch_end(
+        self, trainer: Trainer, example: Example, output: Output, review: Review
+    ) -> None:
         self.losses[-1].append(review['scalars'].get('loss'))
 
-    def on_evaluation_end(self, trainer: Any, name: str | None, metrics: dict[str, float]) -> None:
+    def on_evaluation_end(
+        self, trainer: Trainer, name: str | None, metrics: dict[str, float]
+    ) -> None:
         self.metrics = metrics
 
 
@@ -118,11 +136,11 @@ class Tracer(hooks.Hook):
     """Notes what each module returns in an evaluation, and then the outputs and reviews."""
 
     def __init__(self) -> None:
-        self.inner: list[tuple[str, Any]] = []
-        self.results: list[tuple[str, Any]] = []
-        self._handles: list[Any] = []
+        self.inner: list[tuple[str, UserValue]] = []
+        self.results: list[tuple[str, UserValue]] = []
+        self._handles: list[torch.utils.hooks.RemovableHandle] = []
 
-    def on_evaluation_start(self, trainer: Any, name: str | None) -> None:
+    def on_evaluation_start(self, trainer: Trainer, name: str | None) -> None:
         for path, module in trainer.model.named_modules():
             label = f'module {path!r} ({type(module).__name__})' if path else "the model's forward"
             if not isinstance(module, torch.jit.ScriptModule):
@@ -130,17 +148,19 @@ class Tracer(hooks.Hook):
                     module.register_forward_hook(lambda _, __, y, label=label: self._note(label, y))
                 )
 
-    def _note(self, label: str, output: Any) -> None:
+    def _note(self, label: str, output: Output) -> None:
         for _, leaf in leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
                 self.inner.append((label, leaf.flatten()[:1000].to('cpu', copy=True)))
 
-    def on_evaluation_batch_end(self, trainer: Any, example: Any, output: Any, review: Any) -> None:
+    def on_evaluation_batch_end(
+        self, trainer: Trainer, example: Example, output: Output, review: Review
+    ) -> None:
         for path, leaf in [*leaves(output, 'output'), *leaves(review, 'review')]:
             if isinstance(leaf, torch.Tensor):
                 leaf = _tensors.local(leaf).to('cpu', copy=True)
             self.results.append((path, leaf))
 
-    def teardown(self, trainer: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, stage: str) -> None:
         for handle in self._handles:
             handle.remove()

@@ -5,25 +5,43 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import Protocol
 
 from padertrainer import _console, _random, _ranks
+from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position.cursor import END, Cursor
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import is_sampler, reachable
-from padertrainer.train.engine.measuring import assigned
+from padertrainer.train.compute.parallel import Window
+from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.engine.requests import Requests
+
+
+class Counters(Protocol):
+    """The part of a trainer that a feed uses."""
+
+    iteration: int
+    epoch: int
+    virtual_minibatch_size: int
+    train_timer: ContextTimerDict
 
 
 class Feed:
-    def __init__(self, trainer: Any, data: Any) -> None:
-        self._trainer = trainer
+    """Owns the cursor, and hands out the examples of one update at a time.
+
+    StopTraining from the data becomes a request, and ends the window that is being filled.
+    """
+
+    def __init__(self, data: Dataset, counters: Counters, requests: Requests) -> None:
+        self._counters, self._requests = counters, requests
+        self._source_has_stopped = False
         self._module = data if isinstance(data, DataModule) else None
         self._has_peers = _ranks.world_size() > 1
         self._cursor = Cursor([] if self._module else data)
-        self._built: dict[str, Any] | None = None  # the circumstances of the module's dataset
-        self._saved: dict[str, Any] | None = None  # where `seek` has yet to go
+        self._built: Checkpoint | None = None  # the circumstances of the module's dataset
+        self._saved: Checkpoint | None = None  # where `seek` has yet to go
         self._left_out: list[int] = []
         self._reported = False
         self.in_epoch = False
@@ -37,19 +55,24 @@ class Feed:
 
     def updates_per_epoch(self) -> int | None:
         count = length(self._cursor.source)
-        return math.ceil(count / self._trainer.virtual_minibatch_size) if count else None
+        return math.ceil(count / self._counters.virtual_minibatch_size) if count else None
 
-    def _circumstances(self, module: DataModule) -> dict[str, Any]:
+    def _circumstances(self, module: DataModule) -> Checkpoint:
         """Return what `train_dataset()` may depend on, so that a resume can call it alike."""
-        counters = {'iteration': self._trainer.iteration, 'epoch': self._trainer.epoch}
+        counters = {'iteration': self._counters.iteration, 'epoch': self._counters.epoch}
         state = copy.deepcopy(module.state_dict())
         return {**counters, 'random': _random.get_state(), 'module': state}
 
-    def _build(self, built: dict[str, Any]) -> None:
+    def _build(self, built: Checkpoint) -> None:
         assert self._module is not None
         self._built = built
-        with assigned(self._trainer, iteration=built['iteration'], epoch=built['epoch']):
+        # The module may read the trainer's counters, so a resume shows it those of its first call.
+        counters, now = self._counters, (self._counters.iteration, self._counters.epoch)
+        counters.iteration, counters.epoch = built['iteration'], built['epoch']
+        try:
             source = self._module.train_dataset()
+        finally:
+            counters.iteration, counters.epoch = now
         check_iterable('train_dataset()', source)
         self._cursor = Cursor(source, self._cursor.passes)
 
@@ -82,7 +105,7 @@ class Feed:
     def _note_time(self, start: float) -> None:
         duration = perf_counter() - start
         self._loading += duration
-        self._trainer.train_timer.timings['time_per_data_loading'].append(duration)
+        self._counters.train_timer.timings['time_per_data_loading'].append(duration)
 
     def watch(self, seconds: float) -> None:
         """Called with the time of each update: say once if loading takes a large share."""
@@ -99,23 +122,25 @@ class Feed:
                 "Try DataLoader(num_workers=...), lazy_dataset's prefetch, or caching the features."
             )
 
-    def _take(self, size: int) -> Iterator[tuple[int, Any]]:
+    def _take(self, size: int) -> Iterator[tuple[int, Example]]:
         cursor = self._cursor
         yield cursor.position, cursor.take()
         for _ in range(size - 1):
-            start = perf_counter()
-            example = cursor.take()
-            self._note_time(start)
-            if example is END:
+            self.fetch(mark=False)
+            if self._source_has_stopped or cursor.pending is END:
                 return
-            yield cursor.position - 1, example
+            yield cursor.position, cursor.take()
 
-    def window(self) -> Any:
+    def put_back(self, example: Example) -> None:
+        """Hand out the last example again, after a resume."""
+        self._cursor.put_back(example)
+
+    def window(self) -> Window:
         """Return the index and example for each part of one update.
 
         With several ranks it is a list, of the same length on all of them.
         """
-        size = self._trainer.virtual_minibatch_size
+        size = self._counters.virtual_minibatch_size
         if not self._has_peers:
             return self._take(size)
         examples = list(self._take(size))
@@ -124,9 +149,14 @@ class Feed:
         return examples[:common]
 
     def fetch(self, mark: bool) -> bool:
-        """Fetch the next update's first example; return False if this rank has none."""
+        """Fetch the next example; return False if this rank has none."""
         start = perf_counter()
-        self._cursor.fetch(mark)
+        try:
+            if not self._source_has_stopped:
+                self._cursor.fetch(mark)
+        except Exception as error:
+            self._requests.absorb(error)
+            self._source_has_stopped = True
         self._note_time(start)
         return self._cursor.pending is not END
 
@@ -147,19 +177,19 @@ class Feed:
         if any(counts) and not self._reported:
             self._reported = True
             _console.say(
-                f'An epoch ends when the first rank runs out of data. Epoch {self._trainer.epoch} '
+                f'An epoch ends when the first rank runs out of data. Epoch {self._counters.epoch} '
                 f'left out {sum(counts)} examples, by rank {counts}.'
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         if self._saved is not None:
             return self._saved
-        state = {'cursor': self._cursor.state_dict(storable)}
+        state: Checkpoint = {'cursor': self._cursor.state_dict(storable)}
         if self._module is not None:
-            state.update(built=self._built, module=self._module.state_dict())  # type: ignore[arg-type]
+            state.update(built=self._built, module=self._module.state_dict())
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Checkpoint) -> None:
         """Note the position. Getting there can take long, and waits for `seek`."""
         self._saved = state
         self.in_epoch = 'position' in state['cursor']
@@ -182,7 +212,7 @@ class Feed:
             self.in_epoch = False
         self._saved = None
 
-    def _build_again(self, module: DataModule, built: dict[str, Any]) -> None:
+    def _build_again(self, module: DataModule, built: Checkpoint) -> None:
         now = copy.deepcopy(module.state_dict())
         with _random.preserved():
             _random.set_state(built['random'])

@@ -1,13 +1,15 @@
 """Turning the signals of schedulers and terminals into an orderly stop."""
 
+import inspect
 import mmap
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
-from typing import Any
+from types import FrameType
+
+from padertrainer._types import Untyped
 
 _NAMES = ('SIGTERM', 'SIGUSR1', 'SIGXCPU', 'SIGINT')
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -23,7 +25,7 @@ class TrainingInterrupted(SystemExit):
     def __init__(self, signal_number: int = signal.SIGTERM) -> None:
         super().__init__(128 + signal_number)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[int]]:
         return type(self), (self.args[0] - 128,)
 
 
@@ -42,7 +44,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Untyped] = {}
         self._interrupts = 0
         self._stopping = mmap.mmap(-1, 1)  # forked workers see it too
 
@@ -54,7 +56,7 @@ class Signals:
             Signals._active = self
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         for number, handler in self._previous.items():
             if signal.getsignal(number) == self._note:
                 signal.signal(number, handler)
@@ -62,7 +64,7 @@ class Signals:
         if Signals._active is self:
             Signals._active = None
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         self._stopping[0] = 1
         if number == signal.SIGINT:
@@ -83,20 +85,22 @@ class Signals:
             if os.getppid() != parent or (sender == parent and not self._stopping[0]):
                 os._exit(0)
 
+    @classmethod
+    def after_fork(cls) -> None:
+        """Schedulers signal every process of a job, but the update still needs its examples."""
+        active, cls._active = cls._active, None
+        if active is not None:
+            active.hand_over_to_child()
 
-def _after_fork() -> None:
-    """Schedulers signal every process of a job, but the update still needs its examples."""
-    active, Signals._active = Signals._active, None
-    if active is None or not active._previous:
-        return
-    frames = traceback.walk_stack(sys._getframe())
-    is_worker = any('dataloader' in frame.f_globals.get('__name__', '') for frame, _ in frames)
-    if is_worker and hasattr(signal, 'sigwaitinfo'):
-        signal.pthread_sigmask(signal.SIG_BLOCK, active._previous)
-        threading.Thread(target=active._outlive_signals, args=(os.getppid(),), daemon=True).start()
-    for number, handler in active._previous.items():
-        signal.signal(number, handler)
+    def hand_over_to_child(self) -> None:
+        frames = traceback.walk_stack(inspect.currentframe())
+        is_worker = any('dataloader' in frame.f_globals.get('__name__', '') for frame, _ in frames)
+        if self._previous and is_worker and hasattr(signal, 'sigwaitinfo'):
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._previous)
+            threading.Thread(target=self._outlive_signals, args=[os.getppid()], daemon=True).start()
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
 
 
 if hasattr(os, 'register_at_fork'):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=Signals.after_fork)

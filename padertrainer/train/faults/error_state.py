@@ -7,20 +7,22 @@ import re
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, NoReturn, Protocol
 
 import torch
 
+from padertrainer import _ranks
+from padertrainer._types import Checkpoint, Untyped, UserModel, UserValue
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.faults.stopping import is_stop
 
 
-def _forgiving_pickle(file: IO[str]) -> Any:
+def _forgiving_pickle(file: IO[str]) -> Untyped:
     """Return a stand-in for the pickle module that writes a repr where pickling fails."""
-    replaced: dict[int, tuple[Any, str]] = {}
+    replaced: dict[int, tuple[UserValue, str]] = {}
 
     class Pickler(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: UserValue) -> Untyped:
             if id(value) not in replaced:
                 if _can_reduce(value):
                     return NotImplemented  # its parts come here one by one
@@ -35,7 +37,7 @@ def _forgiving_pickle(file: IO[str]) -> Any:
     return types.SimpleNamespace(__name__='pickle', Pickler=Pickler, dump=pickle.dump)
 
 
-def _can_reduce(value: Any) -> bool:
+def _can_reduce(value: UserValue) -> bool:
     try:
         if isinstance(value, (type, types.FunctionType)):
             pickle.dumps(value)
@@ -50,7 +52,7 @@ def _can_reduce(value: Any) -> bool:
     return True
 
 
-def write_error_state(data: Mapping[str, Any], folder: Path, file: IO[str]) -> str:
+def write_error_state(data: Mapping[str, UserValue], folder: Path, file: IO[str]) -> str:
     written = []
     module = _forgiving_pickle(file)
     for key, value in data.items():
@@ -66,21 +68,31 @@ def write_error_state(data: Mapping[str, Any], folder: Path, file: IO[str]) -> s
     return str(folder / f'error_state_{{{",".join(written)}}}.pth')
 
 
-def dump(trainer: Any, **data: Any) -> str:
+class Dumpable(Protocol):
+    """The part of a trainer that an error state is made from."""
+
+    model: UserModel
+
+    def state_dict(self) -> Checkpoint: ...
+
+    def log_error_state(self, data_dict: Mapping[str, object], folder: str = ...) -> str: ...
+
+
+def dump(source: Dumpable, **data: object) -> str:
     """Save the model, the trainer's state and `data`; return the lines that say where."""
-    state = {'model': trainer.model}
+    state = {'model': source.model}
     with contextlib.suppress(Exception):  # a hook's state may be what is broken
-        state['state_dict'] = trainer.state_dict()
-    options = {'folder': f'log/rank_{trainer.rank}'} if trainer.world_size > 1 else {}
-    pattern = str(trainer.log_error_state({**state, **data}, **options))
+        state['state_dict'] = source.state_dict()
+    options = {'folder': f'log/rank_{_ranks.rank()}'} if _ranks.world_size() > 1 else {}
+    pattern = str(source.log_error_state({**state, **data}, **options))
     path = re.sub(r'\{[^{}]*\}\.pth$', f'{next(iter(data))}.pth', pattern)
     return f'Saved {pattern}. Load one with\n    torch.load({path!r}, weights_only=False)'
 
 
-def reraise(trainer: Any, error: Exception, known: Mapping[str, Any]) -> NoReturn:
+def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> NoReturn:
     """Save what a failed step had computed, and raise its error again."""
     if not is_stop(error):
-        print(dump(trainer, **known))
+        print(dump(source, **known))
     if isinstance(error, StopIteration):  # it would end some loop above without a word
         raise RuntimeError('The model raised StopIteration.') from error
     raise error

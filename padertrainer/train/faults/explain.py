@@ -1,19 +1,22 @@
 """Finding where a NaN comes from, by running the examples of an update again."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from padertrainer import _random
 from padertrainer._nested import leaves
-from padertrainer._tensors import is_finite
+from padertrainer._tensors import is_finite, is_sharded
+from padertrainer._types import Device, Example, Review, UserModel
+from padertrainer.train.compute.precision import Precision
 from padertrainer.train.compute.review import split_review
+from padertrainer.train.faults.guard import Fault
 
 
-def first_bad(value: Any, name: str) -> str | None:
+def first_bad(value: object, name: str) -> str | None:
     """Return the expression for the first array or tensor in `value` that is not finite."""
     for path, leaf in leaves(value, name):
         if isinstance(leaf, (np.ndarray, np.generic, float)):
@@ -24,23 +27,42 @@ def first_bad(value: Any, name: str) -> str | None:
     return None
 
 
-def explain(
-    trainer: Any, examples: Sequence[Any], rerun: Callable[..., Any] | None
-) -> tuple[Any, str]:
-    """Return the example to blame and one sentence. `rerun` wraps the step in autocast."""
+@dataclasses.dataclass
+class Rerun:
+    """What it takes to compute the loss of an example again."""
+
+    model: UserModel
+    loss_weights: Mapping[str, float] | None
+    device: Device
+    precision: Precision
+
+
+def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
+    """Return the example to blame, and what is known about the cause."""
+    parameters = list(rerun.model.parameters())
+    moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
+    # A second pass needs the weights of that update, in this process alone.
+    can_rerun = not (
+        moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
+    )
+    example, finding = _explain(fault.examples or [None], rerun if can_rerun else None)
+    return example, finding + (' The saved weights are from a later update.' if moved_on else '')
+
+
+def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example, str]:
     inputs = [(example, path) for example in examples if (path := first_bad(example, 'example'))]
     # It may be unused, or a mask: so it is named, and the search goes on.
     note = f'The input {inputs[0][1]} is not finite.' if inputs else 'The inputs are finite.'
     suspect = inputs[0][0] if inputs else examples[-1]
     if rerun is None:
         return suspect, note
-    for name, parameter in trainer.model.named_parameters():
+    for name, parameter in rerun.model.named_parameters():
         if not is_finite(parameter):
             return suspect, f'{note} The parameter {name!r} is not finite.'
     for example in examples:
         try:
-            with without_trace(trainer.model):
-                finding = _trace(trainer, example, rerun)
+            with without_trace(rerun.model):
+                finding = _trace(example, rerun)
         except Exception as error:
             return example, f'{note} Running the example again failed: {error!r}.'
         if finding:
@@ -60,18 +82,18 @@ def without_trace(model: torch.nn.Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
-def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
-    model = trainer.model
+def _trace(example: Example, rerun: Rerun) -> str | None:
+    model = rerun.model
     names = {
         module: f'module {name!r} ({type(module).__name__})' if name else "the model's forward"
         for name, module in model.named_modules()
         if not isinstance(module, torch.jit.ScriptModule)  # takes no hooks
     }
     findings: list[str] = []
-    owners: dict[Any, str] = {}  # who made each node of the graph
+    owners: dict[torch.autograd.graph.Node, str] = {}  # who made each node of the graph
     running: list[tuple[str, int]] = []  # each with the number of findings before it
 
-    def claim(value: Any, owner: str) -> None:
+    def claim(value: object, owner: str) -> None:
         nodes = [leaf.grad_fn for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
         while nodes:
             node = nodes.pop()
@@ -79,7 +101,7 @@ def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
                 owners[node] = owner
                 nodes += [previous for previous, _ in node.next_functions]
 
-    def before(module: Any, inputs: Any) -> None:
+    def before(module: torch.nn.Module, inputs: object) -> None:
         caller = running[-1][0] if running else 'review'
         claim(inputs, caller)
         running.append((names[module], len(findings)))
@@ -87,7 +109,7 @@ def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
         if has_nan and len(running) > 1:  # infinity may be a mask
             findings.append(f'The first NaN arises in {caller}, before {names[module]}.')
 
-    def after(module: Any, inputs: Any, output: Any) -> None:
+    def after(module: torch.nn.Module, inputs: object, output: object) -> None:
         name, earlier = running.pop()
         claim(output, name)
         if first_bad(output, 'x'):
@@ -95,15 +117,15 @@ def _trace(trainer: Any, example: Any, rerun: Callable[..., Any]) -> str | None:
         else:  # whatever was inside did no harm
             del findings[earlier:]
 
-    def step() -> Any:
-        moved = model.example_to_device(example, trainer.device)
-        return split_review(model.review(moved, model(moved)), trainer.loss_weights, True)
+    def step() -> tuple[torch.Tensor, Review]:
+        moved = model.example_to_device(example, rerun.device)
+        return split_review(model.review(moved, model(moved)), rerun.loss_weights, True)
 
     with contextlib.ExitStack() as stack:
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(before))
             stack.enter_context(module.register_forward_hook(after))
-        loss, review = rerun(step)()
+        loss, review = rerun.precision.wrap(step, rerun.device)()
     if not is_finite(loss):
         parts = [key for key, value in review['scalars'].items() if first_bad(value, 'x')]
         in_review = f"The model's output is finite; the fault is in review, in {parts[0]!r}."

@@ -1,22 +1,23 @@
-"""Keeping NaN and infinity out of the weights and the checkpoints.
+"""Keeping NaN and infinity out of the weights.
 
-On the CPU each value is checked at once. With a late reader the check follows some
+On the CPU each value is checked at once. With a late readback the check follows some
 updates later, but always before a summary, a validation or a save.
 """
 
-import functools
+import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from padertrainer import _ranks, _tensors
-from padertrainer._nested import leaves
-from padertrainer.summary.late import LateReader
-from padertrainer.train.faults import error_state
-from padertrainer.train.faults.explain import explain
-from padertrainer.train.optimizer import by_name
+from padertrainer._types import Example, Output, Review, Summary, UserValue
+from padertrainer.summary.readback import Readback
+from padertrainer.train.compute import fusing
+from padertrainer.train.compute.precision import Precision
+from padertrainer.train.optimizer import Optimizer
 
 _SMALLEST_SCALE = 2.0**-8  # below it, an overflow is no matter of scaling
 
@@ -25,65 +26,112 @@ class NotFinite(RuntimeError):
     """A loss, a gradient or the state holds NaN or infinity."""
 
 
-class Guard:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.late: LateReader | None = None
-        self._precision = trainer._precision
-        #: Whether updates can be dropped, which takes a decision before each step.
-        self.screens = trainer.max_skipped_updates > 0 or self._precision.scales
-        self.examples: list[Any] = []
-        self.skipped = self.skipped_in_a_row = 0
-        self.dropped = False
-        self._halted: torch.Tensor | None = None
-        self._bad_loss = self._overflow = False
-        self._buffers: list[tuple[Any, str, torch.Tensor]] = []
+@dataclasses.dataclass
+class Fault:
+    """What was not finite, and what there is to find out why."""
 
-    def begin_update(self) -> None:
-        self.examples = []
-        if self.screens:
+    what: str
+    examples: list[Example]
+    #: Of the guilty update, if it was noticed only later.
+    iteration: int | None = None
+    #: Further entries for the error state.
+    evidence: dict[str, UserValue] = dataclasses.field(default_factory=dict)
+
+
+class Guard:
+    """Judges each update, counts those that it drops, and undoes what they did to the buffers.
+
+    Up to `limit` updates in a row are dropped. Then, or without a limit, it calls `fail`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        limit: int,
+        precision: Precision,
+        readback: Readback,
+        fail: Callable[[Fault], NoReturn],
+        show_loss: Callable[[float], None],
+    ) -> None:
+        self._model, self._limit, self._precision = model, limit, precision
+        self._readback, self._fail, self._show_loss = readback, fail, show_loss
+        self.drops_bad_updates = drops_bad_updates(limit, precision)
+        self.skipped = self._skipped_in_a_row = 0
+        #: Whether the current update, or else the last one, is dropped.
+        self.dropped = False
+        self._iteration = 0
+        self._examples: list[Example] = []
+        self._halted: torch.Tensor | None = None
+        self._halted_optimizers: list[torch.optim.Optimizer] = []
+        self._bad_loss = self._overflow = False
+        self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
+
+    def state_dict(self) -> tuple[int, int]:
+        return self.skipped, self._skipped_in_a_row
+
+    def load_state_dict(self, state: tuple[int, int]) -> None:
+        self.skipped, self._skipped_in_a_row = state
+
+    def reset(self) -> None:
+        """Forget all that is held against the present weights. The total of drops stays."""
+        for optimizer in self._halted_optimizers:
+            fusing.halt(optimizer, None)
+        self._halted, self._halted_optimizers = None, []
+        self._skipped_in_a_row, self.dropped = 0, False
+
+    def begin_update(self, iteration: int) -> None:
+        self._iteration, self._examples = iteration, []
+        if self.drops_bad_updates:
             self.dropped = self._bad_loss = self._overflow = False
             self._buffers = [
                 (module, name, buffer.detach().clone())
-                for module in self._trainer.model.modules()
+                for module in self._model.modules()
                 for name, buffer in module.named_buffers(recurse=False)
+                if not is_lazy(buffer)
             ]
 
-    def check_loss(self, loss: Any, model_out: Any, review: Mapping[str, Any]) -> None:
+    def note_example(self, example: Example) -> None:
+        self._examples.append(example)
+
+    def check_loss(self, loss: float | torch.Tensor, model_out: Output, review: Review) -> None:
         if type(loss) is float and math.isfinite(loss):
-            self._trainer.progress_metrics['loss'] = loss
-        elif self.late is not None:
-            self._read_late('loss', loss, self.examples[-1:])
+            self._show_loss(loss)
+        elif self._readback.is_late:
+            self._check_later('loss', loss, self._examples[-1:])
         elif math.isfinite(loss):
-            self._trainer.progress_metrics['loss'] = float(loss)
-        elif self.skipped_in_a_row < self._trainer.max_skipped_updates:
+            self._show_loss(float(loss))
+        elif self._skipped_in_a_row < self._limit:
             self._bad_loss = True
         else:
-            self._fail(f'loss ({loss})', self.examples[-1:], model_out=model_out, review=review)
+            evidence = {'model_out': model_out, 'review': review}
+            self._fail(Fault(f'loss ({loss})', self._examples[-1:], evidence=evidence))
 
-    def check_norm(self, norm: Any, summary: Mapping[str, Any]) -> None:
-        if self.late is not None:
-            self._read_late('grad_norm', norm, self.examples)
+    def check_norm(
+        self, norm: torch.Tensor, summary: Summary, wrappers: Iterable[Optimizer]
+    ) -> None:
+        if self._readback.is_late:
+            self._check_later('grad_norm', norm, self._examples)
             # Until the host finds out, fused optimizers stand still and keep the guilty weights.
             spoiled = torch.as_tensor(norm).isfinite().logical_not().float()
             self._halted = spoiled if self._halted is None else self._halted.maximum(spoiled)
-            for wrapper in by_name(self._trainer.optimizer).values():
-                wrapper._halted = self._halted
+            for optimizer in (wrapper.optimizer for wrapper in wrappers):
+                fusing.halt(optimizer, self._halted)
+                if optimizer not in self._halted_optimizers:
+                    self._halted_optimizers.append(optimizer)
         elif not math.isfinite(norm):
             self._fail_on_gradients(float(norm), summary)
 
-    def _read_late(self, name: str, value: Any, examples: list[Any]) -> None:
-        def receive(number: float, iteration: int = self._trainer.iteration) -> None:
+    def _check_later(self, name: str, value: float | torch.Tensor, examples: list[Example]) -> None:
+        def receive(number: float, iteration: int = self._iteration) -> None:
             if not math.isfinite(number):
-                self._fail(f'{name} ({number})', examples, iteration)
+                self._fail(Fault(f'{name} ({number})', examples, iteration))
             if name == 'loss':
-                self._trainer.progress_metrics['loss'] = number
+                self._show_loss(number)
 
-        assert self.late is not None
-        self.late.put(value, receive)
+        self._readback.put(value, receive)
 
     def admits(self, gradients: list[torch.Tensor]) -> bool:
-        """Decide, with all ranks, whether to step. Raises once too many updates are dropped."""
+        """Decide, with all ranks, whether to step. Fails once too many updates are dropped."""
         norm = _tensors.total_norm(gradients).item()
         spoiled = self._bad_loss or not all(
             _tensors.is_finite(getattr(module, name)) or not _tensors.is_finite(before)
@@ -94,20 +142,20 @@ class Guard:
             return True
         if not spoiled and self._precision.scales and self._precision.scale > _SMALLEST_SCALE:
             self._overflow = True
-        elif self.skipped_in_a_row >= self._trainer.max_skipped_updates:
+        elif self._skipped_in_a_row >= self._limit:
             if bad_norm:
                 self._fail_on_gradients(norm, {})
-            self._fail('state of the buffers', self.examples)
+            self._fail(Fault('state of the buffers', self._examples))
         self.dropped = True
         return False
 
     def end_update(self) -> None:
-        self.examples = []
-        if not self.screens:
+        self._examples = []
+        if not self.drops_bad_updates:
             return
         if self.dropped:
             self.skipped += 1
-            self.skipped_in_a_row += not self._overflow
+            self._skipped_in_a_row += not self._overflow
             for module, name, before in self._buffers:
                 buffer = getattr(module, name).data
                 if buffer.shape == before.shape:
@@ -115,60 +163,17 @@ class Guard:
                 else:
                     setattr(module, name, before)
         else:
-            self.skipped_in_a_row = 0
+            self._skipped_in_a_row = 0
         self._buffers = []
         if self._precision.scales:
             self._precision.adapt(self._overflow)
 
-    def _fail_on_gradients(self, norm: float, summary: Mapping[str, Any]) -> NoReturn:
-        grad = {name: p.grad for name, p in self._trainer.model.named_parameters()}
-        self._fail(f'grad_norm ({norm})', self.examples, grad=grad, optimizer_summary=summary)
-
-    def _fail(
-        self, what: str, examples: list[Any], iteration: int | None = None, **data: Any
-    ) -> NoReturn:
-        trainer = self._trainer
-        # A rerun needs the weights of that update, in this process alone.
-        parameters = list(trainer.model.parameters())
-        moved_on = iteration is not None and not all(map(_tensors.is_finite, parameters))
-        can_rerun = not (
-            moved_on
-            or hasattr(trainer.model, 'manual_step')
-            or any(map(_tensors.is_sharded, parameters))
-        )
-        rerun = functools.partial(self._precision.wrap, device=trainer.device)
-        example, finding = explain(trainer, examples or [None], rerun if can_rerun else None)
-        if moved_on:
-            finding += ' The saved weights are from a later update.'
-        iteration = trainer.iteration if iteration is None else iteration
-        remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
-        if trainer.max_skipped_updates:
-            remedy = f'It follows max_skipped_updates={trainer.max_skipped_updates} dropped ones.'
-        raise NotFinite(
-            f'The {what} is not finite in the update at iteration {iteration}. {finding} {remedy}\n'
-            + error_state.dump(trainer, example=example, **data)
-        )
+    def _fail_on_gradients(self, norm: float, summary: Summary) -> NoReturn:
+        grad = {name: parameter.grad for name, parameter in self._model.named_parameters()}
+        evidence = {'grad': grad, 'optimizer_summary': summary}
+        self._fail(Fault(f'grad_norm ({norm})', self._examples, evidence=evidence))
 
 
-def masks(weights: Mapping[str, Any]) -> dict[str, bool]:
-    """Return the weights that are not finite by design, and whether NaN is part of it."""
-    return {
-        key: bool(_tensors.local(value).isnan().any())
-        for key, value in weights.items()
-        if not _tensors.is_finite(value)
-    }
-
-
-def check_state(state: Mapping[str, Any], allowed: Mapping[str, bool]) -> None:
-    """Raise if `state` is not fit to be saved; `allowed` comes from `masks` at the start."""
-    optimizer = leaves(state['optimizer'], 'optimizer')
-    bad = [path for path, value in optimizer if not _tensors.is_finite(value)]
-    for part in ('model', 'averaged_model'):
-        for key, has_nan in masks(state.get(part, {})).items():
-            if key not in allowed or has_nan > allowed[key]:
-                bad.insert(0, f'{part}[{key!r}]')
-    if bad:
-        raise NotFinite(
-            f'At iteration {state["iteration"]}, {", ".join(bad[:3])} is not finite, so no '
-            'checkpoint is saved. The earlier ones are intact: resume with a lower learning rate.'
-        )
+def drops_bad_updates(limit: int, precision: Precision) -> bool:
+    """Whether updates can be dropped, which takes a decision on the host before each step."""
+    return limit > 0 or precision.scales

@@ -17,7 +17,9 @@ from padertrainer.train.hooks.gradient_statistics import GradientStatisticsHook
 from padertrainer.train.hooks.jsonl import JsonlLoggerHook
 from padertrainer.train.hooks.progress import ProgressBarHook
 from padertrainer.train.hooks.release import TensorReleaseHook
+from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.scheduler import LRSchedulerHook
+from padertrainer.train.hooks.services import Phase, Services, services_of
 from padertrainer.train.hooks.summary import SummaryHook
 from padertrainer.train.hooks.validation import ValidationHook
 
@@ -35,8 +37,11 @@ __all__ = [
     'LRSchedulerHook',
     'LossWeightAnnealingHook',
     'ModelAttributeAnnealingHook',
+    'Phase',
     'Priority',
     'ProgressBarHook',
+    'Roles',
+    'Services',
     'StopTraining',
     'StopTrainingHook',
     'SummaryHook',
@@ -45,4 +50,5 @@ __all__ = [
     'ValidationHook',
     'WeightAveragingHook',
     'WeightNormHook',
+    'services_of',
 ]

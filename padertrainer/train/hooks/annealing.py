@@ -1,15 +1,25 @@
 """Piecewise linear schedules for learning rates, loss weights and model attributes."""
 
+from __future__ import annotations
+
 import bisect
 import copy
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from padertrainer._checks import is_number, one_of
+from padertrainer._types import (
+    Checkpoint,
+    UserTrigger,
+    UserValue,
+)
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, parse_unit
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class AnnealingHook(TriggeredHook):
@@ -20,7 +30,9 @@ class AnnealingHook(TriggeredHook):
     Subclasses define `get_value` and `set_value`.
     """
 
-    def __init__(self, trigger: Any, breakpoints: Iterable[Any], unit: str, name: Any) -> None:
+    def __init__(
+        self, trigger: UserTrigger, breakpoints: Iterable[UserValue], unit: str, name: UserValue
+    ) -> None:
         super().__init__(trigger)
         points = list(breakpoints)
         if not points or not all(
@@ -35,13 +47,13 @@ class AnnealingHook(TriggeredHook):
         self.unit = parse_unit(unit, COUNTERS)
         self.name = name
         #: The initial value.
-        self.scale: Any = None
+        self.scale: UserValue = None
         self._position: int | None = None  # the counter at which the value was last set
 
-    def get_value(self, trainer: Any) -> Any:
+    def get_value(self, trainer: Trainer) -> UserValue:
         raise NotImplementedError
 
-    def set_value(self, trainer: Any, value: Any) -> None:
+    def set_value(self, trainer: Trainer, value: UserValue) -> None:
         raise NotImplementedError
 
     def _factor(self, counter: int) -> float:
@@ -52,59 +64,62 @@ class AnnealingHook(TriggeredHook):
         end, high = self.breakpoints[passed]
         return low + (high - low) / (end - start) * (counter - start)
 
-    def _note_base(self, trainer: Any) -> None:
+    def _note_base(self, trainer: Trainer) -> None:
         if self.scale is None:
             self.scale = copy.deepcopy(self.get_value(trainer))
 
-    def _apply(self, trainer: Any, counter: int) -> None:
+    def _apply(self, trainer: Trainer, counter: int) -> None:
         self._note_base(trainer)
         self._position = counter
         self.set_value(trainer, self._factor(counter) * self.scale)
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer):
             self._apply(trainer, getattr(trainer, self.unit))
 
-    def on_load_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         self._note_base(trainer)  # the script's value, for a checkpoint that saved none
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {'scale': self.scale, 'position': self._position}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         self.scale, self._position = state_dict['scale'], state_dict['position']
 
-    def _restore_state(self, trainer: Any, state: Any) -> None:
-        self.set_last(trainer.iteration, trainer.epoch)
+    def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
+        base = self.scale
+        super().restore_hook_state(trainer, state)
         if state is None:
             self._apply(trainer, max(getattr(trainer, self.unit), 0))
-            return
-        self.load_state_dict(state)
-        if self._position is not None:
-            self._apply_again(trainer, self._position)
+        elif self._position is not None:
+            self._set_again(trainer, self._factor(self._position) * self.scale)
+        elif base is not None:  # the checkpoint is from before the trigger first fired
+            self._set_again(trainer, copy.deepcopy(base))
 
-    def _apply_again(self, trainer: Any, counter: int) -> None:
-        """The value itself is not in the checkpoint, and the trigger is silent."""
-        self._apply(trainer, counter)
+    def _set_again(self, trainer: Trainer, value: UserValue) -> None:
+        """Called after a load, as the value is in no checkpoint and the trigger has fired."""
+        self.set_value(trainer, value)
 
 
 class LossWeightAnnealingHook(AnnealingHook):
     """Anneals `trainer.loss_weights[name]`."""
 
-    def get_value(self, trainer: Any) -> Any:
-        return trainer.loss_weights[one_of('name', self.name, trainer.loss_weights or ())]
+    def get_value(self, trainer: Trainer) -> UserValue:
+        weights = trainer.loss_weights or {}
+        return weights[one_of('name', self.name, weights)]
 
-    def set_value(self, trainer: Any, value: Any) -> None:
+    def set_value(self, trainer: Trainer, value: UserValue) -> None:
+        assert trainer.loss_weights is not None  # `get_value` has found the name there
         trainer.loss_weights[self.name] = value
 
 
 class ModelAttributeAnnealingHook(AnnealingHook):
     """Anneals the model's attribute `name`, which may be dotted."""
 
-    def get_value(self, trainer: Any) -> Any:
+    def get_value(self, trainer: Trainer) -> UserValue:
         return operator.attrgetter(self.name)(trainer.model)
 
-    def set_value(self, trainer: Any, value: Any) -> None:
+    def set_value(self, trainer: Trainer, value: UserValue) -> None:
         path, _, attribute = self.name.rpartition('.')
         setattr(
             operator.attrgetter(path)(trainer.model) if path else trainer.model, attribute, value
@@ -115,40 +130,44 @@ class LRAnnealingHook(AnnealingHook):
     """Anneals the learning rates, each from its own start; with `name`, of that optimizer."""
 
     def __init__(
-        self, trigger: Any, breakpoints: Iterable[Any], unit: str, name: str | None = None
+        self,
+        trigger: UserTrigger,
+        breakpoints: Iterable[UserValue],
+        unit: str,
+        name: str | None = None,
     ) -> None:
         super().__init__(trigger, breakpoints, unit, name)
         self._ratios: list[float] = []  # of each group's rate to the largest
 
-    def _groups(self, trainer: Any) -> list[dict[str, Any]]:
+    def _groups(self, trainer: Trainer) -> list[dict[str, UserValue]]:
         if self.name is None:
             return param_groups(trainer.optimizer)
         optimizers = by_name(trainer.optimizer)
         return param_groups(optimizers[one_of('name', self.name, optimizers)])
 
-    def get_value(self, trainer: Any) -> Any:
+    def get_value(self, trainer: Trainer) -> UserValue:
         return max(group['lr'] for group in self._groups(trainer))
 
-    def _note_base(self, trainer: Any) -> None:
+    def _note_base(self, trainer: Trainer) -> None:
         if self.scale is None:
             super()._note_base(trainer)
             rates = [group['lr'] for group in self._groups(trainer)]
             self._ratios = [float(rate / self.scale) if self.scale else 1.0 for rate in rates]
 
-    def set_value(self, trainer: Any, value: Any) -> None:
+    def set_value(self, trainer: Trainer, value: UserValue) -> None:
         for index, group in enumerate(self._groups(trainer)):
             group['lr'] = value * (self._ratios[index] if index < len(self._ratios) else 1.0)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {**super().state_dict(), 'ratios': self._ratios}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         super().load_state_dict(state_dict)
         self._ratios = state_dict['ratios']
 
-    def _apply_again(self, trainer: Any, counter: int) -> None:
+    def _set_again(self, trainer: Trainer, value: UserValue) -> None:
         """The optimizer's state holds the rates."""
 
-    def _lower_base(self, factor: float) -> None:
+    def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         if self.scale is not None:
-            self.scale = self.scale * factor
+            self.scale = self.scale * lr_factor

@@ -1,16 +1,27 @@
 """Evaluating with an average of the weights."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _tensors
+from padertrainer import _tensors, _torch
 from padertrainer._checks import is_number
+from padertrainer._types import (
+    Checkpoint,
+    UserTrigger,
+)
 from padertrainer.checkpoint.weights import get_weights
-from padertrainer.train.hooks.base import TriggeredHook, active_run
+from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import services_of
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class WeightAveragingHook(TriggeredHook):
@@ -21,7 +32,9 @@ class WeightAveragingHook(TriggeredHook):
     evaluation uses the average, and checkpoints hold it under `averaged_model`.
     """
 
-    def __init__(self, decay: float | None = 0.999, trigger: Any = (1, 'iteration')) -> None:
+    def __init__(
+        self, decay: float | None = 0.999, trigger: UserTrigger = (1, 'iteration')
+    ) -> None:
         super().__init__(trigger)
         if decay is not None and not (is_number(decay) and 0 <= decay < 1):
             raise ValueError(f'decay={decay!r} is not valid. Give a number in [0, 1), or None.')
@@ -33,7 +46,11 @@ class WeightAveragingHook(TriggeredHook):
     def priority(self) -> int:
         return BEFORE_SUMMARY  # and so before any validation
 
-    def _weights(self, trainer: Any) -> dict[str, torch.Tensor]:
+    def register_roles(self, roles: Roles) -> None:
+        roles.evaluation_weights.append(self._averaged_weights)
+        roles.evaluation_entry = 'averaged_model'
+
+    def _weights(self, trainer: Trainer) -> dict[str, torch.Tensor]:
         """Return the live tensors, with the averages moved to where these are."""
         weights = {
             key: value
@@ -44,9 +61,9 @@ class WeightAveragingHook(TriggeredHook):
             self._average[key] = _tensors.placed_like(average, weights[key])
         return weights
 
-    def pre_step(self, trainer: Any) -> None:
-        run = active_run(trainer)
-        if not self._fires(trainer) or trainer.iteration == 0 or (run and run.guard.dropped):
+    def pre_step(self, trainer: Trainer) -> None:
+        fires = self._fires(trainer)
+        if not fires or trainer.iteration == 0 or services_of(trainer).update_was_dropped:
             return
         weights = self._weights(trainer)
         self._count += 1
@@ -60,10 +77,10 @@ class WeightAveragingHook(TriggeredHook):
         averages = [_tensors.local(average) for average in self._average.values()]
         news = [_tensors.local(weights[key]).to(old.dtype) for key, old in self._average.items()]
         share = 1 / self._count if self.decay is None else 1 - self.decay
-        torch._foreach_lerp_(averages, news, share)
+        _torch.foreach_lerp_(averages, news, share)
 
     @contextlib.contextmanager
-    def _averaged_weights(self, trainer: Any) -> Iterator[None]:
+    def _averaged_weights(self, trainer: Trainer) -> Iterator[None]:
         weights = self._weights(trainer)
         own = {key: weights[key].clone() for key in self._average}
         try:
@@ -74,17 +91,17 @@ class WeightAveragingHook(TriggeredHook):
             for key, value in own.items():
                 weights[key].copy_(value)
 
-    def on_save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         checkpoint['averaged_model'] = {**get_weights(trainer.model), **self._average}
 
-    def on_load_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         self._count = 0
         self._average = dict(checkpoint.get('averaged_model', {}))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {'count': self._count, 'keys': list(self._average)}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         keys = [key for key in state_dict['keys'] if key in self._average]
         self._average = {key: self._average[key].clone() for key in keys}  # unties tied weights
         self._count = state_dict['count'] if keys else 0

@@ -1,14 +1,26 @@
 """Going back to the best checkpoint with a lower learning rate."""
 
-from typing import Any
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
 
 from padertrainer import _console
 from padertrainer._checks import is_number, whole, whole_or_none
-from padertrainer.checkpoint import files
-from padertrainer.checkpoint.retention import LATEST
-from padertrainer.train.hooks.base import active_run
+from padertrainer._types import (
+    Checkpoint,
+    Dataset,
+    UserTrigger,
+    UserValue,
+)
+from padertrainer.checkpoint import ranking
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import services_of
 from padertrainer.train.hooks.validation import ValidationHook
 from padertrainer.train.optimizer import param_groups
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class BackOffValidationHook(ValidationHook):
@@ -22,8 +34,8 @@ class BackOffValidationHook(ValidationHook):
 
     def __init__(
         self,
-        trigger: Any,
-        iterator: Any,
+        trigger: UserTrigger,
+        iterator: Dataset,
         metric: str = 'loss',
         maximize: bool = False,
         max_checkpoints: int | None = 1,
@@ -31,7 +43,7 @@ class BackOffValidationHook(ValidationHook):
         n_back_off: int = 0,
         lr_update_factor: float = 1 / 10,
         back_off_patience: int | None = None,
-        **options: Any,
+        **options: UserValue,
     ) -> None:
         super().__init__(
             trigger, iterator, metric, maximize, max_checkpoints, early_stopping_patience, **options
@@ -40,6 +52,7 @@ class BackOffValidationHook(ValidationHook):
         self.lr_update_factor = lr_update_factor
         self.back_off_patience = whole_or_none('back_off_patience', back_off_patience)
         self._best_of_others: list[str] = []  # when this hook's best was saved
+        self._under_way: tuple[str, int] | None = None  # the target, and the back-offs then left
         if not n_back_off:
             return
         if not (is_number(lr_update_factor) and 0 < lr_update_factor < 1):
@@ -55,45 +68,50 @@ class BackOffValidationHook(ValidationHook):
                 f'it backs off. Give at least back_off_patience={back_off_patience}.'
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         counts = {'remaining_back_offs': self.remaining_back_offs, 'n_back_off': self.n_back_off}
         return {**super().state_dict(), **counts, 'best_of_others': self._best_of_others}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         super().load_state_dict(state_dict)
         self._best_of_others = state_dict.get('best_of_others', [])
         granted = self.n_back_off - state_dict.get('n_back_off', self.n_back_off)
         remaining = state_dict['remaining_back_offs'] + granted
         self.remaining_back_offs = min(max(remaining, 0), self.n_back_off)
 
-    def _before_save(self, name: str, links: dict[str, str | None]) -> None:
-        super()._before_save(name, links)
+    def register_roles(self, roles: Roles) -> None:
+        super().register_roles(roles)
+        roles.hooks_that_back_off += self.n_back_off > 0
+        roles.kept_files.append(functools.partial(self._files_of_others, roles))
+
+    def _restart(self) -> None:
+        super()._restart()
+        self.remaining_back_offs = self.n_back_off
+
+    def _files_of_others(self, roles: Roles, saving: str) -> list[str]:
+        """A back-off takes all rankings back in time, so the best files of that time must stay."""
         if not self.remaining_back_offs:
             self._best_of_others = []
-        elif links[self._link] == name:
-            self._best_of_others = [best for best in links.values() if best not in (None, name)]
+        elif ranking.best_of(self) == saving:
+            bests = map(ranking.best_of, roles.validations)
+            self._best_of_others = [best for best in bests if best and best != saving]
+        return self._best_of_others
 
-    def run_validation(self, trainer: Any) -> None:
+    def run_validation(self, trainer: Trainer) -> None:
         super().run_validation(trainer)
         if self.remaining_back_offs > 0 and self.n_degradations > (self.back_off_patience or 0):
-            self._back_off(trainer)
+            best = self.ckpt_ranking[0][0]
+            self._under_way = (best, self.remaining_back_offs - 1)
+            if services_of(trainer).roll_back_now(best, self.lr_update_factor):
+                self._count_back_off(trainer)
 
-    def _back_off(self, trainer: Any) -> None:
-        best, remaining = self.ckpt_ranking[0][0], self.remaining_back_offs
-        if best != trainer.default_checkpoint_path().name:  # else better, but within min_delta
-            if (run := active_run(trainer)) is not None:
-                run.saver.target = best
-            else:
-                files.link(trainer.checkpoint_dir / LATEST, best)
-            trainer.load_checkpoint()
-        self.remaining_back_offs = remaining - 1
-        self._ranked.count = self._stopping.count = 0
-        for group in param_groups(trainer.optimizer):
-            for key in ('lr', 'initial_lr', 'max_lr', 'min_lr'):  # schedulers keep the last three
-                if key in group:
-                    group[key] = group[key] * self.lr_update_factor
-        for hook in getattr(trainer, 'hooks', ()):
-            if hasattr(hook, '_lower_base'):
-                hook._lower_base(self.lr_update_factor)
-        rate = float(param_groups(trainer.optimizer)[0]['lr'])
-        _console.say(f'Backing off to {best}; the learning rate is now {rate:.3g}.')
+    def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
+        self._count_back_off(trainer)
+
+    def _count_back_off(self, trainer: Trainer) -> None:
+        """The rollback has brought back this hook's own state from before the back-off."""
+        if self._under_way is not None:
+            (best, self.remaining_back_offs), self._under_way = self._under_way, None
+            self._ranked.count = self._stopping.count = 0
+            rate = float(param_groups(trainer.optimizer)[0]['lr'])
+            _console.say(f'Backing off to {best}; the learning rate is now {rate:.3g}.')

@@ -1,54 +1,64 @@
 """When to save, and when to stop."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from padertrainer import _console
+from padertrainer._types import (
+    UserTrigger,
+)
 from padertrainer.train.faults.stopping import StopTraining
-from padertrainer.train.hooks.base import Priority, TriggeredHook, active_run
+from padertrainer.train.hooks.base import Priority, TriggeredHook
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.trigger import EndTrigger
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class CheckpointHook(TriggeredHook):
     """Saves on `trigger`, large states in the background. With it a run also saves at its end."""
 
-    def __init__(self, trigger: Any) -> None:
+    def __init__(self, trigger: UserTrigger) -> None:
         super().__init__(trigger)
 
     @property
     def priority(self) -> int:
         return Priority.CHECKPOINT
 
-    def pre_step(self, trainer: Any) -> None:
-        run = active_run(trainer)
-        fires = self._fires(trainer)
-        if run is None:
-            if fires:
-                trainer.save_checkpoint()
-        elif fires or run.saver.wanted:
-            run.save()
+    def register_roles(self, roles: Roles) -> None:
+        roles.save_triggers.append(self.trigger)
+        roles.saves_at_end = True
 
-    def close(self, trainer: Any) -> None:
-        if active_run(trainer) is None:  # a run saves by itself, and only between updates
+    def pre_step(self, trainer: Trainer) -> None:
+        services = services_of(trainer)
+        if self._fires(trainer) or services.save_is_due:
+            services.save_now()
+
+    def close(self, trainer: Trainer) -> None:
+        if services_of(trainer).phase is Phase.IDLE:  # a run has saved its final state by now
             trainer.save_checkpoint()
 
 
 class StopTrainingHook(TriggeredHook):
     """Ends the run when `trigger`, an EndTrigger or `(period, unit)`, fires."""
 
-    def __init__(self, trigger: Any) -> None:
+    def __init__(self, trigger: UserTrigger) -> None:
         super().__init__(EndTrigger.new(trigger))
 
     @property
     def priority(self) -> int:
         return Priority.END
 
-    def pre_step(self, trainer: Any) -> None:
-        if self.trigger(trainer.iteration, trainer.epoch):
+    def register_roles(self, roles: Roles) -> None:
+        roles.stop_triggers.append(self.trigger)
+
+    def pre_step(self, trainer: Trainer) -> None:
+        if not self._fires(trainer):
+            return
+        # Another rank may have asked in this round to go back to where the run is not over.
+        if not services_of(trainer).serve_rollback() or self._fires(trainer):
             _console.say(f'Finished after {trainer.iteration} updates, in epoch {trainer.epoch}.')
             raise StopTraining
-
-
-def stop_trigger_of(trainer: Any) -> Any:
-    """Return the trigger in force, also if the user has replaced the hook."""
-    triggers = [hook.trigger for hook in trainer.hooks if isinstance(hook, StopTrainingHook)]
-    return triggers[0] if triggers else EndTrigger.new(trainer._stop_trigger)

@@ -1,15 +1,24 @@
 """Norms and times for the training summary."""
 
+from __future__ import annotations
+
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from padertrainer import _tensors
 from padertrainer._checks import is_number
+from padertrainer._types import (
+    UserTrigger,
+)
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
+from padertrainer.train.hooks.services import services_of
 from padertrainer.train.optimizer import param_groups
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 #: So that a value is written with the summary that closes its interval.
 BEFORE_SUMMARY = Priority.SUMMARY + 1
@@ -20,9 +29,11 @@ def widest(tensors: list[torch.Tensor]) -> torch.dtype:
     return torch.float32 if tensors and tensors[0].is_mps else torch.float64
 
 
-def applied_gradients(trainer: Any) -> dict[str, torch.Tensor]:
+def applied_gradients(trainer: Trainer) -> dict[str, torch.Tensor]:
     """Return the gradients of the optimizers that are about to step, by parameter name."""
-    stepped = {p for group in param_groups(trainer.optimizer) for p in group['params']}
+    stepped = {
+        p for group in param_groups(services_of(trainer).applied_optimizer) for p in group['params']
+    }
     named = trainer.model.named_parameters()
     return {name: p.grad for name, p in named if p.grad is not None and p in stepped}
 
@@ -30,7 +41,7 @@ def applied_gradients(trainer: Any) -> dict[str, torch.Tensor]:
 class GradNormHook(TriggeredHook):
     """Logs `grad_<p>_norm_<parameter>` and `grad_<p>_norm_total` before clipping."""
 
-    def __init__(self, trigger: Any = (1, 'iteration'), norm_type: float | str = 2) -> None:
+    def __init__(self, trigger: UserTrigger = (1, 'iteration'), norm_type: float | str = 2) -> None:
         super().__init__(trigger)
         if norm_type != 'inf' and not (is_number(norm_type) and float(norm_type) > 0):
             raise ValueError(f"norm_type={norm_type!r} is not valid. Give a p > 0 or 'inf'.")
@@ -41,7 +52,7 @@ class GradNormHook(TriggeredHook):
         super().set_last(iteration, epoch)
         self._measured_at = None
 
-    def on_before_optimizer_step(self, trainer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer) -> None:
         # A manual step may apply several optimizers in one iteration.
         if not (self._fires(trainer) or self._measured_at == trainer.iteration):
             return
@@ -51,7 +62,7 @@ class GradNormHook(TriggeredHook):
             p, gradients = self.norm_type, list(named.values())
             norms = _tensors.norms(gradients, p, widest(gradients))
             norms = torch.cat([norms, torch.linalg.vector_norm(norms, p)[None]])
-            values = norms.tolist() if trainer._reads_now else norms.unbind()
+            values = norms.unbind() if services_of(trainer).readback.is_late else norms.tolist()
             for name, value in zip([*named, 'total'], values, strict=True):
                 trainer.log(f'grad_{p}_norm_{plain_key(name)}', value)
 
@@ -59,14 +70,14 @@ class GradNormHook(TriggeredHook):
 class WeightNormHook(TriggeredHook):
     """Logs `weight/norm`, the 2-norm of all parameters."""
 
-    def __init__(self, trigger: Any = (1, 'epoch')) -> None:
+    def __init__(self, trigger: UserTrigger = (1, 'epoch')) -> None:
         super().__init__(trigger)
 
     @property
     def priority(self) -> int:
         return BEFORE_SUMMARY
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) and trainer.iteration > 0:
             weights = [parameter.detach() for parameter in trainer.model.parameters()]
             norms = _tensors.norms(weights, dtype=widest(weights))
@@ -83,21 +94,21 @@ class EpochTimerHook(Hook):
     def _elapsed(self) -> float:
         return self._earlier + (0.0 if self._start is None else perf_counter() - self._start)
 
-    def on_train_start(self, trainer: Any) -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         self._start = perf_counter()
 
-    def on_train_epoch_start(self, trainer: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer) -> None:
         self._earlier, self._start = 0.0, perf_counter()
 
-    def on_train_epoch_end(self, trainer: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer) -> None:
         trainer.log('time/sec_per_epoch', self._elapsed())
 
-    def close(self, trainer: Any) -> None:
+    def close(self, trainer: Trainer) -> None:
         self._earlier, self._start = self._elapsed(), None
 
     def state_dict(self) -> dict[str, float]:
         return {'seconds': self._elapsed()}
 
     def load_state_dict(self, state_dict: dict[str, float]) -> None:
-        if self._start is None:  # at a back-off the pass goes on, and so does its time
+        if self._start is None:  # at a rollback the pass goes on, and so does its time
             self._earlier = state_dict['seconds']

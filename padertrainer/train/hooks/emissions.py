@@ -1,11 +1,20 @@
 """Energy and CO2 estimates from codecarbon."""
 
+from __future__ import annotations
+
 import csv
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from padertrainer._types import (
+    Untyped,
+    UserTrigger,
+)
 from padertrainer.train.hooks.base import Priority, TriggeredHook
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 _FIELDS = ('emissions', 'cpu_energy', 'gpu_energy', 'ram_energy', 'energy_consumed')
 
@@ -19,7 +28,7 @@ class EmissionsTrackerHook(TriggeredHook):
 
     def __init__(
         self,
-        trigger: Any,
+        trigger: UserTrigger,
         prefix: str = 'x_emissions',
         storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -33,14 +42,14 @@ class EmissionsTrackerHook(TriggeredHook):
         self._tracker_cls = OfflineEmissionsTracker
         self.prefix = prefix
         self.storage_dir = storage_dir
-        self.tracker: Any = None
+        self.tracker: Untyped = None
         self._written_at = -1
 
     @property
     def priority(self) -> int:
         return Priority.SUMMARY
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         fires = self.trigger(trainer.iteration, trainer.epoch)
         if self.tracker is not None:
             if fires:
@@ -56,7 +65,7 @@ class EmissionsTrackerHook(TriggeredHook):
             self.tracker.start()
             self._written_at = trainer.iteration
 
-    def _write(self, trainer: Any) -> None:
+    def _write(self, trainer: Trainer) -> None:
         with open(Path(self.storage_dir or trainer.storage_dir) / 'emissions.csv') as file:
             row = list(csv.DictReader(file))[-1]
         if trainer.iteration != self._written_at:
@@ -66,7 +75,7 @@ class EmissionsTrackerHook(TriggeredHook):
                 )
         self._written_at = trainer.iteration
 
-    def close(self, trainer: Any) -> None:
+    def close(self, trainer: Trainer) -> None:
         if self.tracker is not None:
             self.tracker.stop()
             self._write(trainer)

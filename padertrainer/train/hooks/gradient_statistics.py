@@ -1,15 +1,27 @@
 """How much the gradients of single updates scatter around their mean."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _tensors
+from padertrainer import _tensors, _torch
 from padertrainer._checks import whole
+from padertrainer._types import (
+    Checkpoint,
+    Example,
+    UserModel,
+    UserTrigger,
+)
 from padertrainer.train.faults.explain import without_trace
-from padertrainer.train.hooks.base import TriggeredHook, active_run
+from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, applied_gradients, widest
+from padertrainer.train.hooks.services import services_of
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class GradientStatisticsHook(TriggeredHook):
@@ -26,8 +38,8 @@ class GradientStatisticsHook(TriggeredHook):
 
     def __init__(
         self,
-        trigger: Any = (1, 'epoch'),
-        clean_loss: Callable[[Any, Any], torch.Tensor] | None = None,
+        trigger: UserTrigger = (1, 'epoch'),
+        clean_loss: Callable[[UserModel, Example], torch.Tensor] | None = None,
         batch_size: int | None = None,
     ) -> None:
         super().__init__(trigger)
@@ -41,17 +53,17 @@ class GradientStatisticsHook(TriggeredHook):
     def _reset(self) -> None:
         self._count = 0
         self._sums: dict[str, torch.Tensor] = {}
-        self._squares: Any = 0.0
-        self._noisy_squares: Any = 0.0
+        self._squares: float | torch.Tensor = 0.0
+        self._noisy_squares: float | torch.Tensor = 0.0
 
     @property
     def priority(self) -> int:
         return BEFORE_SUMMARY
 
-    def _trainable(self, trainer: Any) -> dict[str, Any]:
+    def _trainable(self, trainer: Trainer) -> dict[str, torch.Tensor]:
         return {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
 
-    def on_train_start(self, trainer: Any) -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         parameters = self._trainable(trainer)
         manual = hasattr(trainer.model, 'manual_step')
         if self.clean_loss and (manual or any(map(_tensors.is_sharded, parameters.values()))):
@@ -59,25 +71,26 @@ class GradientStatisticsHook(TriggeredHook):
                 "clean_loss works neither with manual_step nor with parallel='fsdp'. Leave it out."
             )
 
-    def on_train_batch_start(self, trainer: Any, example: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, example: Example) -> None:
         if self.clean_loss is None:
             return
         model, parameters = trainer.model, list(self._trainable(trainer).values())
         with without_trace(model):
             moved = model.example_to_device(example, trainer.device)
-            loss = trainer._precision.wrap(self.clean_loss, trainer.device)(model, moved)
+            loss = services_of(trainer).autocast(self.clean_loss)(model, moved)
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         self._example = [g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients]
 
-    def on_after_backward(self, trainer: Any) -> None:
+    def on_after_backward(self, trainer: Trainer) -> None:
         if self._example:
-            weighted = torch._foreach_mul(self._example, active_run(trainer).update.weight)
+            weight, _ = services_of(trainer).gradient_weights
+            weighted = _torch.foreach_mul(self._example, weight)
             self._clean = list(
-                torch._foreach_add(self._clean, weighted) if self._clean else weighted
+                _torch.foreach_add(self._clean, weighted) if self._clean else weighted
             )
             self._example = []
 
-    def on_before_optimizer_step(self, trainer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer) -> None:
         named = applied_gradients(trainer)
         if self._clean:
             noisy = _norm(list(named.values()))
@@ -86,9 +99,8 @@ class GradientStatisticsHook(TriggeredHook):
             if trainer.world_size > 1:
                 for gradient in self._clean:
                     torch.distributed.all_reduce(gradient)
-            torch._foreach_div_(
-                self._clean, trainer.world_size * active_run(trainer).update.divisor
-            )
+            _, divisor = services_of(trainer).gradient_weights
+            _torch.foreach_div_(self._clean, trainer.world_size * divisor)
             clean = dict(zip(self._trainable(trainer), self._clean, strict=True))
             named = {name: clean[name] for name in named}
         gradients = [g.to_dense() if g.is_sparse else g for g in named.values()]
@@ -101,12 +113,12 @@ class GradientStatisticsHook(TriggeredHook):
                 self._sums[name] = torch.zeros_like(gradient, dtype=dtype)
             elif type(self._sums[name]) is not type(gradient) or not gradient.is_cpu:  # just loaded
                 self._sums[name] = _tensors.placed_like(self._sums[name], gradient)
-        torch._foreach_add_(
+        _torch.foreach_add_(
             [_tensors.local(self._sums[name]) for name in named],
             list(map(_tensors.local, gradients)),
         )
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._update_squares:  # one per optimizer that a manual step has applied
             square = torch.stack(self._update_squares).sum()
             trainer.log('grad/norm(batch)', square.sqrt())
@@ -122,11 +134,11 @@ class GradientStatisticsHook(TriggeredHook):
                 trainer.log('grad/tr_G', self.batch_size * excess)
             self._reset()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         squares = (float(self._squares), float(self._noisy_squares))
         return {'count': self._count, 'sums': self._sums, 'squares': squares}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         self._count = state_dict['count']
         self._sums = {name: total.clone() for name, total in state_dict['sums'].items()}
         self._squares, self._noisy_squares = state_dict['squares']

@@ -1,14 +1,22 @@
 """The scalars of each summary as a line of JSON."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from padertrainer._types import (
+    UserValue,
+)
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.hooks.base import Hook
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class JsonlLoggerHook(Hook):
@@ -22,18 +30,18 @@ class JsonlLoggerHook(Hook):
         self.path = None if path is None else Path(path).expanduser()
         self._valid_up_to: int | None = None
 
-    def _file(self, trainer: Any) -> Path:
+    def _file(self, trainer: Trainer) -> Path:
         return self.path or trainer.storage_dir / 'metrics.jsonl'
 
     def set_last(self, iteration: int, epoch: int) -> None:
         self._valid_up_to = iteration
 
-    def on_train_start(self, trainer: Any) -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         if self._valid_up_to is None and self.path is None:  # from a start that failed
             self._valid_up_to = -1
         self.pre_step(trainer)
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         last, self._valid_up_to = self._valid_up_to, None
         if last is not None and trainer.rank == 0 and self._file(trainer).exists():
             lines = self._file(trainer).read_bytes().splitlines(keepends=True)
@@ -41,7 +49,7 @@ class JsonlLoggerHook(Hook):
             if kept != lines:
                 write_whole(self._file(trainer), lambda file: file.writelines(kept))
 
-    def on_summary(self, trainer: Any, prefix: str, summary: Mapping[str, Any]) -> None:
+    def on_summary(self, trainer: Trainer, prefix: str, summary: Mapping[str, UserValue]) -> None:
         if trainer.rank == 0:
             line = {'iteration': trainer.iteration, 'epoch': trainer.epoch, 'prefix': prefix}
             for kind in ('scalars', 'timings'):

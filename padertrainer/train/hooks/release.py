@@ -1,17 +1,26 @@
 """Finding tensors that live longer than they should."""
 
+from __future__ import annotations
+
 import collections
 import gc
 import sys
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer.train.hooks.base import TriggeredHook, active_run
-from padertrainer.train.hooks.summary import SummaryHook
+from padertrainer._types import (
+    UserTrigger,
+    UserValue,
+)
+from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.services import services_of
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 _GROWING_CHECKS = 10
 _UNKNOWN = 'a closure or a local variable'
@@ -22,7 +31,7 @@ def _live_tensors() -> list[torch.Tensor]:
     return [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
 
 
-def held_tensors(roots: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def held_tensors(roots: dict[str, UserValue]) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield each tensor that `roots` lead to, with the shortest expression for it."""
     seen = set()
     queue = collections.deque(roots.items())
@@ -45,7 +54,7 @@ def held_tensors(roots: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
             queue.extend((f'{path}.{name}', item) for name, item in attributes.items())
 
 
-def _roots(trainer: Any) -> dict[str, Any]:
+def _roots(trainer: Trainer) -> dict[str, UserValue]:
     roots = {type(hook).__name__: hook for hook in trainer.hooks}
     roots['model'] = trainer.model
     for name in {'__main__', *(type(owner).__module__ for owner in roots.values())}:
@@ -60,11 +69,11 @@ def _recomputed(model: torch.nn.Module) -> set[int]:
     return {
         id(getattr(module, getattr(hook, 'name', None) or getattr(hook, '_tensor_name', ''), None))
         for module in model.modules()
-        for hook in module._forward_pre_hooks.values()
+        for hook in module._forward_pre_hooks.values()  # noqa: SLF001 (torch cannot list them)
     }
 
 
-def graph_holders(trainer: Any) -> list[str]:
+def graph_holders(trainer: Trainer) -> list[str]:
     """Return the attributes and global variables that hold a tensor with a graph."""
     expected = _recomputed(trainer.model)
     held = held_tensors(_roots(trainer))
@@ -77,25 +86,25 @@ class TensorReleaseHook(TriggeredHook):
     The error names what holds them. Each check searches the whole heap: use it to debug.
     """
 
-    def __init__(self, trigger: Any = (1, 'iteration')) -> None:
+    def __init__(self, trigger: UserTrigger = (1, 'iteration')) -> None:
         super().__init__(trigger)
-        self._before: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._before: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._counts: collections.deque[int] = collections.deque(maxlen=_GROWING_CHECKS + 1)
 
-    def on_train_start(self, trainer: Any) -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         self._before = weakref.WeakValueDictionary({id(x): x for x in _live_tensors()})
         self._counts.clear()
 
-    def _new_tensors(self, trainer: Any) -> list[torch.Tensor]:
+    def _new_tensors(self, trainer: Trainer) -> list[torch.Tensor]:
         # A summary's buffers grow by design, until its interval ends.
-        roots = {str(id(h)): h.summary for h in trainer.hooks if isinstance(h, SummaryHook)}
+        services = services_of(trainer)
+        roots: dict[str, object] = {str(id(h)): h.summary for h in services.roles.summaries}
         roots['optimizer'] = trainer.optimizer  # LBFGS keeps a history
-        run = active_run(trainer)
-        expected = {id(x) for _, x in held_tensors({**roots, 'late': run and run.late})}
+        expected = {id(x) for _, x in held_tensors({**roots, 'late': services.readback})}
         expected |= _recomputed(trainer.model)
         return [x for x in _live_tensors() if id(x) not in self._before and id(x) not in expected]
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if not self._fires(trainer):
             return
         gc.collect()

@@ -1,14 +1,28 @@
 """Driving a torch learning-rate scheduler."""
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from padertrainer.train.hooks.base import TriggeredHook, active_run
-from padertrainer.train.hooks.validation import validation_hooks
+from padertrainer import _torch
+from padertrainer._types import (
+    Untyped,
+    UserHook,
+    UserTrigger,
+    UserValue,
+)
+from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import Phase, services_of
+from padertrainer.train.hooks.validation import score_of
 from padertrainer.train.optimizer import report_settings
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 # Of torch's schedulers; they also tell the kinds apart.
 _SETTINGS = (
@@ -28,7 +42,7 @@ class LRSchedulerHook(TriggeredHook):
     _has_state = False  # while a state is about to be loaded
 
     def __init__(
-        self, lr_scheduler: Any, trigger: Any = (1, 'epoch'), metric: str = 'loss'
+        self, lr_scheduler: Untyped, trigger: UserTrigger = (1, 'epoch'), metric: str = 'loss'
     ) -> None:
         super().__init__(trigger)
         if not callable(getattr(lr_scheduler, 'step', None)):
@@ -46,32 +60,45 @@ class LRSchedulerHook(TriggeredHook):
     def _step(self) -> None:
         optimizer = getattr(self.lr_scheduler, 'optimizer', None)
         if optimizer is not None:  # a dropped or restored update counts, so torch need not warn
-            optimizer._opt_called = True
+            _torch.note_step(optimizer)
         self.lr_scheduler.step()
         self._steps += 1
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) and trainer.iteration > 0 and not self._on_plateau:
             self._step()
 
-    def on_train_start(self, trainer: Any) -> None:
-        if self._on_plateau and not validation_hooks(trainer.hooks):
+    def register_roles(self, roles: Roles) -> None:
+        if self._on_plateau:
+            roles.needed_metrics.append(self.metric)
+            roles.score_listeners.append(self._step_on_score)
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        services = services_of(trainer)
+        if self._on_plateau and services.phase is not Phase.IDLE and not services.roles.validations:
             raise ValueError('ReduceLROnPlateau needs scores. Call register_validation_hook.')
 
-    def on_evaluation_end(self, trainer: Any, name: str | None, metrics: dict[str, float]) -> None:
-        if self._on_plateau and active_run(trainer) is not None:
-            hook = validation_hooks(trainer.hooks)[0]
-            if hook is trainer._collector:
-                self.lr_scheduler.step(hook._score('metric', self.metric, metrics))
+    def on_evaluation_end(
+        self, trainer: Trainer, name: str | None, metrics: dict[str, float]
+    ) -> None:
+        if self._on_plateau:
+            self._step_on_score(trainer, services_of(trainer).measuring_hook, metrics)
 
-    def state_dict(self) -> Any:
+    def _step_on_score(
+        self, trainer: Trainer, hook: UserHook, metrics: Mapping[str, float]
+    ) -> None:
+        services = services_of(trainer)
+        if services.phase is not Phase.IDLE and hook is services.roles.validations[0]:
+            self.lr_scheduler.step(score_of('metric', self.metric, metrics))
+
+    def state_dict(self) -> UserValue:
         save = getattr(self.lr_scheduler, 'state_dict', None)
         return None if save is None else save()
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: UserValue) -> None:
         self.lr_scheduler.load_state_dict(state_dict)
 
-    def _restore_state(self, trainer: Any, state: Any) -> None:
+    def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
         own = self.state_dict()
         if (
             state is not None
@@ -88,7 +115,7 @@ class LRSchedulerHook(TriggeredHook):
         self.set_last(trainer.iteration, trainer.epoch)
         self._has_state = False
         if state is not None:
-            if not getattr(active_run(trainer), 'started', False):
+            if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
                 report_settings('scheduler', _settings(own or {}), state)
             self.load_state_dict(state)
 
@@ -116,20 +143,22 @@ class LRSchedulerHook(TriggeredHook):
         for _ in range(steps):
             self._step()
 
-    def _lower_base(self, factor: float) -> None:
+    def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         for scheduler in _with_inner(self.lr_scheduler):
             for name in ('base_lrs', 'max_lrs', '_last_lr'):
                 if hasattr(scheduler, name):
-                    setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+                    setattr(
+                        scheduler, name, [rate * lr_factor for rate in getattr(scheduler, name)]
+                    )
             if hasattr(scheduler, 'eta_min'):
-                scheduler.eta_min *= factor
+                scheduler.eta_min *= lr_factor
 
 
-def _settings(state: dict[str, Any]) -> dict[str, Any]:
+def _settings(state: dict[str, UserValue]) -> dict[str, UserValue]:
     return {key: state[key] for key in _SETTINGS if key in state}
 
 
-def _with_inner(scheduler: Any) -> Iterator[Any]:
+def _with_inner(scheduler: Untyped) -> Iterator[Untyped]:
     yield scheduler
     for inner in getattr(scheduler, '_schedulers', ()):
         yield from _with_inner(inner)

@@ -1,28 +1,37 @@
 """Collecting reviews and writing them to TensorBoard."""
 
-import functools
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from padertrainer import _random, _ranks
 from padertrainer._nested import map_nested
+from padertrainer._types import (
+    Example,
+    Output,
+    Review,
+    Summary,
+    UserTrigger,
+    UserValue,
+)
 from padertrainer.summary import accumulate
-from padertrainer.summary.late import LateReader
 from padertrainer.summary.output import write_summary
-from padertrainer.train.compute.timer import reduce_timings
+from padertrainer.train.compute.timer import ContextTimerDict, reduce_timings
 from padertrainer.train.faults import error_state
-from padertrainer.train.hooks.base import Priority, TriggeredHook, active_run
+from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import Phase, services_of
 
-_NUMBERS = ('scalars', 'histograms', 'weight')
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 class SummaryHook(TriggeredHook):
     """Collects the reviews of an interval and writes them under `summary_prefix`."""
 
-    _late: LateReader | None = None  # set by a run that reads its device late
-
-    def __init__(self, trigger: Any, summary_prefix: str = 'training') -> None:
+    def __init__(self, trigger: UserTrigger, summary_prefix: str = 'training') -> None:
         super().__init__(trigger)
         self.summary_prefix = summary_prefix
         self._written_at = 0
@@ -33,8 +42,17 @@ class SummaryHook(TriggeredHook):
     def priority(self) -> int:
         return Priority.SUMMARY
 
+    def register_roles(self, roles: Roles) -> None:
+        roles.summaries.append(self)
+        roles.restarts.append(self._restart)
+        if type(self) is SummaryHook:  # a subclass may look at the values
+            roles.accept_tensors.append(self)
+
+    def _restart(self) -> None:
+        self.set_last(-1, -1)
+
     @staticmethod
-    def empty_summary_dict() -> dict[str, Any]:
+    def empty_summary_dict() -> Summary:
         return accumulate.empty()
 
     def reset_summary(self) -> None:
@@ -42,29 +60,23 @@ class SummaryHook(TriggeredHook):
         self.summary = self.empty_summary_dict()
         self.create_snapshot = True
 
-    def update_summary(self, review: Mapping[str, Any]) -> None:
+    def update_summary(self, review: Mapping[str, UserValue]) -> None:
         """Add a review whose loss has moved to its `scalars`."""
         accumulate.check_keys(review)
-        if self._late is not None:
-            numbers = {kind: review[kind] for kind in _NUMBERS if kind in review}
-            self._late.put(numbers, functools.partial(accumulate.add, self.summary))
-            rest = {kind: review[kind] for kind in review if kind not in _NUMBERS}
-            review = map_nested(self._late.keep, rest)
         accumulate.add(self.summary, review)
 
-    def compute_timings(self, timer: Any) -> dict[str, Any]:
+    def compute_timings(self, timer: ContextTimerDict) -> dict[str, float]:
         return reduce_timings(timer)
 
-    def finalize_summary(self, trainer: Any) -> None:
+    def finalize_summary(self, trainer: Trainer) -> None:
         """Gather the ranks' summaries and let the model reduce them."""
-        if self._late is not None:
-            self._late.drain()
+        services_of(trainer).readback.drain()
         with _random.preserved():  # the summary interval must not change the training
             self._reduce(trainer, trainer.train_timer)
 
-    def _reduce(self, trainer: Any, timer: Any) -> None:
-        run = active_run(trainer)
-        alone = _ranks.world_size() == 1 or (run is not None and run.failed)
+    def _reduce(self, trainer: Trainer, timer: ContextTimerDict) -> None:
+        phase = services_of(trainer).phase
+        alone = _ranks.world_size() == 1 or phase is Phase.FAILED
         parts = [self.summary] if alone else _ranks.gather(map_nested(_on_host, self.summary))
         summary = accumulate.close(parts)
         summary['timings'].update(self.compute_timings(timer))
@@ -75,7 +87,7 @@ class SummaryHook(TriggeredHook):
                 modify = None
             result = modify(summary) if modify else accumulate.take_means(summary, weighted=True)
         except Exception:
-            if hasattr(trainer, 'log_error_state') and run is not None:
+            if phase is not Phase.IDLE:
                 print(f'modify_summary failed. {error_state.dump(trainer, summary=summary)}')
             raise
         if not isinstance(result, Mapping):
@@ -88,52 +100,54 @@ class SummaryHook(TriggeredHook):
                 )
         self.summary = accumulate.take_means(result, weighted=False)
 
-    def _has_review(self, summary: Any) -> bool:
+    def _has_review(self, summary: Summary) -> bool:
         """False if the updates of the whole interval were dropped for their losses."""
         return any(key == 'loss' or key.startswith('lr/') for key in summary['scalars'])
 
-    def _check(self, summary: Any) -> None:
+    def _check(self, summary: Summary) -> None:
         """Called with the gathered summary, before the model sees it."""
 
-    def dump_summary(self, trainer: Any) -> None:
+    def dump_summary(self, trainer: Trainer) -> None:
         """Write the finalized summary and start a new interval."""
         write_summary(trainer.writer, self.summary, self.summary_prefix, trainer.iteration)
         self._written_at, self._written_keys = trainer.iteration, set(self.summary['scalars'])
-        if (run := active_run(trainer)) is not None:
-            run.events.on_summary(self.summary_prefix, self.summary)
+        services_of(trainer).fire(Hook.on_summary, self.summary_prefix, self.summary)
         self.reset_summary()
 
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) and trainer.iteration != 0:
             self.finalize_summary(trainer)
             self.dump_summary(trainer)
         if self.create_snapshot:
             trainer.model.create_snapshot = True
 
-    def post_step(self, trainer: Any, example: Any, model_output: Any, review: Any) -> None:
+    def post_step(
+        self, trainer: Trainer, example: Example, model_output: Output, review: Review
+    ) -> None:
         loss = review.get('scalars', review).get('loss')  # if not finite, its update is dropped
-        if type(loss) is not float or math.isfinite(loss) or active_run(trainer) is None:
-            self.update_summary(review)
+        services = services_of(trainer)
+        if type(loss) is not float or math.isfinite(loss) or services.phase is Phase.IDLE:
+            services.readback.put_review(review, self.update_summary)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False
 
-    def post_optimize(self, trainer: Any, summary: Any) -> None:
+    def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
         if summary:
-            self.update_summary(summary)
+            services_of(trainer).readback.put_review(summary, self.update_summary)
 
-    def close(self, trainer: Any) -> None:
-        run = active_run(trainer)
-        if run is not None and run.failed and (run.has_peers or self._late is not None):
+    def close(self, trainer: Trainer) -> None:
+        services = services_of(trainer)
+        failed = services.phase is Phase.FAILED
+        if failed and (_ranks.world_size() > 1 or services.readback.is_late):
             return self.reset_summary()  # the other ranks or the device may not answer
-        if run is None or trainer.iteration != self._written_at:
+        if services.phase is Phase.IDLE or trainer.iteration != self._written_at:
             self.finalize_summary(trainer)
             return self.dump_summary(trainer)
         # This step has its summary. Add only what was logged since, under new tags.
-        if self._late is not None:
-            self._late.drain()
+        services.readback.drain()
         scalars, known = self.summary['scalars'], self._written_keys
         self.reset_summary()
-        if known is not None and not run.failed and scalars.keys() - known:
+        if known is not None and not failed and scalars.keys() - known:
             self.summary['scalars'].update({k: v for k, v in scalars.items() if k not in known})
             accumulate.take_means(self.summary, weighted=False)
             self.dump_summary(trainer)
@@ -144,9 +158,9 @@ class SummaryHook(TriggeredHook):
         self.reset_summary()
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: UserValue) -> UserValue:
     return leaf.to('cpu', copy=True) if hasattr(leaf, 'untyped_storage') else leaf
 
 
-def _is_empty_list(value: Any) -> bool:
+def _is_empty_list(value: UserValue) -> bool:
     return isinstance(value, list) and not value

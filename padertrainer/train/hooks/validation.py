@@ -1,27 +1,32 @@
 """Validating, ranking the checkpoints and stopping early."""
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from padertrainer import _console, _random
+from padertrainer import _console
 from padertrainer._checks import is_number, suggestion, whole_or_none
-from padertrainer.checkpoint.retention import best_link
-from padertrainer.data.module import check_iterable, dataset_for
-from padertrainer.data.position.history import History
-from padertrainer.train.engine.measuring import measure
-from padertrainer.train.engine.signals import CutShort
+from padertrainer._types import (
+    Checkpoint,
+    Dataset,
+    Summary,
+    UserTrigger,
+)
+from padertrainer.checkpoint import ranking
+from padertrainer.data.module import check_iterable
 from padertrainer.train.faults.stopping import StopTraining
-from padertrainer.train.hooks.base import Hook, Priority, active_run
+from padertrainer.train.hooks.base import Hook, Priority
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import services_of
 from padertrainer.train.hooks.summary import SummaryHook
 
-
-def _cost(score: float, maximize: bool) -> tuple[bool, float]:
-    """Lower is better, and NaN is worst."""
-    return (True, 0.0) if math.isnan(score) else (False, -score if maximize else score)
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 @dataclasses.dataclass
@@ -36,7 +41,7 @@ class _Patience:
     def update(self, score: float) -> None:
         margin = -self.min_delta if self.maximize else self.min_delta
         if self.best is None or (
-            _cost(score + margin, self.maximize) < _cost(self.best, self.maximize)
+            ranking.cost(score + margin, self.maximize) < ranking.cost(self.best, self.maximize)
         ):
             self.best, self.count = score, 0
         else:
@@ -54,8 +59,8 @@ class ValidationHook(SummaryHook):
 
     def __init__(
         self,
-        trigger: Any,
-        iterator: Any,
+        trigger: UserTrigger,
+        iterator: Dataset,
         metric: str = 'loss',
         maximize: bool = False,
         max_checkpoints: int | None = 1,
@@ -83,7 +88,6 @@ class ValidationHook(SummaryHook):
         self.early_stopping_metric = early_stopping_metric
         self.early_stopping_maximize = early_stopping_maximize
         self.min_delta = min_delta
-        self._dataset: Any = None
         self._forget_scores()
 
     def _forget_scores(self) -> None:
@@ -100,6 +104,15 @@ class ValidationHook(SummaryHook):
     def priority(self) -> int:
         return Priority.VALIDATION
 
+    def register_roles(self, roles: Roles) -> None:
+        roles.validations.append(self)
+        roles.save_triggers.append(self.trigger)
+        roles.restarts.append(self._restart)
+
+    def _restart(self) -> None:
+        super()._restart()
+        self._forget_scores()
+
     @property
     def n_degradations(self) -> int:
         """The number of validations since `metric` last improved."""
@@ -109,11 +122,7 @@ class ValidationHook(SummaryHook):
     def n_degradations(self, count: int) -> None:
         self._ranked.count = count
 
-    @property
-    def _link(self) -> str:
-        return best_link(self.metric, self.name)
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {
             'ckpt_ranking': list(self.ckpt_ranking),
             'n_degradations': self.n_degradations,
@@ -129,7 +138,7 @@ class ValidationHook(SummaryHook):
             'due': self._due,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         self._forget_scores()
         saved = (state_dict.get('metric', self.metric), state_dict.get('maximize', self.maximize))
         if saved != (self.metric, self.maximize):
@@ -140,39 +149,20 @@ class ValidationHook(SummaryHook):
             )
             self._due = True
             return
-        ranking = [(name, float(score)) for name, score in state_dict['ckpt_ranking']]
-        self.ckpt_ranking = sorted(ranking, key=self._rank)  # padertorch puts NaN first
+        entries = [(name, float(score)) for name, score in state_dict['ckpt_ranking']]
+        self.ckpt_ranking = sorted(entries, key=self._rank)  # padertorch puts NaN first
         metric, best, count = state_dict.get('early_stopping', (None, None, 0))
         if metric == self.early_stopping_metric:
             self._stopping.best, self._stopping.count = best, count
-        self._ranked.best = state_dict.get('best', self.ckpt_ranking[0][1] if ranking else None)
+        self._ranked.best = state_dict.get('best', self.ckpt_ranking[0][1] if entries else None)
         self.n_degradations = state_dict['n_degradations']
         self.last_validation = state_dict.get('last_validation', -1)
         self._due = state_dict.get('due', False)
 
     def _rank(self, entry: tuple[str, float]) -> tuple[bool, float]:
-        return _cost(entry[1], self.maximize)
+        return ranking.cost(entry[1], self.maximize)
 
-    def _keep_ranked(self, existing: Collection[str]) -> None:
-        self.ckpt_ranking = [entry for entry in self.ckpt_ranking if entry[0] in existing]
-
-    def _trim(self, current: str) -> None:
-        """Drop what is beyond `max_checkpoints`, but for the `current` file, which stays anyway."""
-        if (size := self.max_checkpoints) is not None:
-            self.ckpt_ranking[size:] = [e for e in self.ckpt_ranking[size:] if e[0] == current]
-
-    def _before_save(self, name: str, links: dict[str, str | None]) -> None:
-        """Called before the file `name` is saved, with the best files of all hooks."""
-        self._trim(name)
-
-    def _history(self) -> History:
-        """Return the dataset with its state; a data module is asked for it once per run."""
-        if self._dataset is None or self._dataset[0] is not self.iterator:
-            with _random.preserved():
-                self._dataset = (self.iterator, History(dataset_for('validation', self.iterator)))
-        return self._dataset[1]
-
-    def pre_step(self, trainer: Any) -> None:
+    def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) or self._due:
             self.run_validation(trainer)
         patience = self.early_stopping_patience
@@ -184,24 +174,16 @@ class ValidationHook(SummaryHook):
             )
             raise StopTraining
 
-    def run_validation(self, trainer: Any) -> None:
+    def run_validation(self, trainer: Trainer) -> None:
         """Validate, log and rank. The checkpoint is saved later in the same round."""
-        run = active_run(trainer)
-        if run is not None:
-            run.settle()
+        services = services_of(trainer)
         self._due = True
-        history = self._history()
-        before = history.capture()
-        try:
-            metrics = measure(trainer, self, history.source, self.name, self.dump_summary)
-        except CutShort:
-            history.rewind(before)
-            raise
+        metrics = services.measure(self, self.name)
         self._due = False
-        score = self._score('metric', self.metric, metrics)
+        score = score_of('metric', self.metric, metrics)
         watched = score
         if self.early_stopping_metric is not None:
-            watched = self._score('early_stopping_metric', self.early_stopping_metric, metrics)
+            watched = score_of('early_stopping_metric', self.early_stopping_metric, metrics)
             self._ranked.update(score)
         self._stopping.update(watched)
         if math.isnan(score):
@@ -213,28 +195,19 @@ class ValidationHook(SummaryHook):
         name = trainer.default_checkpoint_path().name
         self.ckpt_ranking = [entry for entry in self.ckpt_ranking if entry[0] != name]
         bisect.insort_right(self.ckpt_ranking, (name, score), key=self._rank)
-        self._trim(name)
+        ranking.trim(self, name)
         self.last_validation = trainer.iteration
         best = ' (best)' if self.ckpt_ranking[0][0] == name else ''
         _console.say(
             f'Iteration {trainer.iteration}, epoch {trainer.epoch}: '
             f'{self.summary_prefix} {self.metric} {score:.6g}{best}'
         )
-        if run is not None:
-            run.saver.wanted = True
+        services.request_save()
 
-    def _score(self, argument: str, metric: str, metrics: dict[str, float]) -> float:
-        if metric not in metrics:
-            raise ValueError(
-                f"{argument}={metric!r} is not among the validation's scalars. "
-                f"Add it to review['scalars']. {suggestion(metric, metrics)}"
-            )
-        return metrics[metric]
-
-    def finalize_summary(self, trainer: Any) -> None:
+    def finalize_summary(self, trainer: Trainer) -> None:
         self._reduce(trainer, trainer.validate_timer)
 
-    def _check(self, summary: Any) -> None:
+    def _check(self, summary: Summary) -> None:
         if not summary['scalars']:
             raise ValueError(
                 f'The {self.summary_prefix} dataset, a {type(self.iterator).__name__}, is empty. '
@@ -247,5 +220,10 @@ class ValidationHook(SummaryHook):
     close = Hook.close
 
 
-def validation_hooks(hooks: Iterable[Any]) -> list[ValidationHook]:
-    return [hook for hook in hooks if isinstance(hook, ValidationHook)]
+def score_of(argument: str, metric: str, metrics: Mapping[str, float]) -> float:
+    if metric not in metrics:
+        raise ValueError(
+            f"{argument}={metric!r} is not among the validation's scalars. "
+            f"Add it to review['scalars']. {suggestion(metric, metrics)}"
+        )
+    return metrics[metric]

@@ -1,4 +1,4 @@
-"""Reading a device's values late and in batches, so that the host need not wait."""
+"""Getting numbers from the device to the host: at once, or late so that it need not wait."""
 
 import collections
 from collections.abc import Callable
@@ -7,15 +7,29 @@ from typing import Any
 import torch
 
 from padertrainer._nested import map_nested
+from padertrainer._types import Review, UserValue
 
-_Entry = tuple[Any, Callable[[Any], None]]
+_Receiver = Callable[[UserValue], None]
+_Entry = tuple[UserValue, _Receiver]
+_NUMBERS = ('scalars', 'histograms', 'weight')
+
+
+def _kept(leaf: object) -> Any:
+    """Copy a tensor, as a parameter or the output of a CUDA graph is overwritten."""
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _read(leaf: object) -> object:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return leaf.reshape(-1).tolist() if leaf.ndim else leaf.item()
 
 
 class _Pending:
     """Stands for a tensor until its numbers have arrived."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = LateReader.keep(tensor)
+        self.tensor = _kept(tensor)
         self.value: Any = None
 
 
@@ -53,9 +67,34 @@ class _Transfer:
             receiver(map_nested(lambda x: x.value if type(x) is _Pending else x, values))
 
 
-class LateReader:
-    """Calls receivers, in order, with their tensors turned into numbers or flat lists."""
+class Readback:
+    """Hands values to receivers, in order. This base class does so at once, as suits the CPU."""
 
+    #: Whether receivers are called some updates later, and reading a tensor would cost a wait.
+    is_late = False
+
+    def put(self, values: UserValue, receiver: _Receiver) -> None:
+        """Call `receiver` with `values`, their tensors turned into numbers or flat lists."""
+        receiver(map_nested(_read, values))
+
+    def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
+        """Hand `review` to `receiver`, possibly in two parts: its numbers may come late."""
+        receiver(review)
+
+    def poll(self) -> None:
+        """Called after each update: deliver what has arrived."""
+
+    def drain(self) -> None:
+        """Wait for the device and deliver everything."""
+
+    def clear(self) -> None:
+        """Drop whatever is still on its way."""
+
+
+class LateReadback(Readback):
+    """Copies the values of several updates to the host together, and never waits for them."""
+
+    is_late = True
     UPDATES_PER_BATCH = 8
 
     def __init__(self) -> None:
@@ -64,13 +103,17 @@ class LateReader:
         self._transfers: collections.deque[_Transfer] = collections.deque()
         self._updates = 0
 
-    def put(self, values: Any, receiver: Callable[[Any], None]) -> None:
+    def put(self, values: UserValue, receiver: _Receiver) -> None:
         self._entries.append((map_nested(self._hold, values), receiver))
 
-    @staticmethod
-    def keep(leaf: Any) -> Any:
-        """Copy a tensor, as a parameter or the output of a CUDA graph is overwritten."""
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+    def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
+        self.put({kind: review[kind] for kind in _NUMBERS if kind in review}, receiver)
+        if rest := {kind: review[kind] for kind in review if kind not in _NUMBERS}:
+            receiver(map_nested(_kept, rest))
+
+    def clear(self) -> None:
+        self._entries, self._pending = [], []
+        self._transfers.clear()
 
     def _hold(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -79,7 +122,6 @@ class LateReader:
         return self._pending[-1]
 
     def poll(self) -> None:
-        """Called after each update: deliver what has arrived, and send a full batch."""
         while self._transfers and self._transfers[0].arrived():
             self._transfers.popleft().deliver()
         self._updates += 1
@@ -87,7 +129,6 @@ class LateReader:
             self._send()
 
     def drain(self) -> None:
-        """Wait for the device and deliver everything."""
         self._send()
         while self._transfers:
             self._transfers.popleft().deliver()

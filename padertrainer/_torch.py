@@ -1,0 +1,28 @@
+"""The private names of torch that several modules need. They are stable from 2.6 on."""
+
+# ruff: noqa: SLF001
+
+import torch
+
+# One kernel for a whole list of tensors. torch's own optimizers are built on these.
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_div_ = torch._foreach_div_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return the live table of a module's buffers; `named_buffers` is too slow for each update."""
+    return module._buffers
+
+
+def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def note_step(optimizer: object) -> None:
+    """Tell a scheduler that `optimizer` has stepped, or it warns of a wrong order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]

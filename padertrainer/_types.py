@@ -1,0 +1,31 @@
+"""Names for the values that are the user's, and so can be anything."""
+
+import os
+from typing import Any, TypeAlias
+
+import torch
+
+#: One item of a dataset, usually a batch.
+Example: TypeAlias = Any
+#: What the model returns for an example.
+Output: TypeAlias = Any
+#: Anything that can be iterated again and again, or a DataModule.
+Dataset: TypeAlias = Any
+#: A torch module with the user's methods, such as `review`.
+UserModel: TypeAlias = Any
+#: One optimizer wrapper or a dict of them, as the user has chosen.
+UserOptimizer: TypeAlias = Any
+#: A Hook, or any other object with some of its events.
+UserHook: TypeAlias = Any
+#: A Trigger, `(period, unit)` or a function of the counters.
+UserTrigger: TypeAlias = Any
+#: What a `state_dict` returns, a logged value, or the setting of an option.
+UserValue: TypeAlias = Any
+#: An object of a library that has no types, such as a summary writer or a progress bar.
+Untyped: TypeAlias = Any
+
+Review: TypeAlias = dict[str, UserValue]
+Summary: TypeAlias = dict[str, UserValue]
+Checkpoint: TypeAlias = dict[str, UserValue]
+Device: TypeAlias = torch.device | str | int | None
+PathLike: TypeAlias = str | os.PathLike[str]

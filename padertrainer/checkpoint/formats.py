@@ -1,0 +1,26 @@
+"""The versions of the checkpoint format, and the way from each to the next."""
+
+from padertrainer._types import Checkpoint
+
+FORMAT_VERSION = 2
+
+
+def check_version(checkpoint: object, name: object) -> None:
+    version = checkpoint.get('format_version', 0) if isinstance(checkpoint, dict) else 0
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f'{name} has format_version {version}, but this padertrainer reads up to '
+            f'{FORMAT_VERSION}. Upgrade padertrainer.'
+        )
+
+
+def migrated(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a decoded checkpoint in the current format. padertorch's files stay as they are."""
+    if checkpoint.get('format_version') == 1:
+        checkpoint = {**checkpoint, 'format_version': 2}
+        if 'run' in checkpoint:
+            # Format 1 knew of a trigger only the counters at which its parts were last asked.
+            lasts = checkpoint['run']['triggers']
+            triggers = {uid: {'lasts': value} for uid, value in lasts.items()}
+            checkpoint['run'] = {**checkpoint['run'], 'triggers': triggers}
+    return checkpoint

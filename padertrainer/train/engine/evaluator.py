@@ -1,0 +1,255 @@
+"""The one loop over examples that validation, `evaluate`, `test` and `predict` share."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._nested import map_nested
+from padertrainer._types import Checkpoint, Dataset, Device, Example, Output, PathLike, UserModel
+from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.summary.accumulate import take_means
+from padertrainer.summary.readback import Readback
+from padertrainer.train.compute import devices
+from padertrainer.train.compute.modes import eval_mode
+from padertrainer.train.compute.parallel import Results
+from padertrainer.train.compute.timer import set_aside
+from padertrainer.train.engine import lending
+from padertrainer.train.engine.scope import Scope, never
+from padertrainer.train.engine.signals import CutShort
+from padertrainer.train.hooks import Phase
+from padertrainer.train.hooks.roles import Collector, Measurer
+from padertrainer.train.trigger import repeating
+
+if TYPE_CHECKING:
+    from padertrainer.train.engine.core import Engine
+
+#: Takes the model, an example and the device; returns the example, the output and the review.
+_Step = Callable[[UserModel, Example, Device], Results]
+
+
+class Evaluator:
+    """Evaluates without a trace in the training: modes, weights and random state come back."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._trainer = engine, engine.trainer
+        self._validated_at: float | None = None
+
+    @contextlib.contextmanager
+    def _evaluating(self, outer: Scope) -> Iterator[Scope]:
+        """Enter a scope within `outer`, in eval mode and with the weights to evaluate."""
+        stage = outer.stage if outer.stage in ('test', 'predict') else 'validation'
+        scope = dataclasses.replace(outer, stage=stage, readback=Readback())
+        scope.is_evaluating = scope.has_chosen_weights = True
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._engine.within(scope))
+            stack.enter_context(eval_mode(self._trainer.model))
+            for weights in (
+                () if outer.has_chosen_weights else outer.events.roles.evaluation_weights
+            ):
+                stack.enter_context(weights(self._trainer))
+            yield scope
+
+    def _steps(self, dataset: Dataset, step: _Step, scope: Scope) -> Iterator[Results]:
+        """Yield the results. Each `next` must be called in a scope of `_evaluating`."""
+        trainer, engine, events = self._trainer, self._engine, scope.events
+        step = engine.precision.wrap(step, trainer.device)
+        compute = scope.parallel.evaluation(lambda x: step(trainer.model, x, trainer.device))
+        examples = scope.parallel.in_step(dataset, scope.is_cut)
+        for index in itertools.count():
+            timings, start = trainer.validate_timer.timings, perf_counter()
+            example, counts = next(examples, (None, None))
+            if counts is None:
+                return
+            timings['time_per_data_loading'].append(perf_counter() - start)
+            with torch.no_grad():
+                if counts:
+                    engine.scope.example_index = index
+                    events.on_evaluation_batch_start(example)
+                result = compute(example)
+                if counts:
+                    events.on_evaluation_batch_end(*result)
+            timings['time_per_iteration'].append(perf_counter() - start)
+            if counts:
+                yield result
+            del example, result
+
+    def _lazily(self, steps: Iterator[Results], own: Scope) -> Iterator[Results]:
+        """Yield from `steps` and hold nothing in between, as the caller may do anything there."""
+        random: Checkpoint = {}  # where this evaluation's own draws have got to
+        while True:
+            outer = self._engine.open_scope
+            if outer is not None and outer.is_evaluating:
+                result = next(steps, None)
+            else:
+                with self._evaluating(outer or own):
+                    _random.set_state(random)
+                    result = next(steps, None)
+                    random = _random.get_state()
+            if result is None:
+                return
+            yield result
+            del result
+
+    def validate(self, data: Dataset) -> Generator[Results]:
+        engine, trainer = self._engine, self._trainer
+        start = perf_counter()
+        if self._validated_at is not None:
+            trainer.validate_timer.timings['non_validation_time'].append(start - self._validated_at)
+        sets_up = engine.open_scope is None and isinstance(data, DataModule)
+        scope, failed = engine.open_stage('validation', [data]) if sets_up else engine.scope, True
+        try:
+            with engine.within(scope):
+                dataset = dataset_for('validation', data)
+            yield from self._lazily(self._steps(dataset, trainer.validation_step, scope), scope)
+            failed = False
+        finally:
+            if sets_up:
+                engine.close_stage(scope, failed)
+        self._validated_at = perf_counter()
+        trainer.validate_timer.timings['validation_time'].append(self._validated_at - start)
+
+    def _with_bar(self, results: Iterator[Results], dataset: Dataset) -> Iterable[Results]:
+        engine = self._engine
+        return _console.bar(
+            results, show=engine.run is None or engine.roles.shows_progress, total=length(dataset),
+            leave=False, desc=engine.scope.stage, delay=0.5,
+        )  # fmt: skip
+
+    def measure_for(self, hook: Measurer, name: str | None) -> dict[str, float]:
+        """Validate for a hook. In the round, a signal raises CutShort, and a resume repeats it."""
+        run, trainer = self._engine.built_run, self._trainer
+        if run is None:
+            dataset = dataset_for('validation', hook.iterator)
+            return self._measure(hook, dataset, name, lambda: hook.dump_summary(trainer))
+        run.settle()
+        history = run.held_out(hook).history
+        before = history.capture()
+        may_cut = run.phase is Phase.BOUNDARY and hook in trainer.hooks
+        is_cut = (lambda: bool(run.signals.received)) if may_cut else None
+        token = repeating.set(False)  # a validation that a resume makes up for is no repetition
+        try:
+            return self._measure(
+                hook, history.source, name, lambda: hook.dump_summary(trainer), is_cut
+            )
+        except CutShort:
+            history.rewind(before)
+            raise
+        finally:
+            repeating.reset(token)
+
+    def _measure(
+        self,
+        collector: Collector,
+        dataset: Dataset,
+        name: str | None,
+        write: Callable[[], None],
+        is_cut: Callable[[], bool] | None = None,
+    ) -> dict[str, float]:
+        """Collect the reviews of `dataset`, `write` their summary and return its scalars."""
+        trainer, model = self._trainer, self._trainer.model
+        collector.reset_summary()
+        with self._evaluating(self._engine.scope) as scope, _snapshot_of_the_first(model):
+            scope.collector, scope.is_cut = collector, is_cut or never
+            scope.events.on_evaluation_start(name)
+            reviews = iter(trainer.validate(dataset))
+            for *_, review in self._with_bar(reviews, dataset):
+                model.create_snapshot = False
+                collector.update_summary(review)
+                if is_cut and is_cut() and scope.parallel.may_leave_alone:
+                    break
+            if hasattr(reviews, 'close'):
+                reviews.close()
+            if is_cut and _ranks.anyone(is_cut()):
+                trainer.validate_timer.clear()
+                raise CutShort
+            with torch.no_grad():
+                collector.finalize_summary(trainer)
+            metrics = {key: float(value) for key, value in collector.summary['scalars'].items()}
+            if self._engine.run is not None:  # `modify_summary` may round or draw differently
+                metrics = _ranks.gather(metrics)[0]
+            write()
+            scope.events.on_evaluation_end(name, dict(metrics))
+            if _ranks.anyone(bool(collector.summary['scalars'])):  # logged in that event
+                late = take_means(collector.summary, weighted=False)['scalars']
+                metrics.update(_ranks.gather({key: float(x) for key, x in late.items()})[0])
+                write()
+        return metrics
+
+    @contextlib.contextmanager
+    def _prepared(
+        self, stage: str, data: Dataset, checkpoint: PathLike | None, device: Device
+    ) -> Iterator[Dataset]:
+        engine, trainer = self._engine, self._trainer
+        check_iterable('dataset', data)
+        path: Path | None = None
+        if checkpoint is not None:
+            roles = engine.roles
+            path = _ranks.on_first(
+                lambda: lending.locate(trainer.checkpoint_dir, checkpoint, roles)
+            )
+        with contextlib.ExitStack() as stack:
+            is_placed = engine.run is not None  # called by a hook
+            if not is_placed:
+                target = devices.resolve(trainer.device if device is None else device)
+                stack.enter_context(_ranks.ending_all_on_error())
+            scope = stack.enter_context(engine.stage(stage, [data]))
+            if path is not None:
+                entry = scope.events.roles.evaluation_entry
+                stack.enter_context(lending.weights_of(trainer.model, path, entry))
+                scope.has_chosen_weights = True
+            if not is_placed:
+                stack.enter_context(engine.placed(target))
+            stack.enter_context(set_aside(trainer.validate_timer))
+            yield dataset_for(stage, data)
+
+    def evaluate(
+        self,
+        stage: str,
+        data: Dataset,
+        collector: Collector,
+        checkpoint: PathLike | None,
+        name: str | None,
+        device: Device,
+    ) -> dict[str, float]:
+        def announce() -> None:
+            prefix = stage if name is None else f'{stage}_{name}'
+            self._engine.events().on_summary(prefix, collector.summary)
+            collector.reset_summary()
+
+        with self._prepared(stage, data, checkpoint, device) as dataset:
+            return self._measure(collector, dataset, name, announce)
+
+    def predict(
+        self, data: Dataset, step: _Step, checkpoint: PathLike | None, device: Device, keep: bool
+    ) -> list[Output]:
+        outputs = []
+        with (
+            self._prepared('predict', data, checkpoint, device) as dataset,
+            self._evaluating(self._engine.scope) as scope,
+        ):
+            scope.events.on_evaluation_start(None)
+            on_host = torch.device(self._trainer.device or 'cpu').type == 'cpu'
+            for _, output, _ in self._with_bar(self._steps(dataset, step, scope), dataset):
+                if keep:
+                    outputs.append(output if on_host else map_nested(lending.host_copy, output))
+            scope.events.on_evaluation_end(None, {})
+        return outputs
+
+
+@contextlib.contextmanager
+def _snapshot_of_the_first(model: UserModel) -> Iterator[None]:
+    """The training's next example may be due for a snapshot of its own."""
+    before, model.create_snapshot = getattr(model, 'create_snapshot', None), True
+    try:
+        yield
+    finally:
+        model.create_snapshot = before

@@ -1,0 +1,136 @@
+"""Calling hooks: one typed table per stage, holding only the methods that are really there."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, cast
+
+from padertrainer._types import UserHook
+from padertrainer.compat import hooks as foreign
+from padertrainer.data.module import DataModule
+from padertrainer.train.engine.listeners import BRACKETS, EVENTS, HOOKS_ONLY, roles_of
+from padertrainer.train.faults.stopping import is_stop
+from padertrainer.train.hooks import Hook, Priority
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+P = ParamSpec('P')
+Method = Callable[..., None]
+
+
+def _method(owner: UserHook, event: str, is_hook: bool) -> Method | None:
+    method = getattr(owner, event, None)
+    function = getattr(method, '__func__', None)
+    if not callable(method) or function in (getattr(Hook, event), getattr(DataModule, event, 0)):
+        return None
+    if event in BRACKETS and not isinstance(owner, DataModule):  # the names are common ones
+        try:
+            inspect.signature(method).bind(None, None)
+        except (TypeError, ValueError):
+            return None
+    return foreign.adapted(owner, event, method) if is_hook or event not in HOOKS_ONLY else None
+
+
+def _nothing(*args: object) -> None:
+    pass
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+class Events:
+    """`events.post_step(example, output, review)` calls that method of all listeners.
+
+    The listeners are the `hooks`, and `others` such as the model, which get only the `on_...`
+    events, `setup` and `teardown`. `absorb` is given their errors, and raises all but a
+    StopTraining in a run.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        hooks: Sequence[UserHook],
+        others: Sequence[UserHook] = (),
+        absorb: Callable[[Exception], None] = _raise,
+    ) -> None:
+        self._trainer, self._absorb = trainer, absorb
+        hook_ids = set(map(id, hooks))
+
+        def priority(owner: UserHook) -> int:
+            is_hook = id(owner) in hook_ids
+            return getattr(owner, 'priority', Priority.DEFAULT) if is_hook else Priority.DEFAULT
+
+        unique = {id(owner): owner for owner in (*hooks, *others)}.values()
+        self.listeners = sorted(unique, key=lambda owner: -priority(owner))
+        self.roles = roles_of(hooks)
+        #: By event, each listener that has a method for it, with that method.
+        self.table: dict[str, list[tuple[UserHook, Method]]] = {
+            event: [(x, m) for x in self.listeners if (m := _method(x, event, id(x) in hook_ids))]
+            for event in EVENTS
+        }
+        self.on_train_epoch_start = self.bind(Hook.on_train_epoch_start)
+        self.on_train_batch_start = self.bind(Hook.on_train_batch_start)
+        self.post_step = self.bind(Hook.post_step)
+        self.on_before_backward = self.bind(Hook.on_before_backward)
+        self.on_after_backward = self.bind(Hook.on_after_backward)
+        self.on_train_batch_end = self.bind(Hook.on_train_batch_end)
+        self.on_before_optimizer_step = self.bind(Hook.on_before_optimizer_step)
+        self.on_before_zero_grad = self.bind(Hook.on_before_zero_grad)
+        self.post_optimize = self.bind(Hook.post_optimize)
+        self.on_train_epoch_end = self.bind(Hook.on_train_epoch_end)
+
+        self.on_evaluation_start = self.bind(Hook.on_evaluation_start)
+        self.on_evaluation_batch_start = self.bind(Hook.on_evaluation_batch_start)
+        self.on_evaluation_batch_end = self.bind(Hook.on_evaluation_batch_end)
+        self.on_evaluation_end = self.bind(Hook.on_evaluation_end)
+
+        self.setup = self.bind(Hook.setup)
+        self.on_train_start = self.bind(Hook.on_train_start)
+        self.on_train_end = self.bind(Hook.on_train_end)
+        self.on_summary = self.bind(Hook.on_summary)
+        self.on_save_checkpoint = self.bind(Hook.on_save_checkpoint)
+        self.on_checkpoint_saved = self.bind(Hook.on_checkpoint_saved)
+        self.on_load_checkpoint = self.bind(Hook.on_load_checkpoint)
+        self.on_rollback = self.bind(Hook.on_rollback)
+
+    def bind(self, event: Callable[Concatenate[Hook, Trainer, P], None]) -> Callable[P, None]:
+        """Return the function that calls `event`, a method of Hook, on all its listeners."""
+        trainer, absorb = self._trainer, self._absorb
+        methods = [method for _, method in self.table[event.__name__]]
+
+        def call(*args: object) -> None:
+            for method in methods:
+                try:
+                    method(trainer, *args)
+                except Exception as error:
+                    absorb(error)
+
+        return cast('Callable[P, None]', call if methods else _nothing)
+
+    def clean_up(
+        self,
+        failed: bool,
+        event: Callable[Concatenate[Hook, Trainer, P], None],
+        *args: P.args,
+        **_: P.kwargs,
+    ) -> None:
+        """Call all, whatever the others do. Unless already `failed`, raise the first error."""
+        first = None
+        for _owner, method in self.table[event.__name__]:
+            try:
+                method(self._trainer, *args)
+            except Exception as error:
+                if is_stop(error):
+                    continue
+                if failed or first is not None:
+                    print(f'A further error, in {event.__name__}:', file=sys.stderr)
+                    traceback.print_exception(error, chain=False)
+                else:
+                    first = error
+        if first is not None:
+            raise first

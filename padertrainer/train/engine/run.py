@@ -1,0 +1,241 @@
+"""One call of `train`: it builds the parts, runs the loop and ends in order."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _console, _ranks
+from padertrainer._types import Dataset, UserHook
+from padertrainer.data.position.held_out import HasData, HeldOut
+from padertrainer.summary import accumulate
+from padertrainer.summary.output import SilentWriter, open_writer
+from padertrainer.summary.readback import LateReadback, Readback
+from padertrainer.train import trigger as triggers
+from padertrainer.train.compute import devices
+from padertrainer.train.engine import opening, resuming
+from padertrainer.train.engine.events import Events
+from padertrainer.train.engine.feed import Feed
+from padertrainer.train.engine.keeper import Keeper
+from padertrainer.train.engine.listeners import roles_of
+from padertrainer.train.engine.loop import loop
+from padertrainer.train.engine.manual import ManualUpdate
+from padertrainer.train.engine.requests import Requests
+from padertrainer.train.engine.round import Round
+from padertrainer.train.engine.signals import Signals, interruption
+from padertrainer.train.engine.update import Update
+from padertrainer.train.faults.guard import Guard, drops_bad_updates
+from padertrainer.train.hooks import Hook, Phase
+
+if TYPE_CHECKING:
+    from padertrainer.train.engine.core import Engine
+
+
+class Run:
+    """Owns the phase, the requests, the clock, and the parts that the loop drives.
+
+    The parts declared here exist from the end of `setup` on, which may still change the trainer.
+    """
+
+    events: Events
+    feed: Feed
+    round: Round
+    guard: Guard
+    update: Update
+
+    def __init__(self, engine: Engine, data: Dataset, own_hooks: list[UserHook]) -> None:
+        self.engine, self.trainer = engine, engine.trainer
+        self.phase = Phase.OPENING
+        self.clock = triggers.Clock()
+        self.requests = Requests(self.clock)
+        self.signals = Signals()
+        self.keeper = Keeper(self)
+        self.readback = Readback()
+        #: Hooks that were added for this run alone, such as the progress bar.
+        self.own_hooks = own_hooks
+        self._data = data
+        self._held_out: dict[int, HeldOut] = {}
+        self._has_peers = _ranks.world_size() > 1
+        self._foretelling: list[triggers.Trigger] = []
+
+    @contextlib.contextmanager
+    def in_phase(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
+
+    def held_out(self, hook: HasData) -> HeldOut:
+        return self._held_out.setdefault(id(hook), HeldOut(hook))
+
+    # From start to end
+
+    def execute(self, resume: bool | str, device: torch.device) -> None:
+        trainer, engine = self.trainer, self.engine
+        with contextlib.ExitStack() as outer:
+            folder = trainer.storage_dir
+            resumes = _ranks.on_first(lambda: opening.claim_folder(folder, resume, outer))
+            outer.enter_context(_ranks.ending_all_on_error())
+            outer.callback(self.keeper.warn_of_unserved_requests)
+            sources = [self._data, *(h.iterator for h in roles_of(trainer.hooks).validations)]
+            with contextlib.ExitStack() as inner:
+                scope = inner.enter_context(engine.stage('train', sources, self.own_hooks))
+                inner.enter_context(self._failing_on_error())
+                self._build(scope.events)
+                (resuming.resume if resumes else resuming.start_anew)(self)
+                opening.set_train_mode(trainer.model)
+                inner.enter_context(engine.placed(device, self._readback_on(device), training=True))
+                self._build_update(resumes)
+                inner.enter_context(self._writing(trainer.iteration + 1 if resumes else 0))
+                inner.enter_context(self.signals)
+                self._train()
+            self.keeper.serve_after_the_end()
+
+    @contextlib.contextmanager
+    def _failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.phase is not Phase.ENDED:
+                self.phase = Phase.FAILED
+            raise
+
+    def _build(self, events: Events) -> None:
+        self.events = events
+        self.feed = Feed(self._data, self.trainer, self.requests)
+        self.round = Round(self.trainer, events, self.requests, self.keeper.roll_back_if_agreed)
+        self._foretelling = [*events.roles.save_triggers, *events.roles.stop_triggers]
+        self.clock.hold(0.0)
+        for hook in events.listeners:
+            for part in triggers.parts(getattr(hook, 'trigger', None)):
+                if isinstance(part, triggers.IntervalTrigger):
+                    part.use_clock(self.clock)
+
+    def _readback_on(self, device: torch.device) -> Readback:
+        """A user's `post_step` is promised floats, and dropping an update needs its norm."""
+        patient = set(map(id, self.events.roles.accept_tensors))
+        if (
+            devices.reads_late(device)
+            and all(id(hook) in patient for hook, _ in self.events.table['post_step'])
+            and not drops_bad_updates(self.trainer.max_skipped_updates, self.engine.precision)
+        ):
+            self.readback = LateReadback()
+        return self.readback
+
+    def _build_update(self, resumes: bool) -> None:
+        trainer, engine = self.trainer, self.engine
+        self.keeper.note_initial_weights()
+        trainer.optimizer_zero_grad()
+        trainer.train_timer.clear()
+        trainer.validate_timer.clear()
+        self.guard = engine.new_guard(self.readback)
+        if resumes and engine.position:
+            self.guard.load_state_dict(engine.position['skipped'])
+        kind = ManualUpdate if hasattr(trainer.model, 'manual_step') else Update
+        self.update = kind(
+            trainer, engine.scope, engine.precision, self.guard, self.feed, self.requests
+        )
+        engine.note_run_built()
+
+    @contextlib.contextmanager
+    def _writing(self, first_step: int) -> Iterator[None]:
+        trainer = self.trainer
+        writer = SilentWriter()
+        if trainer.rank == 0:
+            writer = open_writer(trainer.writer_cls, trainer.storage_dir, first_step)
+        before, trainer.writer = trainer.writer, writer
+        try:
+            yield
+        finally:
+            trainer.writer = before
+            writer.close()
+
+    def _train(self) -> None:
+        """Run the loop between its opening and closing events."""
+        try:
+            self.events.on_train_start()
+            loop(self)
+            self.phase = Phase.ENDED
+            self.settle()
+            self.heed_signal()
+            self.keeper.serve_after_the_end()
+            if not self.requests.signal:
+                self.events.on_train_end()
+                self.keeper.serve_after_the_end()
+        except BaseException as error:
+            self.phase = Phase.FAILED
+            with contextlib.suppress(Exception):  # the first error is the one to raise
+                self.keeper.wait()
+            self._close(error)
+            raise
+        stop = None
+        if number := self.requests.signal:
+            name = signal.Signals(number).name
+            _console.say(f"{name} at iteration {self.trainer.iteration}. Go on with resume='auto'.")
+            stop = interruption(number)
+        self._close(stop)
+        self.keeper.serve_after_the_end()
+        if stop is not None:
+            raise stop
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            if error is not None:
+                self.events.clean_up(True, Hook.on_exception, error)
+            self.events.clean_up(error is not None, Hook.close)
+        finally:
+            self.guard.reset()
+
+    # Around each update
+
+    def seek(self) -> None:
+        """Take the training data to its position. It may share objects with the validation data."""
+        histories = [self.held_out(hook).history for hook in self.events.roles.validations]
+        states = [history.capture() for history in histories]
+        try:
+            self.feed.seek(tick=(lambda: None) if self._has_peers else self.signals.check)
+        finally:
+            for history, saved in zip(histories, states, strict=True):
+                history.rewind(saved)
+
+    def heed_signal(self) -> None:
+        """Turn a signal that has arrived into a request."""
+        self.requests.signal = self.requests.signal or self.signals.received
+
+    def count_update(self) -> None:
+        self.keeper.note_update()
+        self.clock.hold()
+        if self.signals.received:
+            self.heed_signal()
+
+    def may_save(self) -> bool:
+        """Whether the coming round can save, as far as that can be foreseen."""
+        asked = self.requests
+        if self._has_peers or asked.signal or asked.stop or asked.save or asked.rollback:
+            return True
+        iteration, epoch = self.trainer.iteration, self.trainer.epoch
+        for trigger in self._foretelling:  # noqa: SIM110 (faster than any)
+            if triggers.may_fire(trigger, iteration, epoch):
+                return True
+        return False
+
+    def report_update(self, seconds: float) -> None:
+        self.trainer.train_timer.timings['time_per_iteration'].append(seconds)
+        if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
+            self.readback.poll()
+        self.keeper.poll()
+        if self.guard.drops_bad_updates:
+            total = self.guard.skipped if self.trainer.rank == 0 else None
+            for collector in self.events.roles.summaries:
+                accumulate.set_total(collector.summary, 'skipped_updates', total)
+        self.feed.watch(seconds)
+
+    def settle(self) -> None:
+        """Wait for the values that are read late, and for a checkpoint that is being written."""
+        self.readback.drain()
+        self.keeper.wait()
