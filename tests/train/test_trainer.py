@@ -1,5 +1,6 @@
 import gc
 import io
+import multiprocessing
 import os
 import threading
 import time
@@ -425,3 +426,13 @@ def test_a_hook_registered_in_setup_is_called(tmp_path):
     trainer.register_hook(on(setup=lambda t, stage: t.register_hook(late)))
     trainer.train(examples(1))
     assert calls == ['train', 0, 1]
+
+
+def test_workers_end_with_a_run_that_stops_within_an_epoch(tmp_path):
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        make(tmp_path).train(DataLoader(examples(9), batch_size=None, num_workers=1))
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()

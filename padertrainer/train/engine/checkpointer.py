@@ -124,6 +124,9 @@ class Checkpointer:
             job.result()
             self._on_saved(path)
 
+    def free_buffers(self) -> None:
+        self._snapshots = Snapshots()
+
     # Loading
 
     def newest(self, map_location: Device) -> tuple[Path, Checkpoint]:

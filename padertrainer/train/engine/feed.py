@@ -166,6 +166,10 @@ class Feed:
         self._cursor.finish()
         self.in_epoch = False
 
+    def close(self) -> None:
+        """Let a loader's workers go now, and not when the garbage collector finds the run."""
+        self._cursor.finish()
+
     def _report_left_out(self) -> None:
         count = len(self._left_out)
         self._left_out = []

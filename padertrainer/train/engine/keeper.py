@@ -124,7 +124,8 @@ class Keeper:
             self.serve()
             _ranks.on_first(self.wait)
 
-    def warn_of_unserved_requests(self) -> None:
+    def close(self) -> None:
+        self._checkpointer.free_buffers()
         if self._run.phase is Phase.ENDED and (self._requests.save or self._requests.rollback):
             warnings.warn(
                 'A save or rollback was requested too late, and is not carried out. '

@@ -81,12 +81,13 @@ class Run:
             folder = trainer.storage_dir
             resumes = _ranks.on_first(lambda: opening.claim_folder(folder, resume, outer))
             outer.enter_context(_ranks.ending_all_on_error())
-            outer.callback(self.keeper.warn_of_unserved_requests)
+            outer.callback(self.keeper.close)
             sources = [self._data, *(h.iterator for h in roles_of(trainer.hooks).validations)]
             with contextlib.ExitStack() as inner:
                 scope = inner.enter_context(engine.stage('train', sources, self.own_hooks))
                 inner.enter_context(self._failing_on_error())
                 self._build(scope.events)
+                outer.callback(self.feed.close)
                 (resuming.resume if resumes else resuming.start_anew)(self)
                 opening.set_train_mode(trainer.model)
                 inner.enter_context(engine.placed(device, self._readback_on(device), training=True))
