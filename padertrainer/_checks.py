@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 
 def suggestion(word: Any, choices: Iterable[Any], list_all: bool = True) -> str:
     """Return a sentence with the choice nearest to `word`, and one that lists them all."""
@@ -19,6 +21,13 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
         raise ValueError(f'{name}={value!r} is unknown. {suggestion(value, choices)}')
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool; 0, 1 and NumPy's booleans count as such."""
+    if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
+        raise ValueError(f'{name}={value!r} is not valid. Give True or False.')
+    return bool(value)
 
 
 def is_number(value: Any) -> bool:

@@ -3,13 +3,17 @@
 import array
 import contextlib
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from padertrainer._checks import whole
+
+T = TypeVar('T')
+#: The global generators that the running threads of the training data draw from.
+_in_use_by_threads: set[str] = set()
 
 
 def seed_everything(seed: int) -> int:
@@ -19,6 +23,13 @@ def seed_everything(seed: int) -> int:
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
     return seed
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of the host alone."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def get_generator_state(generator: Any) -> Any:
@@ -63,8 +74,43 @@ def get_state() -> dict[str, Any]:
 
 def set_state(state: dict[str, Any]) -> None:
     for name, generator in _global_generators().items():
-        if name in state:
+        if name in state and name not in _in_use_by_threads:
             set_generator_state(generator, state[name])
+
+
+def leave_to_threads(names: Iterable[str]) -> None:
+    """Never set back these generators until the next call: threads would draw the same again."""
+    _in_use_by_threads.clear()
+    _in_use_by_threads.update(names)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _comparable(value) for key, value in state.items()}
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def changed_since(state: dict[str, Any]) -> set[str]:
+    """Return the names of the global generators that have drawn since `get_state` gave `state`."""
+    now = get_state()
+    return {
+        name for name in state if name in now and _comparable(now[name]) != _comparable(state[name])
+    }
+
+
+def call_without_trace(function: Callable[[int], T], argument: int) -> T:
+    """Like `preserved`, for the host's generators alone and fast enough for every batch."""
+    python, numpy, tensor = (
+        random.getstate(),
+        np.random.get_state(legacy=False),
+        torch.get_rng_state(),
+    )
+    try:
+        return function(argument)
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensor)
 
 
 @contextlib.contextmanager

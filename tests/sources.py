@@ -129,7 +129,31 @@ def with_a_global_generator():
     return loader(lambda item: noisy(item, draw()))
 
 
+class Reshuffled(data.IterableDataset):
+    epoch_number = 0
+
+    def set_epoch(self, epoch):
+        self.epoch_number = epoch
+
+    def __iter__(self):
+        order = np.random.default_rng(self.epoch_number).permutation(SIZE)
+        return (augment(example(int(index))) for index in order)
+
+
+def own_loader(transform=augment, **options):
+    return pt.data.Loader(Items(transform), **options)
+
+
 SOURCES = {
+    'Loader': own_loader,
+    'Loader with workers': lambda: own_loader(workers=2),
+    'Loader with private noise': lambda: own_loader(private_noise()),
+    'Loader by length': lambda: pt.data.Loader(
+        Items(augment, 16), lengths=range(40, 56), max_padded_length=150, collate_fn=first
+    ),
+    'wrapped Loader': lambda: pt.data.take(pt.data.Loader(Items(augment, 9)), SIZE),
+    'set_epoch': Reshuffled,
+    'set_epoch in a loader': lambda: data.DataLoader(Reshuffled(), batch_size=None),
     'list': lambda: examples(SIZE),
     'loader': loader,
     'private generator': lambda: loader(generator=torch.Generator().manual_seed(3)),

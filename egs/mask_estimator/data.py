@@ -9,6 +9,8 @@ import numpy as np
 import paderbox as pb
 from paderbox.transform import STFT
 
+import padertrainer as pt
+
 SAMPLE_RATE = 8000
 stft = STFT(shift=128, size=512, window='hann')
 
@@ -70,15 +72,15 @@ def collate(examples):
     }
 
 
-def _batches(mixtures):
-    return mixtures.batch_dynamic_time_series_bucket(8, 'num_samples', max_padding_rate=0.2).map(
-        collate
-    )
+def mix_anew(speech):
+    return mix(speech, np.random.uniform(-3, 3), np.random)
 
 
 def training_batches(folder):
-    signals = clean_signals(folder, 'train').shuffle(reshuffle=True)
-    return _batches(signals.map(lambda speech: mix(speech, np.random.uniform(-3, 3), np.random)))
+    """The Loader seeds NumPy for each batch, so the noise is new in each epoch, yet resumable."""
+    signals = clean_signals(folder, 'train')
+    lengths = [len(speech) for speech in signals]
+    return pt.data.Loader(signals.map(mix_anew), 8, lengths=lengths, collate_fn=collate)
 
 
 def fixed_mixtures(folder, part):
@@ -88,4 +90,6 @@ def fixed_mixtures(folder, part):
 
 
 def validation_batches(folder):
-    return list(_batches(fixed_mixtures(folder, 'validation')))
+    mixtures = fixed_mixtures(folder, 'validation')
+    lengths = [example['num_samples'] for example in mixtures]
+    return pt.data.Loader(mixtures, 8, shuffle=False, lengths=lengths, collate_fn=collate)

@@ -56,8 +56,8 @@ def collate(examples):
 
 
 def batches(folder, part, batch_size=32):
-    """Under torchrun, each rank gets its own share of the recordings."""
-    examples = pt.data.shard(recordings(folder, part)).map(extract).cache(lazy=False)
-    if part == 'train':
-        examples = examples.shuffle(reshuffle=True).map(augment)
-    return examples.batch(batch_size).map(collate)
+    """Batches of similar length. Under torchrun the Loader deals them to the ranks."""
+    examples = recordings(folder, part).map(extract).cache(lazy=False)
+    lengths = [example['num_frames'] for example in examples]
+    examples = examples.map(augment) if part == 'train' else examples
+    return pt.data.Loader(examples, batch_size, lengths=lengths, collate_fn=collate)

@@ -22,5 +22,13 @@ def migrated(checkpoint: Checkpoint) -> Checkpoint:
             # Format 1 knew of a trigger only the counters at which its parts were last asked.
             lasts = checkpoint['run']['triggers']
             triggers = {uid: {'lasts': value} for uid, value in lasts.items()}
-            checkpoint['run'] = {**checkpoint['run'], 'triggers': triggers}
+            ranks = [_with_old_paths(own) for own in checkpoint['run']['ranks']]
+            checkpoint['run'] = {**checkpoint['run'], 'triggers': triggers, 'ranks': ranks}
     return checkpoint
+
+
+def _with_old_paths(own: Checkpoint) -> Checkpoint:
+    """The state inside a source is keyed by paths, which only the search of format 1 finds."""
+    feed = {**own['feed'], 'cursor': {**own['feed']['cursor'], 'format_1': True}}
+    validation = {uid: {**state, 'format_1': True} for uid, state in own['validation'].items()}
+    return {**own, 'feed': feed, 'validation': validation}

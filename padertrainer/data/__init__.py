@@ -5,9 +5,19 @@ from typing import Any
 from padertrainer.compat import absent
 from padertrainer.data import batch, utils
 from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
+from padertrainer.data.loader import Loader
 from padertrainer.data.subsets import shard, take
 
-__all__ = ['Sorter', 'batch', 'example_to_device', 'example_to_numpy', 'shard', 'take', 'utils']
+__all__ = [
+    'Loader',
+    'Sorter',
+    'batch',
+    'example_to_device',
+    'example_to_numpy',
+    'shard',
+    'take',
+    'utils',
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 
 from padertrainer import _ranks
 from padertrainer._checks import whole
+from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position.skipping import is_lazy_dataset
 
@@ -55,6 +56,8 @@ def shard(dataset: Any) -> Any:
     An iterable without indices must yield the same order on all ranks.
     """
     _check(dataset)
+    if isinstance(dataset, Loader):  # it gives each rank its part by itself
+        return dataset
     if isinstance(dataset, DataLoader) and isinstance(dataset.sampler, RandomSampler):
         raise TypeError(
             'shard got a shuffling DataLoader, whose order differs between ranks. '

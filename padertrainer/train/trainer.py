@@ -9,7 +9,7 @@ from typing import IO
 import torch
 
 from padertrainer import _ranks
-from padertrainer._checks import one_of, whole, whole_or_none
+from padertrainer._checks import flag, one_of, whole, whole_or_none
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -249,6 +249,7 @@ class Trainer(Configurable):
         track_emissions: bool = False,
         resume: bool | str = False,
         device: Device = None,
+        replay: bool = True,
     ) -> None:
         """Train until a hook stops the run, and save the final state.
 
@@ -256,6 +257,9 @@ class Trainer(Configurable):
         and False refuses a folder that holds any beyond iteration 0. `device=None` is the
         device of an earlier `to`, else a GPU if there is one. After SIGTERM, SIGUSR1 or SIGXCPU
         the run is saved and TrainingInterrupted raised; after Ctrl-C, KeyboardInterrupt.
+
+        Some sources must be read again up to the position of a resume. With `replay=False`
+        their epoch starts again at once, with a warning.
         """
         check_iterable('train_dataset', train_dataset)
         one_of('resume', resume, (False, True, 'auto'))
@@ -271,7 +275,7 @@ class Trainer(Configurable):
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
-        self.__engine.train(train_dataset, own_hooks, resume, target)
+        self.__engine.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
 
     def test_run(
         self,

@@ -8,71 +8,101 @@ pending example itself.
 """
 
 import collections
-import copy
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from padertrainer import _console, _random
-from padertrainer.data.module import length
-from padertrainer.data.position import skipping
+from padertrainer import _console, _random, _ranks
+from padertrainer._types import Checkpoint, Dataset, Example
+from padertrainer.checkpoint.encoding import storable
+from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.digest import digest
-from padertrainer.data.position.history import History, has_state
+from padertrainer.data.position.history import History
+from padertrainer.data.position.kinds import kind_of
 
-END: Any = object()
-_NOT_FETCHED: Any = object()
-_REMEDY = (
-    'Training goes on, but not as the uninterrupted run would. If the data is unchanged: draw '
-    'random numbers from the global generators or from one that the dataset keeps, not in '
-    'prefetching threads or persistent workers, or give the dataset state_dict() and '
-    'load_state_dict().'
+END: Example = object()
+_NOT_FETCHED: Example = object()
+_WATCHED_FETCHES = 4
+_REMEMBERED_DRAWS = 8
+REMEDY = (
+    'pt.data.Loader resumes exactly, with any augmentation. Or draw random numbers outside of '
+    'prefetching threads and persistent workers, from a seeded generator that the dataset keeps; '
+    'or give the dataset state_dict() and load_state_dict().'
 )
 
 
 def warn_inexact(reason: str) -> None:
-    warnings.warn(f'The resume is not exact: {reason}. {_REMEDY}', stacklevel=2)
+    warnings.warn(
+        f'The resume is not exact: {reason}. Training goes on, but not as the uninterrupted run '
+        f'would. If the data is unchanged: {REMEDY}',
+        stacklevel=2,
+    )
+
+
+def _torch_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
 
 
 class Cursor:
     """Hands out the examples of one source, pass by pass."""
 
-    def __init__(self, source: Any, passes: int = 0) -> None:
+    def __init__(self, source: Dataset, passes: int = 0) -> None:
         self.source = source
-        self.passes = passes  # begun so far; unlike the epoch, no back-off turns it back
+        self.passes = passes  # begun so far; unlike the epoch, no rollback turns it back
         self.position = 0
         self.pending = _NOT_FETCHED
-        self._iterator: Iterator[Any] | None = None
-        self._keeps_history = has_state(source)
-        self._history = History([] if self._keeps_history else source)
-        self._stateful = self._keeps_history or skipping.is_stateful_loader(source)
+        #: The global generators that the source was seen to draw from after its first example.
+        self.drawn: set[str] = set()
+        self._kind = kind_of(source)
+        self.history = self._kind.history
+        self._iterator: Iterator[Example] | None = None
         self._just_loaded = False
-        skips = skipping.can_skip(source) and not self._history.stateful_parts()
-        self._replayed = not (self._stateful or skips)
-        self._start: dict[str, Any] = {}
-        self._mark: dict[str, Any] | None = None
+        self._start: Checkpoint = {}
+        self._mark: Checkpoint | None = None
         # A replay lacks the model's draws from torch's generator. A stream that reshuffles on
         # its way still comes back, given the states at the last few fetches that drew.
-        self._draws: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=8)
+        self._draws: collections.deque[tuple[int, bytes]] = collections.deque([], _REMEMBERED_DRAWS)
+        self._threads: tuple[set[str], str | None] | None = None
+
+    def _thread_draws(self) -> tuple[set[str], str | None]:
+        """See `probes.thread_draws`. The first call must come before any thread is started."""
+        if self._threads is None:
+            self._threads = probes.thread_draws(self.history)
+        return self._threads
+
+    # Passes
 
     def begin(self) -> None:
         """Start a pass and fetch its first example."""
-        self.position = 0
-        self._draws.clear()
-        self._start = {'random': _random.get_state(), 'history': self._history.capture()}
-        iterator = iter(self.source)
-        self.pending = next(iterator, END)
-        self._iterator = iterator
-        retry, self._just_loaded = self._just_loaded, False
-        if self.pending is END and retry:  # the loaded state was the end of the last pass
+        for part in search.with_set_epoch(self.source):
+            part.set_epoch(self.passes)
+        self._thread_draws()
+        self._open()
+        if self.pending is END and self._just_loaded:  # the loaded state was a pass's end
             _random.set_state(self._start['random'])
-            return self.begin()
+            self._open()
+        self._just_loaded = False
         self.passes += 1
         if self.pending is END:
             self._refuse_empty()
-        if self._replayed:
+        _random.leave_to_threads(self._thread_draws()[0])
+        if self._kind.replays:
             self._start['digest'] = digest(self.pending)
+
+    def _open(self) -> None:
+        self.position, self._mark = 0, None
+        self._draws.clear()
+        random, threads = _random.get_state(), set(threading.enumerate())
+        self._start = {'random': random, 'history': self.history.capture(), 'epoch_is_set': True}
+        iterator = self._kind.begin()
+        self.pending = next(iterator, END)
+        self._iterator = iterator
+        is_opaque = self._kind.is_guessed or isinstance(self.source, Iterator)
+        drawn = is_opaque and probes.drawn_by_new_threads(threads, random)
+        if drawn and not probes.has_known_threads(self.history):
+            self._threads = (drawn, 'shared')
 
     def _refuse_empty(self) -> None:
         name = type(self.source).__name__
@@ -83,7 +113,7 @@ class Cursor:
             )
         raise ValueError(f'train_dataset, a {name}, is empty. Check its paths and filters.')
 
-    def take(self) -> Any:
+    def take(self) -> Example:
         """Return the next example of this pass, or END."""
         if self.pending is _NOT_FETCHED:
             self.fetch()
@@ -93,7 +123,7 @@ class Cursor:
             self.position += 1
         return example
 
-    def put_back(self, example: Any) -> None:
+    def put_back(self, example: Example) -> None:
         """Undo the last `take`."""
         self.pending = example
         self.position -= 1
@@ -103,111 +133,183 @@ class Cursor:
         if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
-        self._mark = self._here() if mark else None
-        if not self._replayed:
-            self.pending = next(self._iterator, END)
-            return
-        before = torch.get_rng_state().numpy().tobytes()
+        self._mark = self._here() if mark or self._kind.always_marks else None
+        watched = self._mark['random'] if self._mark and self._kind.replays else None
+        if watched is None and self.position <= _WATCHED_FETCHES and self.passes == 1:
+            watched = _random.get_state()
+        before = _torch_state() if self._kind.replays else None
         self.pending = next(self._iterator, END)
-        if before != torch.get_rng_state().numpy().tobytes():
+        if before is not None and before != _torch_state():
             self._draws.append((self.position, before))
+        if watched is not None and self.pending is not END:
+            self.drawn |= _random.changed_since(watched)
 
     def finish(self) -> None:
-        """End the pass, which lets a loader's workers go."""
-        self._iterator, self.pending = None, _NOT_FETCHED
+        """End the pass, which lets a loader's workers and a pipeline's threads go."""
+        if self._iterator is not None:
+            self._iterator = None
+            _random.leave_to_threads(())
+        self.pending = _NOT_FETCHED
 
-    def _here(self) -> dict[str, Any]:
-        here = {'random': _random.get_state(), 'generators': self._history.generators()}
-        if self._stateful:
-            here['source'] = copy.deepcopy(self.source.state_dict())
-        return here
+    # Saving
 
-    def state_dict(self, storable: Callable[[Any], bool]) -> dict[str, Any]:
-        """Return the position; `storable` says whether a checkpoint can hold an example."""
-        state: dict[str, Any] = {'passes': self.passes, 'length': length(self.source)}
-        state['outline'] = self._history.outline()
+    def _here(self) -> Checkpoint:
+        here = {'random': _random.get_state(), 'generators': self.history.generators()}
+        return {**here, **self._kind.state_within_pass()}
+
+    def state_dict(self) -> Checkpoint:
+        kind = self._kind
+        state: Checkpoint = {'passes': self.passes, 'drawn': sorted(self.drawn)}
+        state.update(length=kind.size(), outline=kind.outline())
+        if self._threads is not None and self._threads[1] == 'shared':
+            state['threads'] = sorted(self._threads[0])
         if self._iterator is None:
-            state['history'] = self._history.capture()
-            if self._keeps_history:
-                state['source'] = copy.deepcopy(self.source.state_dict())
-            return state
+            return {**state, 'history': self.history.capture(), **kind.state_between_passes()}
         state.update(position=self.position, start=self._start, draws=list(self._draws))
         state.update(mark=self._mark or self._here(), digest=None)
-        if self.pending is _NOT_FETCHED:  # the source has raised StopTraining in its place
-            return state
-        state['digest'] = digest(self.pending)
-        if self._mark is None and storable(self.pending):
-            state['example'] = self.pending
+        if self.pending is not _NOT_FETCHED:  # else the source has raised StopTraining
+            state['digest'] = digest(self.pending)
+            if self._mark is None and not kind.refetches and storable(self.pending):
+                state['example'] = self.pending
         return state
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None]) -> None:
-        """Go back to `state`, calling `tick` now and then. Leaves the global generators alone."""
-        self.passes = state['passes']
+    # Resuming
+
+    def replay_count(self, state: Checkpoint) -> int:
+        """Return how many examples `load_state_dict` would load only to throw them away."""
+        return _count(state) if 'position' in state and self._must_replay(state) else 0
+
+    def _must_replay(self, state: Checkpoint) -> bool:
+        # Only loading moves on a generator that one thread has to itself.
+        return self._thread_draws()[1] == 'private' or self._kind.must_replay(state['mark'])
+
+    def load_state_dict(
+        self, state: Checkpoint, tick: Callable[[], None], ends_pass: bool = False
+    ) -> None:
+        """Go back to `state`, calling `tick` now and then. Leaves the global generators alone.
+
+        With `ends_pass`, the rest of a pass in progress is given up.
+        """
+        self.passes, self.drawn = state['passes'], set(state.get('drawn', ()))
+        old = 'format_1' in state and self.history.parts()
+        saved_by = History(self.source, search.reachable_in_format_1) if old else self.history
         reasons = []
         with _random.preserved():
-            draws = skipping.background_draws(self._history)
-            if 'shared' in draws:
-                reasons.append('prefetching threads draw from a shared random generator')
+            if 'threads' in state:
+                self._threads = (set(state['threads']), 'shared')
+            if self._thread_draws()[1] == 'shared':
+                reasons.append(probes.THREADS)
             if self.passes > ('position' in state):
                 for loader in skipping.persistent_loaders(self.source):
                     iter(loader)  # only its first pass draws seeds for the workers
-                    reasons.append('persistent workers keep random state that cannot be saved')
-            if 'position' in state:
-                replay = self._replayed or bool(draws)
-                if skipping.is_stateful_loader(self.source):  # it saves no worker's generator
-                    replay = skipping.workers_draw(self._history)
-                reasons += self._seek(state, replay, tick)
+                    reasons.append(probes.PERSISTENT)
+            if 'position' not in state:
+                saved_by.rewind(state['history'])
+                self._kind.load_between_passes(state)
+                self._just_loaded = True
+                if self.passes and not reasons and self._has_hidden_state():
+                    reasons.append(probes.HIDDEN)
+            elif ends_pass:
+                saved_by.rewind(state['start']['history'])
+                saved_by.restore(state['mark']['generators'])
+                return
             else:
-                self._history.rewind(state['history'])
-                self._just_loaded = self._load_source(state)
-        if state['outline'] != self._history.outline():
-            reasons.append('train_dataset holds other examples, as after a split without a seed')
-        if state['length'] != length(self.source):
+                reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
+        if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
             reasons.append(
-                f'train_dataset had {state["length"]} examples and now has {length(self.source)}'
+                'train_dataset holds other examples, as after a split without a seed or with '
+                'other arguments for its loader'
             )
+        if state['length'] != (size := self._kind.size()) and None not in (size, state['length']):
+            reasons.append(f'train_dataset had {state["length"]} examples and now has {size}')
         if reasons:
             warn_inexact(reasons[-1])
 
-    def _load_source(self, state: dict[str, Any]) -> bool:
-        loads = self._stateful and 'source' in state
-        if loads:
-            self.source.load_state_dict(state['source'])
-        return loads
+    def _has_hidden_state(self) -> bool:
+        return self._kind.is_guessed and probes.has_hidden_state(self.history)
 
-    def _seek(self, state: dict[str, Any], replay: bool, tick: Callable[[], None]) -> list[str]:
-        self.position, self._start, mark = state['position'], state['start'], state['mark']
+    def _seek(
+        self, state: Checkpoint, saved_by: History, tick: Callable[[], None], is_doubted: bool
+    ) -> list[str]:
+        self.position, start, mark = state['position'], state['start'], state['mark']
         self._draws.extend(state['draws'])
-        count = self.position + ('example' in state)
-        same = True
-        _random.set_state(self._start['random'])
-        self._history.rewind(self._start['history'])
-        if not replay and self._load_source(mark):
-            self._iterator = iter(self.source)
-        elif replay or self._stateful:
-            self._iterator = iter(self.source)
-            same = self._replay(self._iterator, count, tick)
+        self._set_epoch_again(start)
+        replay, count, reasons = self._must_replay(state), _count(state), []
+        _random.set_state(start['random'])
+        saved_by.rewind(start['history'])
+        self._start = start
+        if saved_by is not self.history:  # the next checkpoint needs today's paths
+            self._start = {**start, 'history': self.history.capture()}
+        if replay:
+            reasons += self._replay(count, mark, tick, is_doubted)
         else:
-            self._iterator = skipping.skip(self.source, count)
-        if not replay:
-            self._history.restore(mark['generators'])
+            # A stored example is compared with nothing, so hidden state would not show.
+            if 'example' in state and not is_doubted and self._has_hidden_state():
+                reasons.append(probes.HIDDEN)
+            self._iterator = self._kind.jump(count, mark)
+            saved_by.restore(mark['generators'])
+        assert self._iterator is not None
+        if replay:  # its threads are running, and have loaded ahead
+            _random.leave_to_threads(self._thread_draws()[0])
         _random.set_state(mark['random'])
+        _random.leave_to_threads(self._thread_draws()[0])
         self._mark = None
         self.pending = state['example'] if 'example' in state else next(self._iterator, END)
-        if same and state['digest'] in (None, digest(self.pending)):
-            return []
-        return [f'example {self.position} of this epoch did not come back as it was saved']
+        if 'example' not in state:
+            self._kind.note_started()
+        is_comparable = mark.get('dealt', (0, _ranks.world_size()))[1] == _ranks.world_size()
+        if is_comparable and state['digest'] not in (None, digest(self.pending)):
+            reasons.append(self._did_not_come_back())
+        return reasons
 
-    def _replay(self, iterator: Iterator[Any], count: int, tick: Callable[[], None]) -> bool:
-        same = True
-        draws = dict(self._draws)
+    def _did_not_come_back(self) -> str:
+        return f'example {self.position} of this epoch did not come back as it was saved'
+
+    def _set_epoch_again(self, start: Checkpoint) -> None:
+        parts = search.with_set_epoch(self.source)
+        if 'epoch_is_set' not in start:  # format 1 told only the samplers
+            found = search.reachable_in_format_1(self.source).items()
+            parts = [x for path, x in found if search.is_sampler(path) and hasattr(x, 'set_epoch')]
+        for part in parts:
+            part.set_epoch(self.passes - 1)
+
+    def _replay(
+        self, count: int, mark: Checkpoint, tick: Callable[[], None], is_doubted: bool
+    ) -> list[str]:
+        _console.say(
+            f'The resume must load {count:,} examples again to find its place in the data. '
+            'pt.data.Loader needs none; train(..., replay=False) starts the epoch again at once.'
+        )
+        can_try = not isinstance(self.source, Iterator)
+        may_remember = bool(self.drawn) and not is_doubted
+        may_remember = may_remember and (not can_try or probes.remembers_draws(self.history))
+        self._iterator = iterator = self._kind.begin()
+        reasons, draws = [], dict(self._draws)
+        interleaved: set[str] = set()  # the generators that somebody else has drawn from too
         for index in _console.bar(range(count), desc='Replaying the data', leave=False):
             tick()
-            if index in draws:
+            if index in draws and draws[index] != _torch_state():
+                interleaved.add('torch')
                 _random.set_state({'torch': draws[index]})
             example = next(iterator, END)
             if example is END:
-                return False
-            if index == 0 and 'digest' in self._start:
-                same = digest(example) == self._start['digest']
-        return same
+                return [self._did_not_come_back()]
+            if index == 0 and self._start.get('digest') not in (None, digest(example)):
+                reasons.append(self._did_not_come_back())
+        unknown = self.drawn & (interleaved | _random.changed_since(mark['random']))
+        if len(draws) < _REMEMBERED_DRAWS:  # then the replay had the right state at every draw
+            unknown.discard('torch')
+        if may_remember and unknown:
+            doubt = '' if can_try else 'a one-off iterator cannot be checked, and perhaps '
+            reasons.append(doubt + probes.REMEMBERED)
+        return reasons
+
+
+def _count(state: Checkpoint) -> int:
+    """Return how many examples of the pass need not be fetched for training again."""
+    return state['position'] + ('example' in state)
+
+
+def suits_any_ranks(state: Checkpoint) -> bool:
+    """Whether rank 0's `state` is the position of all ranks, however many there are."""
+    return 'dealt' in state.get('mark', state)

@@ -1,11 +1,19 @@
 """Validation data, with the state that a resume needs to get the same scores."""
 
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
 from typing import Protocol
 
 from padertrainer import _random
 from padertrainer._types import Checkpoint, Dataset
 from padertrainer.data.module import DataModule, dataset_for
+from padertrainer.data.position import probes, search, skipping
+from padertrainer.data.position.cursor import END, REMEDY
+from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
+from padertrainer.data.position.kinds import Declared, Replayed, kind_of
 
 
 class HasData(Protocol):
@@ -17,23 +25,77 @@ class HeldOut:
 
     def __init__(self, owner: HasData) -> None:
         self._owner = owner
-        self._opened: tuple[Dataset, History] | None = None
+        self._opened: tuple[Dataset, Replayed] | None = None
 
     @property
-    def history(self) -> History:
+    def _kind(self) -> Replayed:
         given = self._owner.iterator
         if self._opened is None or self._opened[0] is not given:
             with _random.preserved():
-                self._opened = (given, History(dataset_for('validation', given)))
+                self._opened = (given, kind_of(dataset_for('validation', given)))
         return self._opened[1]
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._kind.source
+
+    def _capture(self) -> Checkpoint:
+        return {'history': self._kind.history.capture(), **self._kind.state_between_passes()}
+
+    def _rewind(self, state: Checkpoint) -> None:
+        kind = self._kind
+        history = kind.history
+        if 'format_1' in state:
+            history = History(kind.source, search.reachable_in_format_1)
+        history.rewind(state.get('history', {}))
+        if type(kind) is not Declared or 'source' not in state:
+            return
+        if digest(state['source']) != digest(kind.source.state_dict()):
+            kind.load_between_passes(copy.deepcopy(state))
+            # The state at the end of a pass may say "all read", and so cost one empty pass.
+            with _random.preserved():
+                if next(iter(kind.source), END) is not END:
+                    kind.load_between_passes(state)
+
+    @contextlib.contextmanager
+    def rewound(self, after: type[BaseException] | None = None) -> Iterator[None]:
+        """Put the data back as it was: when the block ends, or only `after` that exception."""
+        before = self._capture()
+        try:
+            yield
+        except BaseException as error:
+            if after is None or isinstance(error, after):
+                self._rewind(before)
+            raise
+        if after is None:
+            self._rewind(before)
 
     def state_dict(self) -> Checkpoint:
         given = self._owner.iterator
-        state = {'history': self.history.capture()}
-        return {**state, 'module': given.state_dict() if isinstance(given, DataModule) else None}
+        module = given.state_dict() if isinstance(given, DataModule) else None
+        return {**self._capture(), 'module': module}
 
     def load_state_dict(self, state: Checkpoint) -> None:
         given = self._owner.iterator
         if state.get('module') is not None and isinstance(given, DataModule):
             given.load_state_dict(state['module'])
-        self.history.rewind(state.get('history', {}))
+        self._rewind(state)
+        if state and self._kind.is_guessed and (reason := doubt(self._kind, trains=False)):
+            warnings.warn(
+                f'The resume is not exact for the validation data: {reason}. Its scores, and what '
+                f'depends on them, can differ from those of the uninterrupted run. {REMEDY}',
+                stacklevel=2,
+            )
+
+
+def doubt(kind: Replayed, trains: bool) -> str | None:
+    """Return why a new pass over a source would differ after a resume, or None."""
+    history = kind.history
+    if probes.thread_draws(history)[1] == 'shared' or (
+        kind.is_guessed and probes.starts_drawing_threads(history)
+    ):
+        return probes.THREADS
+    if skipping.persistent_loaders(kind.source) and (trains or any(probes.workers_draw(history))):
+        return probes.PERSISTENT
+    can_try = not isinstance(kind, Declared) or kind.is_guessed
+    return probes.HIDDEN if can_try and probes.has_hidden_state(history) else None

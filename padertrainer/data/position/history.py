@@ -2,101 +2,33 @@
 
 The global generators do not fix an epoch's order: a loader may own a generator, a
 sampler may count epochs, and lazy_dataset shuffles one permutation again and again.
-Such state is found by following the source's attributes and functions.
 """
 
-import collections
 import copy
-import functools
 import operator
-import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.position.digest import digest
+from padertrainer.data.position.search import has_state, is_data, is_hub_data, is_sampler, reachable
 
-_MOST_OBJECTS = 2000
-_LONGEST_CONTAINER = 32  # longer ones hold examples, not machinery
-_OPAQUE = (
-    str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, np.generic,
-    torch.Tensor,
-)  # fmt: skip
-_LIBRARIES = ('torch', 'lazy_dataset', 'numpy', 'padertrainer')
 _SAMPLE = 32
 #: Lives as long as the source does, so that a second `train` on it knows the first order.
 _first_orders: 'weakref.WeakKeyDictionary[Any, dict[str, Any]]' = weakref.WeakKeyDictionary()
 
 
-def has_state(source: Any) -> bool:
-    """A StatefulDataLoader's state is left out: it is good only within a pass."""
-    pair = hasattr(source, 'state_dict') and hasattr(source, 'load_state_dict')
-    return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
-
-
-def is_sampler(path: str) -> bool:
-    return path.endswith('sampler')
-
-
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (list, tuple, dict)):
-        if len(value) <= _LONGEST_CONTAINER:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((str(key), item) for key, item in items)
-    elif isinstance(value, functools.partial):
-        yield from [('func', value.func), ('args', value.args), ('keywords', value.keywords)]
-    elif isinstance(value, types.MethodType):
-        yield from [('self', value.__self__), ('func', value.__func__)]
-    elif isinstance(value, types.FunctionType):
-        yield 'defaults', value.__defaults__
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            try:
-                yield name, cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
-        for name in value.__code__.co_names:
-            other = value.__globals__.get(name)
-            home = getattr(other if callable(other) else type(other), '__module__', None)
-            is_neighbour = home == value.__module__ and not str(home).startswith(_LIBRARIES)
-            if is_neighbour or _random.is_generator(other):
-                yield name, other
-    elif hasattr(value, '__dict__'):
-        # A loader's live iterator is rebuilt, not restored.
-        yield from ((k, v) for k, v in list(vars(value).items()) if k != '_iterator')
-        for name in ('__iter__', '__getitem__', '__call__'):
-            yield name, getattr(type(value), name, None)
-
-
-def reachable(source: Any) -> dict[str, Any]:
-    """Return the objects that make up `source`, by their path."""
-    found: dict[str, Any] = {}
-    seen = set()
-    queue = collections.deque([('source', source)])
-    while queue and len(found) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        if isinstance(value, _OPAQUE) or id(value) in seen:
-            continue
-        if hasattr(value, 'register_hook') or hasattr(value, 'pre_step'):  # saves itself
-            continue
-        seen.add(id(value))
-        found[path] = value
-        if not _random.is_generator(value):
-            queue.extend((f'{path}.{name}', child) for name, child in _children(value))
-    return found
-
-
 class History:
     """Captures and restores the generators, counters and orders inside a source."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
-        self._parts = {} if type(source) in (list, tuple) else reachable(source)
+    def __init__(self, source: Any, search: Callable[[Any], dict[str, Any]] = reachable) -> None:
+        self.source, self._search = source, search
+        self._parts = search(source)
         # Only iterables decide an order. What they change in place shows against its first state.
         self._orders: dict[str, tuple[Any, Any]] = {}
         if type(source) is list:  # a hook may shuffle it
@@ -104,6 +36,8 @@ class History:
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
             attributes = getattr(part, '__dict__', {})
+            if search is reachable and (is_hub_data(part) or (has_state(part) and is_data(part))):
+                continue
             decides = hasattr(part, '__iter__') and bool(attributes)
             first = _first_state(part) if decides else {}
             for name, value in attributes.items():
@@ -111,6 +45,9 @@ class History:
                     self._orders[f'{path}.{name}'] = (value, first.setdefault(name, value.copy()))
                 elif type(value) is int and (is_sampler(path) or name.lstrip('_') == 'epoch'):
                     self._counters[f'{path}.{name}'] = (part, name, first.setdefault(name, value))
+
+    def parts(self) -> list[Any]:
+        return list(self._parts.values())
 
     def outline(self) -> int:
         """Return a cheap checksum of which examples there are, without loading any."""
@@ -140,13 +77,13 @@ class History:
         return {
             path: part
             for path, part in self._parts.items()
-            if part is not self.source and has_state(part)
-            if callable(part) or hasattr(part, '__iter__') or hasattr(part, '__getitem__')
+            if part is not self.source and has_state(part) and is_data(part)
+            if not is_hub_data(part)
         }
 
     def capture(self) -> dict[str, Any]:
         if self._parts:
-            self._parts = reachable(self.source)  # a source may replace its generator
+            self._parts = self._search(self.source)  # a source may replace its generator
         state = self.generators()
         for path, part in self.stateful_parts().items():
             state[path] = copy.deepcopy(part.state_dict())
@@ -188,7 +125,7 @@ class History:
                     now[:] = [first[i] for i in value] if type(now) is list else value
             elif _random.is_generator(part):
                 _random.set_generator_state(part, value)
-            elif part is not None and has_state(part):
+            elif part is not None and has_state(part) and not is_hub_data(part):
                 part.load_state_dict(copy.deepcopy(value))
 
 

@@ -25,10 +25,10 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.base import Model
+from padertrainer.data import occasion
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
-from padertrainer.data.position.digest import digest
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train.doctor import checks
+from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
 from padertrainer.train.engine.core import engine_of
@@ -59,6 +59,7 @@ class Examination:
         self.facts: list[str] = []
         self.epoch_length: int | None = None
         self._any_metric = 'loss'
+        self._data_reports: list[data_checks.DataReport] = []
         self._scale = 16.0  # for fp16: two updates are too few to come down from the usual start
 
     def judge(self, title: str, finding: str | None, fatal: bool = False) -> None:
@@ -82,23 +83,21 @@ class Examination:
     @contextlib.contextmanager
     def _opened(self, name: str, stage: str, data: Dataset) -> Iterator[UserValue]:
         check_iterable(name, data)
-        if not isinstance(data, DataModule):
-            yield data
-            return
-        with engine_of(self._trial(1)).stage('train', [data]):
-            state = copy.deepcopy(data.state_dict())
+        with contextlib.ExitStack() as stack:
+            if isinstance(data, DataModule):
+                stack.enter_context(engine_of(self._trial(1)).stage('train', [data]))
+                if (state := copy.deepcopy(data.state_dict())) is not None:
+                    stack.callback(data.load_state_dict, state)
+            if stage == 'validation':
+                stack.enter_context(occasion.evaluating())
             yield dataset_for(stage, data)
-            if state is not None:
-                data.load_state_dict(state)
 
-    def _load(
-        self, train: Dataset, validation: Dataset
-    ) -> tuple[list[Example], list[Example], bool]:
+    def _load(self, train: Dataset, validation: Dataset) -> tuple[list[Example], list[Example]]:
         count = 2 * self.window
         with self._opened('train_iterator', 'train', train) as source:
             self.epoch_length = length(source)
             examples = peek(source, count)
-            again = examples if isinstance(source, Iterator) else peek(source, count)
+            self._data_reports = [data_checks.examine('train_iterator', source, trains=True)]
         if not examples:
             raise ValueError('train_iterator is empty. Check its paths and filters.')
         held_out = []
@@ -106,16 +105,18 @@ class Examination:
         if not hasattr(kind, 'manual_step') or getattr(kind, 'review', None) is not Model.review:
             with self._opened('validation_iterator', 'validation', validation) as source:
                 held_out = peek(source, 2)
+                if held_out and not isinstance(source, Iterator):
+                    report = data_checks.examine('validation_iterator', source, trains=False)
+                    self._data_reports.append(report)
             if not any(_ranks.gather(len(held_out))):
                 raise ValueError('validation_iterator is empty. Check its paths and filters.')
-        repeats = digest(examples) == digest(again)
-        return list(itertools.islice(itertools.cycle(examples), count)), held_out, repeats
+        return list(itertools.islice(itertools.cycle(examples), count)), held_out
 
     def examine(
         self, train: Dataset, validation: Dataset, values: checks.Tolerance, loss: checks.Tolerance
     ) -> None:
         trainer = self.trainer
-        examples, held_out, repeats = self._load(train, validation)
+        examples, held_out = self._load(train, validation)
         validates = any(_ranks.gather(len(held_out)))
         if any(map(is_lazy, trainer.model.parameters())):  # they get their shapes, for good
             self._trial(1).predict(examples[:1], device=self.device)
@@ -166,7 +167,7 @@ class Examination:
             self.judge('the loss changes', checks.constant_loss(trainer, whole_run), fatal=True)
             if validates:
                 self.judge('the metrics exist', self._missing_metric(whole_run.metrics), True)
-            self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True), repeats)
+            self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True))
             self._note_facts(whole_run.seconds)
         finally:
             snapshot.restore()
@@ -204,19 +205,24 @@ class Examination:
                 )
         return None
 
-    def _check_resume(
-        self, whole: Recorder, stopped: Recorder, resumed: Recorder, repeats: bool
-    ) -> None:
-        if self.device.type != 'cpu' and checks.changed(whole.states[1], stopped.states[1]):
+    def _check_resume(self, whole: Recorder, stopped: Recorder, resumed: Recorder) -> None:
+        in_data = next(filter(None, (x.finding(whole.drawn) for x in self._data_reports)), None)
+        repeats = self.device.type == 'cpu' or not checks.changed(
+            whole.states[1], stopped.states[1]
+        )
+        if not (repeats or in_data):
             self.facts.append('The resume was not compared: this device does not repeat an update.')
             return
-        finding = checks.inexact_resume(whole, stopped, resumed, self.trainer.model)
-        if finding is None and not repeats:
-            finding = (
-                'A resume would change the run: train_iterator gives other examples from the same '
-                'random state. Seed its generators, or give it state_dict() and load_state_dict().'
+        in_model = repeats and checks.inexact_resume(whole, stopped, resumed, self.trainer.model)
+        finding = in_model or in_data
+        if finding or self._data_reports[0].is_checked:
+            self.judge('a resume is exact', finding)
+        else:
+            self.judge('the model resumes exactly', None)
+            self.facts.append(
+                'Not checked for a resume: train_iterator, which can be read only once. '
+                'A pt.data.Loader needs no check.'
             )
-        self.judge('a resume is exact', finding)
         if not finding and (lost := checks.changed(stopped.states[1], resumed.states[1])):
             self.facts.append(
                 f'Not in the checkpoint, but without effect so far: {checks.listed(lost)}'

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
-from torch.utils.data import DataLoader
 
 from padertrainer import _random, _ranks, _tensors
 from padertrainer._nested import leaves
@@ -23,8 +22,9 @@ from padertrainer._types import (
     UserHook,
     UserValue,
 )
-from padertrainer.data.position import skipping
-from padertrainer.data.position.history import History, has_state
+from padertrainer.data.position import probes
+from padertrainer.data.position.history import History
+from padertrainer.data.position.kinds import Declared, kind_of
 from padertrainer.train import hooks
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
@@ -37,20 +37,10 @@ if TYPE_CHECKING:
 
 def peek(source: Dataset, count: int) -> list[Example]:
     """Return the first examples. Unless it is a one-off iterator, `source` is as it was."""
-    if isinstance(source, DataLoader):
-        source = copy.copy(source)  # its workers and its position stay with the copy
-        skipping.drop_workers(source)
-    stateful = has_state(source)
-    history = History(source)
-    before = copy.deepcopy((history.capture(), source.state_dict() if stateful else None))
-    unstarted = [x for x in skipping.persistent_loaders(source) if not skipping.has_workers(x)]
-    with _random.preserved():
-        examples = list(itertools.islice(source, count))
-    for loader in unstarted:
-        skipping.drop_workers(loader)
-    history.rewind(before[0])
-    if stateful:
-        source.load_state_dict(before[1])
+    declared = copy.deepcopy(source.state_dict()) if type(kind_of(source)) is Declared else None
+    examples = probes.tried(History(source), source, lambda x: list(itertools.islice(x, count)))
+    if declared is not None:
+        source.load_state_dict(declared)
     return examples
 
 
@@ -93,6 +83,7 @@ class Recorder(hooks.Hook):
         self.states: dict[int, dict[str, int]] = {}
         self.gradients: dict[str, bool] = {}  # by parameter: whether it was ever not zero
         self.dropped = False
+        self.drawn: set[str] = set()  # the global generators that an update draws from
         self.graph_holders: list[str] = []
         self.losses: list[list[float]] = []
         self.metrics: dict[str, float] = {}
@@ -104,6 +95,7 @@ class Recorder(hooks.Hook):
             self.graph_holders = self.graph_holders or graph_holders(trainer)
         if trainer.iteration == self.stop_at:
             raise hooks.StopTraining
+        self._random = _random.get_state()
         self._start = perf_counter()
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
@@ -117,6 +109,7 @@ class Recorder(hooks.Hook):
         if torch.device(trainer.device or 'cpu').type == 'cuda':
             torch.cuda.synchronize(trainer.device)
         self.seconds = perf_counter() - self._start
+        self.drawn |= _random.changed_since(self._random)
 
     def on_evaluation_start(self, trainer: Trainer, name: str | None) -> None:
         self.losses.append([])

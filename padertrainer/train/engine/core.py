@@ -53,17 +53,30 @@ class Engine(Services):
         self.built_run: Run | None = None
         #: The 'run' entry of the checkpoint that was last saved or loaded.
         self.position: Checkpoint | None = None
+        #: What a Loader without a seed of its own follows.
+        self.seed: int | None = None
         self._scopes: list[Scope] = []
         self._configured_model: object = None
 
     def train(
-        self, data: Dataset, own_hooks: list[UserHook], resume: bool | str, device: torch.device
+        self,
+        data: Dataset,
+        own_hooks: list[UserHook],
+        resume: bool | str,
+        replay: bool,
+        device: torch.device,
     ) -> None:
-        self.run = Run(self, data, own_hooks)
+        self.run = Run(self, data, own_hooks, replay)
         try:
             self.run.execute(resume, device)
         finally:
             self.run = self.built_run = None
+
+    def agree_on_seed(self) -> int:
+        """Outside a run and at its start: take the seed of the last position, or else rank 0's."""
+        saved = (self.position or {}).get('seed')
+        self.seed = _ranks.gather(torch.initial_seed())[0] if saved is None else saved
+        return self.seed
 
     def note_run_built(self) -> None:
         self.built_run = self.run

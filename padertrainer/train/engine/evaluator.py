@@ -15,6 +15,7 @@ import torch
 from padertrainer import _console, _random, _ranks
 from padertrainer._nested import map_nested
 from padertrainer._types import Checkpoint, Dataset, Device, Example, Output, PathLike, UserModel
+from padertrainer.data import occasion
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.accumulate import take_means
 from padertrainer.summary.readback import Readback
@@ -51,6 +52,7 @@ class Evaluator:
         scope.is_evaluating = scope.has_chosen_weights = True
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._engine.within(scope))
+            stack.enter_context(occasion.evaluating(self._engine.seed))
             stack.enter_context(eval_mode(self._trainer.model))
             for weights in (
                 () if outer.has_chosen_weights else outer.events.roles.evaluation_weights
@@ -131,18 +133,15 @@ class Evaluator:
             dataset = dataset_for('validation', hook.iterator)
             return self._measure(hook, dataset, name, lambda: hook.dump_summary(trainer))
         run.settle()
-        history = run.held_out(hook).history
-        before = history.capture()
+        data = run.held_out(hook)
         may_cut = run.phase is Phase.BOUNDARY and hook in trainer.hooks
         is_cut = (lambda: bool(run.signals.received)) if may_cut else None
         token = repeating.set(False)  # a validation that a resume makes up for is no repetition
         try:
-            return self._measure(
-                hook, history.source, name, lambda: hook.dump_summary(trainer), is_cut
-            )
-        except CutShort:
-            history.rewind(before)
-            raise
+            with data.rewound(after=CutShort):
+                return self._measure(
+                    hook, data.dataset, name, lambda: hook.dump_summary(trainer), is_cut
+                )
         finally:
             repeating.reset(token)
 
@@ -201,6 +200,7 @@ class Evaluator:
             if not is_placed:
                 target = devices.resolve(trainer.device if device is None else device)
                 stack.enter_context(_ranks.ending_all_on_error())
+                engine.agree_on_seed()
             scope = stack.enter_context(engine.stage(stage, [data]))
             if path is not None:
                 entry = scope.events.roles.evaluation_entry

@@ -9,11 +9,11 @@ from typing import Protocol
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
-from padertrainer.checkpoint.encoding import storable
+from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
+from padertrainer.data.position import probes
 from padertrainer.data.position.cursor import END, Cursor
 from padertrainer.data.position.digest import digest
-from padertrainer.data.position.history import is_sampler, reachable
 from padertrainer.train.compute.parallel import Window
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.engine.requests import Requests
@@ -43,7 +43,7 @@ class Feed:
         self._built: Checkpoint | None = None  # the circumstances of the module's dataset
         self._saved: Checkpoint | None = None  # where `seek` has yet to go
         self._left_out: list[int] = []
-        self._reported = False
+        self._reported = self._ranks_share_a_seed = False
         self.in_epoch = False
         self._loading = self._training = 0.0  # seconds
         self._updates = 0
@@ -76,12 +76,6 @@ class Feed:
         check_iterable('train_dataset()', source)
         self._cursor = Cursor(source, self._cursor.passes)
 
-    def _set_epoch(self, number: int) -> None:
-        source = self._cursor.source
-        for path, part in reachable(source).items() if type(source) not in (list, tuple) else ():
-            if is_sampler(path) and hasattr(part, 'set_epoch'):
-                part.set_epoch(number)
-
     def begin_epoch(self) -> None:
         start = perf_counter()
         passes, module = self._cursor.passes, self._module
@@ -89,18 +83,38 @@ class Feed:
             every = module.reload_every_n_epochs
             if self._built is None or (every and passes % every == 0):
                 self._build(self._circumstances(module))
-        self._set_epoch(passes)
+        random = digest(_random.get_state()) if self._has_peers and passes == 0 else None
         self._cursor.begin()
         self.in_epoch = True
         self._note_time(start)
-        if self._has_peers and passes == 0:
-            digests = _ranks.gather(digest(self._cursor.pending))
-            if len(set(digests)) == 1 and _ranks.rank() == 0:
-                warnings.warn(
-                    'All ranks start on the same example: the data is not sharded. '
-                    'Give each its part with pt.data.shard or a DistributedSampler.',
-                    stacklevel=2,
-                )
+        if random is not None:
+            self._compare_ranks(random)
+
+    def _compare_ranks(self, random: int) -> None:
+        """Warn if the ranks start on the same example, or would augment theirs alike."""
+        examples, states = zip(*_ranks.gather((digest(self._cursor.pending), random)), strict=True)
+        if _ranks.rank() != 0 or isinstance(self._cursor.source, Loader):
+            return
+        if len(set(examples)) == 1:
+            warnings.warn(
+                'All ranks start on the same example: the data is not sharded. Give each its '
+                'part with pt.data.Loader, pt.data.shard or a DistributedSampler.',
+                stacklevel=2,
+            )
+        elif len(set(states)) == 1:
+            source = self._cursor.source
+            reseeds = getattr(source, 'worker_init_fn', None) or getattr(source, 'generator', None)
+            self._ranks_share_a_seed = True
+            if not reseeds and probes.workers_draw(self._cursor.history)[0]:
+                self._warn_of_equal_draws()
+
+    def _warn_of_equal_draws(self) -> None:
+        self._ranks_share_a_seed = False
+        warnings.warn(
+            'All ranks have the same seed, so they draw the same random numbers to augment their '
+            'data. Use pt.data.Loader, or call pt.seed_everything(seed + trainer.rank).',
+            stacklevel=2,
+        )
 
     def _note_time(self, start: float) -> None:
         duration = perf_counter() - start
@@ -119,7 +133,7 @@ class Feed:
             self._advised = True
             _console.say(
                 f'Loading data takes {self._loading / self._training:.0%} of the training time. '
-                "Try DataLoader(num_workers=...), lazy_dataset's prefetch, or caching the features."
+                'Try pt.data.Loader(workers=...), or caching the features.'
             )
 
     def _take(self, size: int) -> Iterator[tuple[int, Example]]:
@@ -158,6 +172,8 @@ class Feed:
             self._requests.absorb(error)
             self._source_has_stopped = True
         self._note_time(start)
+        if self._ranks_share_a_seed and self._cursor.drawn:
+            self._warn_of_equal_draws()
         return self._cursor.pending is not END
 
     def end_epoch(self) -> None:
@@ -188,7 +204,7 @@ class Feed:
     def state_dict(self) -> Checkpoint:
         if self._saved is not None:
             return self._saved
-        state: Checkpoint = {'cursor': self._cursor.state_dict(storable)}
+        state: Checkpoint = {'cursor': self._cursor.state_dict()}
         if self._module is not None:
             state.update(built=self._built, module=self._module.state_dict())
         return state
@@ -200,21 +216,35 @@ class Feed:
         if self._module is not None and state.get('module') is not None:
             self._module.load_state_dict(copy.deepcopy(state['module']))
 
-    def seek(self, tick: Callable[[], None]) -> None:
-        """Go to the position that was loaded."""
+    def seek(self, replay: bool, tick: Callable[[], None]) -> bool:
+        """Go to the position that was loaded. Return False if that epoch has no round left.
+
+        Without `replay`, an epoch whose examples would have to be loaded again starts anew.
+        """
         state, module = self._saved, self._module
         assert state is not None
-        self._cursor.passes = state['cursor']['passes']
+        saved = state['cursor']
+        self._cursor.passes = saved['passes']
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))
-        if 'length' in state['cursor'] and (module is None or self._built is not None):
-            if self.in_epoch:
-                self._set_epoch(self._cursor.passes - 1)
-            self._cursor.load_state_dict(state['cursor'], tick)
-        if self.in_epoch and _ranks.anyone(self._cursor.pending is END):  # the data has shrunk
-            self._cursor.finish()
-            self.in_epoch = False
+        if 'length' in saved and (module is None or self._built is not None):
+            count = 0 if replay else int(max(_ranks.columns(self._cursor.replay_count(saved))[0]))
+            self._cursor.load_state_dict(saved, tick, ends_pass=count > 0)
+            if count:
+                self.in_epoch = False
+                if _ranks.rank() == 0:
+                    warnings.warn(
+                        f'The resume is not exact: with replay=False, epoch {self._counters.epoch} '
+                        f'starts again, to save loading {count:,} examples. pt.data.Loader '
+                        'resumes exactly and at once.',
+                        stacklevel=2,
+                    )
         self._saved = None
+        if not (self.in_epoch and _ranks.anyone(self._cursor.pending is END)):
+            return True
+        self._cursor.finish()  # the data has shrunk, or there are now more ranks
+        self.in_epoch = False
+        return False
 
     def _build_again(self, module: DataModule, built: Checkpoint) -> None:
         now = copy.deepcopy(module.state_dict())

@@ -18,8 +18,9 @@ def loop(run: Run) -> None:
     while boundary(run):
         run.phase = Phase.UPDATING
         try:
-            if feed.must_seek:
-                run.seek()
+            if feed.must_seek and not run.seek():
+                _count_epoch(run)
+                continue
             start = perf_counter()
             if not feed.in_epoch:
                 events.on_train_epoch_start()
@@ -34,8 +35,12 @@ def loop(run: Run) -> None:
         run.report_update(perf_counter() - start)
         if not run.requests.agree(has_more):
             feed.end_epoch()
-            events.on_train_epoch_end()
-            trainer.epoch += 1
+            _count_epoch(run)
+
+
+def _count_epoch(run: Run) -> None:
+    run.events.on_train_epoch_end()
+    run.trainer.epoch += 1
 
 
 def boundary(run: Run) -> bool:

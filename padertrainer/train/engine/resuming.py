@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, UserOptimizer
 from padertrainer.checkpoint.encoding import decode, encode
+from padertrainer.data import occasion
+from padertrainer.data.position.cursor import suits_any_ranks
 from padertrainer.data.position.held_out import HeldOut
 from padertrainer.train import trigger as triggers
 from padertrainer.train.engine import state
@@ -34,6 +36,7 @@ def position(run: Run) -> Checkpoint:
         ranks = decode(_ranks.gather(encode(own, lambda tensor: tensor.to('cpu', copy=True))))
     return {
         'iteration': run.trainer.iteration,
+        'seed': run.engine.seed,
         'ranks': ranks,
         **run.round.state_dict(),
         'triggers': state.get_triggers(run.trainer.hooks),
@@ -67,19 +70,31 @@ def resume(run: Run) -> None:
     run.keeper.note_resumed()
     for hook in run.own_hooks:
         hook.set_last(trainer.iteration, trainer.epoch)
-    saved = run.engine.position or {}
-    if len(saved.get('ranks', ())) == trainer.world_size:
-        _continue(run, saved)
+
+
+def continue_position(run: Run) -> None:
+    """After `resume`: take the data, the generators and the round to where they were."""
+    saved, trainer = run.engine.position or {}, run.trainer
+    ranks = saved.get('ranks', ())
+    if len(ranks) == trainer.world_size:
+        _continue(run, saved, ranks[trainer.rank])
+    elif ranks and suits_any_ranks(ranks[0]['feed']['cursor']):
+        _console.say(
+            f'The checkpoint is from {len(ranks)} ranks, not {trainer.world_size}. The data goes '
+            "on at the same batch; the model's random numbers start from the script's seed."
+        )
+        validation = {uid: x for uid, x in ranks[0]['validation'].items() if 'dealt' in x}
+        _continue(run, saved, {**ranks[0], 'random': None, 'validation': validation})
     else:
         _start_epoch_again(run, saved)
 
 
-def _continue(run: Run, saved: Checkpoint) -> None:
+def _continue(run: Run, saved: Checkpoint, own: Checkpoint) -> None:
     trainer = run.trainer
-    own = saved['ranks'][trainer.rank]
     run.feed.load_state_dict(own['feed'])
     for uid, data in _held_out(run).items():
-        data.load_state_dict(own['validation'].get(uid, {}))
+        with occasion.evaluating():
+            data.load_state_dict(own['validation'].get(uid, {}))
     summaries = run.events.roles.summaries
     for summary, create_snapshot in zip(summaries, saved['create_snapshot'], strict=False):
         trainer.model.create_snapshot = summary.create_snapshot = create_snapshot
@@ -94,14 +109,15 @@ def _continue(run: Run, saved: Checkpoint) -> None:
 def _start_epoch_again(run: Run, saved: Checkpoint) -> None:
     trainer = run.trainer
     run.feed.load_state_dict({'cursor': {'passes': max(trainer.epoch, 0)}})
-    origin = 'holds no position in the data'
+    origin, remedy = 'holds no position in the data', ''
     if saved:
         run.round.load_state_dict(saved)
         origin = f'is from {len(saved["ranks"])} ranks, not {trainer.world_size}'
+        remedy = ' A pt.data.Loader would go on at the same batch.'
     if trainer.iteration > 0 and trainer.rank == 0:
         warnings.warn(
             f'The checkpoint {origin}. Weights, optimizer and counters go on, but the data '
-            f'position is dropped: epoch {trainer.epoch} starts again.',
+            f'position is dropped: epoch {trainer.epoch} starts again.{remedy}',
             stacklevel=2,
         )
     if trainer.iteration < 0:  # saved before any training

@@ -11,6 +11,7 @@ import torch
 
 from padertrainer import _console, _ranks
 from padertrainer._types import Dataset, UserHook
+from padertrainer.data import occasion
 from padertrainer.data.position.held_out import HasData, HeldOut
 from padertrainer.summary import accumulate
 from padertrainer.summary.output import SilentWriter, open_writer
@@ -47,7 +48,9 @@ class Run:
     guard: Guard
     update: Update
 
-    def __init__(self, engine: Engine, data: Dataset, own_hooks: list[UserHook]) -> None:
+    def __init__(
+        self, engine: Engine, data: Dataset, own_hooks: list[UserHook], replay: bool
+    ) -> None:
         self.engine, self.trainer = engine, engine.trainer
         self.phase = Phase.OPENING
         self.clock = triggers.Clock()
@@ -57,7 +60,7 @@ class Run:
         self.readback = Readback()
         #: Hooks that were added for this run alone, such as the progress bar.
         self.own_hooks = own_hooks
-        self._data = data
+        self._data, self._replays = data, replay
         self._held_out: dict[int, HeldOut] = {}
         self._has_peers = _ranks.world_size() > 1
         self._foretelling: list[triggers.Trigger] = []
@@ -89,6 +92,9 @@ class Run:
                 self._build(scope.events)
                 outer.callback(self.feed.close)
                 (resuming.resume if resumes else resuming.start_anew)(self)
+                inner.enter_context(occasion.entered(occasion.Occasion(engine.agree_on_seed())))
+                if resumes:
+                    resuming.continue_position(self)
                 opening.set_train_mode(trainer.model)
                 inner.enter_context(engine.placed(device, self._readback_on(device), training=True))
                 self._build_update(resumes)
@@ -194,15 +200,13 @@ class Run:
 
     # Around each update
 
-    def seek(self) -> None:
-        """Take the training data to its position. It may share objects with the validation data."""
-        histories = [self.held_out(hook).history for hook in self.events.roles.validations]
-        states = [history.capture() for history in histories]
-        try:
-            self.feed.seek(tick=(lambda: None) if self._has_peers else self.signals.check)
-        finally:
-            for history, saved in zip(histories, states, strict=True):
-                history.rewind(saved)
+    def seek(self) -> bool:
+        """See `Feed.seek`. The validation data may share objects with it, and must not move."""
+        with contextlib.ExitStack() as stack:
+            for hook in self.events.roles.validations:
+                stack.enter_context(self.held_out(hook).rewound())
+            tick = (lambda: None) if self._has_peers else self.signals.check
+            return self.feed.seek(self._replays, tick)
 
     def heed_signal(self) -> None:
         """Turn a signal that has arrived into a request."""

@@ -1,0 +1,232 @@
+"""A loader whose batches are a pure function of seed and epoch."""
+
+import hashlib
+import math
+import random
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._checks import flag, is_number, whole, whole_or_none
+from padertrainer._types import Dataset, Example, UserValue
+from padertrainer.data import occasion
+from padertrainer.data.batching import ByCount, ByLength, Plan
+from padertrainer.data.module import length
+
+
+class Loader:
+    """Batches of `dataset` that resume exactly, at once, and on any number of ranks.
+
+    The batches of an epoch depend on nothing but the seed and the number given to `set_epoch`.
+    Neither does what `dataset` and `collate_fn` draw from the global generators of Python, NumPy
+    and torch, whose state outside stays untouched. An evaluation always gets epoch 0.
+
+    Under torchrun the batches are dealt to the ranks in turn. Training leaves out those that do
+    not fill the last round; an evaluation gets each item once.
+
+    :param dataset: Anything with a length and integer indices.
+    :param batch_size: Items per batch; with `max_padded_length`, the most. Without this and
+        `lengths`, items pass one by one.
+    :param seed: None follows the seed of the run, which is rank 0's and is kept in checkpoints.
+    :param collate_fn: Gets the list of a batch's items. The default is torch's.
+    :param lengths: One for each item. Items of similar length are then batched together.
+    :param max_padded_length: The limit for a batch's count times its longest length.
+    :param workers: Processes that load ahead. Their number does not change the batches.
+    :param drop_last: Leave out the items that do not fill a batch of `batch_size`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int | None = None,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        collate_fn: Callable[[list[UserValue]], Example] | None = None,
+        lengths: Sequence[float] | np.ndarray | torch.Tensor | None = None,
+        max_padded_length: float | None = None,
+        workers: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        total = _checked_length(dataset)
+        size = whole_or_none('batch_size', batch_size, 1)
+        self._shuffles, drop_last = flag('shuffle', shuffle), flag('drop_last', drop_last)
+        _check_batching(size, collate_fn, lengths is not None, max_padded_length, drop_last)
+        self.dataset = dataset
+        self._seed = whole_or_none('seed', seed)
+        self._workers = whole('workers', workers)
+        self._collate = None
+        if size is not None or lengths is not None:
+            self._collate = collate_fn or data.default_collate
+        self._batching = ByCount(total, size or 1, drop_last)
+        settings = repr((total, size, self._shuffles, self._seed, drop_last)).encode()
+        if lengths is not None:
+            values = _checked_lengths(lengths, total, max_padded_length)
+            limit = None if max_padded_length is None else float(max_padded_length)
+            self._batching = ByLength(values, limit, size or total, drop_last, self._shuffles)
+            settings += repr(limit).encode() + values.tobytes()
+        self._checksum = zlib.crc32(settings)
+        self._total, self._epoch = total, 0
+        self._has_reported = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass; the trainer does. A dataset's own gets it too."""
+        self._epoch = whole('epoch', epoch)
+        if hasattr(self.dataset, 'set_epoch'):
+            self.dataset.set_epoch(self._epoch)
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets. It is the same in every epoch."""
+        return len(self._share(0))
+
+    def __iter__(self) -> Iterator[Example]:
+        return self.starting_at(0)
+
+    def checksum(self) -> int:
+        """Return a number that changes with any argument that decides the batches."""
+        return self._checksum
+
+    def _share(self, first: int) -> range:
+        """Return the numbers of this rank's batches, when dealing begins with batch `first`."""
+        end, ranks = len(self._batching), _ranks.world_size()
+        if not occasion.current().is_evaluation:
+            end -= (end - first) % ranks
+        return range(first + _ranks.rank(), end, ranks)
+
+    def starting_at(self, batch: int) -> Iterator[Example]:
+        """Iterate the epoch from its `batch` on, counted over all ranks. None before is loaded."""
+        if len(self.dataset) != self._total:
+            raise ValueError(
+                f'The dataset had {self._total} items when its Loader was built, and now has '
+                f'{len(self.dataset)}. Build a new Loader, such as in a DataModule.'
+            )
+        now = occasion.current()
+        seed = self._seed if self._seed is not None else now.seed
+        if seed is None:  # outside a trainer, ranks have no seed in common
+            seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
+        epoch = 0 if now.is_evaluation else self._epoch
+        if not now.is_evaluation:
+            self._report_remainder(batch)
+        plan = self._batching.plan(np.random.default_rng([epoch, seed]) if self._shuffles else None)
+        batches = _Batches(self.dataset, plan, self._collate, f'{seed} {epoch}')
+        numbers = self._share(batch)
+        if not self._workers or not numbers:
+            return batches.in_this_process(numbers)
+        # With a generator of its own, the DataLoader leaves the global one alone.
+        options = {'num_workers': self._workers, 'generator': torch.Generator()}
+        loader = data.DataLoader(batches, None, sampler=numbers, collate_fn=_unchanged, **options)  # type: ignore[arg-type]
+        return iter(loader)
+
+    def _report_remainder(self, first: int) -> None:
+        count, ranks = len(self._batching), _ranks.world_size()
+        if 0 < count < ranks:
+            raise ValueError(
+                f'The Loader has {count} batches for {ranks} ranks. Make the batches smaller.'
+            )
+        if (left_out := (count - first) % ranks) and not self._has_reported:
+            self._has_reported = True
+            _console.say(
+                f"The Loader leaves out {left_out} of an epoch's {count} batches, "
+                f'which do not fill a round of {ranks} ranks.'
+            )
+
+
+class _Batches(data.Dataset):
+    """Batch number n of one epoch. Loading it first seeds the global generators."""
+
+    def __init__(
+        self, dataset: Dataset, plan: Plan, collate: Callable[..., Example] | None, key: str
+    ) -> None:
+        self._dataset, self._plan, self._collate, self._key = dataset, plan, collate, key
+
+    def __getitem__(self, number: int) -> Example:
+        # Python and NumPy use one algorithm, so equal seeds would give them equal numbers.
+        digest = hashlib.blake2b(f'{self._key} {number}'.encode(), digest_size=24).digest()
+        for_python, for_torch, *for_numpy = struct.unpack('<QQII', digest)
+        random.seed(for_python)
+        np.random.seed(for_numpy)
+        torch.default_generator.manual_seed(for_torch)
+        indices, dataset = self._plan[number], self._dataset
+        try:
+            if self._collate is None:
+                return dataset[indices[0]]
+            if fetch_all := getattr(dataset, '__getitems__', None):
+                return self._collate(fetch_all(indices))
+            return self._collate([dataset[index] for index in indices])
+        except StopIteration as error:  # it would end the epoch without a word
+            raise RuntimeError(f'Loading the items {indices} raised StopIteration.') from error
+
+    def in_this_process(self, numbers: range) -> Iterator[Example]:
+        for number in numbers:
+            yield _random.call_without_trace(self.__getitem__, number)
+
+
+def _unchanged(batch: Example) -> Example:
+    return batch
+
+
+def _checked_length(dataset: Dataset) -> int:
+    name = type(dataset).__name__
+    if getattr(dataset, 'indexable', True) is False:
+        raise TypeError(
+            f'dataset, a lazy_dataset {name}, has no indices. Leave out its stages that shuffle, '
+            'filter lazily, batch by length or prefetch: the Loader does that.'
+        )
+    total = None if isinstance(dataset, (str, bytes, data.IterableDataset)) else length(dataset)
+    if total is None or not hasattr(dataset, '__getitem__'):
+        raise TypeError(
+            f'dataset, a {name}, needs a length and integer indices. Give a list or a map-style '
+            'Dataset. A stream or a DataLoader goes to the trainer as it is.'
+        )
+    if isinstance(dataset, dict) and 0 not in dataset:
+        raise TypeError(
+            f'dataset, a {name}, has keys such as {list(dataset)[:3]}, not indices. '
+            'Give one of its values, or the list of all.'
+        )
+    if not total:
+        raise ValueError(f'dataset, a {name}, is empty. Check its paths and filters.')
+    return total
+
+
+def _check_batching(
+    size: int | None, collate_fn: object, has_lengths: bool, limit: float | None, drop_last: bool
+) -> None:
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f'collate_fn={collate_fn!r} is not callable. Give a function of a list.')
+    if limit is not None and not (is_number(limit) and 0 < limit < math.inf):
+        raise ValueError(f'max_padded_length={limit!r} is not valid. Give a number above 0.')
+    if limit is not None and not has_lengths:
+        raise ValueError(f'max_padded_length={limit!r} needs lengths. Give one for each item.')
+    if has_lengths and limit is None and size is None:
+        raise ValueError('lengths says nothing of how much fits. Add max_padded_length.')
+    if collate_fn is not None and size is None and not has_lengths:
+        raise ValueError('collate_fn gets no list, as items pass one by one. Add batch_size.')
+    if drop_last and (size is None or limit is not None):
+        raise ValueError(
+            'drop_last=True needs batches of one size. Give batch_size without max_padded_length.'
+        )
+
+
+def _checked_lengths(lengths: UserValue, total: int, limit: float | None) -> np.ndarray:
+    remedy = f'Give a number for each of the {total} items, such as [len(x) for x in dataset].'
+    try:
+        is_array = isinstance(lengths, (np.ndarray, torch.Tensor))
+        values = np.array(lengths.tolist() if is_array else list(lengths), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f'lengths, a {type(lengths).__name__}, is not valid. {remedy}') from error
+    if values.shape != (total,):
+        raise ValueError(f'lengths has the shape {values.shape}. {remedy}')
+    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+        raise ValueError(f'lengths[{bad[0]}] is {values[bad[0]]:g}. Give numbers >= 0.')
+    if limit is not None and len(long := np.flatnonzero(values > limit)):
+        worst = int(values.argmax())
+        raise ValueError(
+            f'Item {worst} has the length {values[worst]:.10g}, above max_padded_length={limit!r} '
+            f'({len(long)} in all are). Raise the limit, or cut or remove such items.'
+        )
+    return values

@@ -1,0 +1,185 @@
+"""Finding the objects that a source is made of, by following its attributes and functions.
+
+It is the fallback for state that nobody has declared, and `probes` checks its result.
+"""
+
+import collections
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from padertrainer import _random
+from padertrainer._types import Dataset, UserValue
+from padertrainer.data.module import DataModule
+
+_Children = Iterator[tuple[str, UserValue]]
+_OPAQUE = (
+    str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, np.generic,
+    torch.Tensor,
+)  # fmt: skip
+_LIBRARIES = ('torch', 'lazy_dataset', 'numpy', 'padertrainer')
+_SHORT_CONTAINER = 32  # a longer one holds examples, unless it starts with a dataset or a function
+_MOST_OBJECTS = 50_000
+
+
+def has_state(source: object) -> bool:
+    """Whether `source` declares its state. A StatefulDataLoader's is good only within a pass."""
+    pair = hasattr(source, 'state_dict') and hasattr(source, 'load_state_dict')
+    return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
+
+
+def is_data(part: object) -> bool:
+    """Whether `part` can be a dataset, a sampler or a transform."""
+    return callable(part) or hasattr(part, '__iter__') or hasattr(part, '__getitem__')
+
+
+def is_sampler(path: str) -> bool:
+    return path.endswith('sampler')
+
+
+def is_hub_data(part: object) -> bool:
+    """Whether it is Hugging Face's, whose examples depend on nothing but `set_epoch`."""
+    kinds = type(part).__mro__
+    return any(
+        k.__module__ in ('datasets.iterable_dataset', 'datasets.arrow_dataset') for k in kinds
+    )
+
+
+def _is_machinery(item: object) -> bool:
+    if isinstance(item, (*_OPAQUE, list, tuple, Mapping)):
+        return False
+    return is_data(item) or _random.is_generator(item)
+
+
+def _items(container: UserValue, all_lengths: bool) -> _Children:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    first = next(iter(container.values() if isinstance(container, dict) else container), None)
+    if len(container) <= _SHORT_CONTAINER or (all_lengths and _is_machinery(first)):
+        yield from ((str(key), item) for key, item in items)
+
+
+def _attributes(value: object) -> _Children:
+    # A loader's live iterator is rebuilt, not restored.
+    yield from ((k, v) for k, v in list(getattr(value, '__dict__', {}).items()) if k != '_iterator')
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    """Return the global and attribute names in `code`, its comprehensions and its lambdas."""
+    inner = [_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return tuple(dict.fromkeys(code.co_names + sum(inner, ())))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(module_name: str) -> bool:
+    top = module_name.partition('.')[0]
+    file = getattr(sys.modules.get(module_name), '__file__', None) or ''
+    return not (top in _LIBRARIES or top in sys.stdlib_module_names or '-packages' in file)
+
+
+def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
+    yield 'defaults', function.__defaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    names = _names_in(function.__code__) if thorough else function.__code__.co_names
+    for name in names:
+        other = function.__globals__.get(name)
+        home = str(getattr(other if callable(other) else type(other), '__module__', None))
+        is_neighbour = home == function.__module__ and not home.startswith(_LIBRARIES)
+        if is_neighbour or _random.is_generator(other):
+            yield name, other
+        elif thorough and isinstance(other, types.ModuleType) and _is_users(other.__name__):
+            yield from ((f'{name}.{key}', vars(other)[key]) for key in names if key in vars(other))
+        elif thorough and inspect.isfunction(other) and _is_users(home):
+            yield name, other
+
+
+def _children(value: UserValue, thorough: bool) -> _Children:
+    if isinstance(value, (list, tuple, dict)):
+        yield from _items(value, thorough)
+    elif isinstance(value, functools.partial):
+        yield from [('func', value.func), ('args', value.args), ('keywords', value.keywords)]
+    elif isinstance(value, types.MethodType):
+        yield from [('self', value.__self__), ('func', value.__func__)]
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value, thorough)
+    elif hasattr(value, '__dict__'):
+        yield from _attributes(value)
+        for name in ('__iter__', '__getitem__', '__call__'):
+            yield name, getattr(type(value), name, None)
+        for kind in type(value).__mro__ if thorough else ():
+            if _is_users(kind.__module__) and not isinstance(value, (DataModule, torch.nn.Module)):
+                for name, member in vars(kind).items():
+                    if not name.startswith('__') and name not in vars(value):
+                        yield name, getattr(member, '__func__', member)
+            elif _is_users(kind.__module__) and 'forward' in vars(kind):
+                yield 'forward', vars(kind)['forward']
+
+
+def _walk(
+    source: Dataset, children: Callable[[str, UserValue], _Children], most: int = _MOST_OBJECTS
+) -> dict[str, UserValue]:
+    found: dict[str, UserValue] = {}
+    seen = set()
+    queue = collections.deque([('source', source)])
+    while queue and len(found) < most:
+        path, value = queue.popleft()
+        if isinstance(value, _OPAQUE) or id(value) in seen:
+            continue
+        if hasattr(value, 'register_hook') or hasattr(value, 'pre_step'):  # saves itself
+            continue
+        seen.add(id(value))
+        found[path] = value
+        if not _random.is_generator(value):
+            queue.extend((f'{path}.{name}', child) for name, child in children(path, value))
+    return found
+
+
+def reachable(source: Dataset) -> dict[str, UserValue]:
+    """Return the parts of `source` by their path, but not the insides of one with a state pair."""
+
+    def children(path: str, value: UserValue) -> _Children:
+        is_closed = is_hub_data(value) or (has_state(value) and is_data(value))
+        return iter(()) if is_closed else _children(value, thorough=True)
+
+    return {} if type(source) in (list, tuple) else _walk(source, children)
+
+
+def reachable_in_format_1(source: Dataset) -> dict[str, UserValue]:
+    """The search whose paths are the keys in checkpoints of format 1. It must never change."""
+    if type(source) in (list, tuple):
+        return {}
+    return _walk(source, lambda _, value: _children(value, thorough=False), most=2000)
+
+
+def with_set_epoch(source: Dataset) -> list[UserValue]:
+    """Return the outermost parts that have `set_epoch`.
+
+    Behind a function only samplers count, as it may lead anywhere, even to the validation data.
+    """
+
+    def has_it(part: object) -> bool:
+        return callable(getattr(part, 'set_epoch', None))
+
+    def held(path: str, value: UserValue) -> _Children:
+        if has_it(value) or inspect.isroutine(value) or isinstance(value, DataModule):
+            return iter(())
+        return _items(value, True) if isinstance(value, (list, tuple, dict)) else _attributes(value)
+
+    def used(path: str, value: UserValue) -> _Children:
+        return iter(()) if has_it(value) else _children(value, thorough=False)
+
+    if type(source) in (list, tuple):
+        return []
+    samplers = [part for path, part in _walk(source, used, 2000).items() if is_sampler(path)]
+    parts = [*_walk(source, held).values(), *samplers]
+    return list({id(part): part for part in parts if has_it(part)}.values())
