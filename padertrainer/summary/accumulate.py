@@ -57,6 +57,9 @@ def add(summary: Any, review: Mapping[str, Any]) -> None:
                 if type(value) is float:
                     values.append(value)
                     count = 1
+                elif type(value) is torch.Tensor and not value.ndim:
+                    values.append(value.item())
+                    count = 1
                 else:
                     values += (new := flat(value, key))
                     count = len(new)

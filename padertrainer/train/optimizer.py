@@ -68,7 +68,7 @@ class Optimizer:
         if limit is None:
             return norm
         # Looking at the norm saves a pass over the gradients, but would make the host wait.
-        waits = devices.reads_late(norm.device)
+        waits = devices.reads_late(norm)
         if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < float('inf'):
             _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm

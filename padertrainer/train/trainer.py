@@ -384,10 +384,10 @@ class Trainer(Configurable):
         return getattr(model, 'example_to_device', example_to_device)(example, device)
 
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
-        return split_review(
-            review, self.loss_weights, not self.__engine.readback.is_late, needs_loss
-        )
+        scope = self.__engine.open_scope
+        needs_loss = (scope and scope.stage == 'train') or not hasattr(self.model, 'manual_step')
+        is_late = scope is not None and scope.readback.is_late
+        return split_review(review, self.loss_weights, not is_late, needs_loss)
 
     def train_step(
         self, model: UserModel, example: Example, device: Device

@@ -8,6 +8,7 @@ pending example itself.
 """
 
 import collections
+import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -42,7 +43,9 @@ def warn_inexact(reason: str) -> None:
 
 
 def _torch_state() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
+    """It is read twice per fetch, and the way through NumPy takes twice as long."""
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 class Cursor:

@@ -38,6 +38,6 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     return torch.device(result.type, index)
 
 
-def reads_late(device: torch.device) -> bool:
-    """Whether reading a value would make the host wait."""
-    return device.type != 'cpu'
+def reads_late(where: torch.device | torch.Tensor) -> bool:
+    """Whether reading a value from there would make the host wait."""
+    return where.type != 'cpu' if isinstance(where, torch.device) else not where.is_cpu

@@ -6,6 +6,7 @@ gradient or state in another layout, they update the wrong elements and do not s
 
 # ruff: noqa: SLF001 (torch has no public way to its fused kernels, nor to the hooks on a step)
 
+import ctypes
 import dataclasses
 import weakref
 
@@ -169,33 +170,18 @@ def step_adam_directly(optimizer: Untyped) -> bool:
         return False
     work = []
     for group in optimizer.param_groups:
-        active = [parameter for parameter in group['params'] if parameter.grad is not None]
-        states = [optimizer.state.get(parameter) for parameter in active]
-        kinds = {(type(parameter), parameter.dtype, parameter.device) for parameter in active}
-        plain = len(kinds) == 1 and type(active[0]) is torch.nn.Parameter and all(states)
-        numbers = not any([isinstance(x, torch.Tensor) for x in (group['lr'], *group['betas'])])
-        if not (plain and numbers and group['fused']) or group['amsgrad']:
+        arguments = _kernel_arguments(optimizer, group)
+        if arguments is None:
             return False
-        work.append((group, active, states))
-    halted = getattr(optimizer, 'found_inf', None)
-    with torch.no_grad():
-        for group, active, states in work:
-            steps = [state['step'] for state in states]
-            # On the CPU a number is turned into a tensor anew for each count.
-            one: Untyped = (
-                [torch.ones((), dtype=torch.float32, device='cpu')] * len(steps)
-                if active[0].is_cpu
-                else 1
-            )
-            _torch.foreach_add_(steps, one)
+        work.append((group, arguments))
+    halted, grad_was_enabled = getattr(optimizer, 'found_inf', None), torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `no_grad` takes as long as the kernel
+    try:
+        for group, arguments in work:
+            _count_step(arguments[-1])
             decoupled = group.get('decoupled_weight_decay', type(optimizer) is torch.optim.AdamW)
             (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-                active,
-                [parameter.grad for parameter in active],
-                [state['exp_avg'] for state in states],
-                [state['exp_avg_sq'] for state in states],
-                [],
-                steps,
+                *arguments,
                 lr=group['lr'],
                 beta1=group['betas'][0],
                 beta2=group['betas'][1],
@@ -203,7 +189,43 @@ def step_adam_directly(optimizer: Untyped) -> bool:
                 eps=group['eps'],
                 amsgrad=False,
                 maximize=group['maximize'],
-                found_inf=None if halted is None else halted.to(active[0].device),
+                found_inf=None if halted is None else halted.to(arguments[0][0].device),
             )
+    finally:
+        torch._C._set_grad_enabled(grad_was_enabled)
     _torch.note_step(optimizer)
     return True
+
+
+def _kernel_arguments(optimizer: Optimizer, group: _Group) -> Untyped:
+    """Return the kernel's lists of tensors, or None unless this is its plainest case."""
+    beta1, beta2 = group['betas']
+    has_tensor = any(map(torch.is_tensor, (group['lr'], beta1, beta2)))
+    if has_tensor or group['amsgrad'] or not group['fused']:
+        return None
+    active, gradients, means, squares, steps = [], [], [], [], []
+    kinds, states = set(), optimizer.state
+    for parameter in group['params']:
+        gradient = parameter.grad
+        if gradient is not None:
+            state = states.get(parameter)
+            if not state or type(parameter) is not torch.nn.Parameter:
+                return None
+            kinds.add((parameter.dtype, parameter.is_cpu or parameter.device))
+            active.append(parameter)
+            gradients.append(gradient)
+            means.append(state['exp_avg'])
+            squares.append(state['exp_avg_sq'])
+            steps.append(state['step'])
+    return (active, gradients, means, squares, [], steps) if len(kinds) == 1 else None
+
+
+def _count_step(steps: list[torch.Tensor]) -> None:
+    if not steps[0].is_cpu:
+        _torch.foreach_add_(steps, 1)
+        return
+    for step in steps:
+        if step.dtype is torch.float32 and step.is_cpu:  # an operator would cost ten times as much
+            ctypes.c_float.from_address(step.data_ptr()).value += 1
+        else:
+            step.add_(1)

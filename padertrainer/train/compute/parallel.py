@@ -75,7 +75,9 @@ class Single:
 
     def mark_last(self, window: Window) -> Iterable[tuple[int, Example, bool]]:
         """Add to each example whether gradients are exchanged after it."""
-        return ((index, example, True) for index, example in window)
+        if type(window) is list:
+            return [(index, example, True) for index, example in window]
+        return ((index, example, True) for index, example in window)  # each is fetched in its turn
 
     def in_step(
         self, dataset: Dataset, is_cut: Callable[[], bool]

@@ -156,7 +156,8 @@ class Feed:
         """
         size = self._counters.virtual_minibatch_size
         if not self._has_peers:
-            return self._take(size)
+            cursor = self._cursor
+            return self._take(size) if size > 1 else [(cursor.position, cursor.take())]
         examples = list(self._take(size))
         common = int(min(_ranks.columns(len(examples))[0])) if size > 1 else 1
         self._left_out += [index for index, _ in examples[common:]]

@@ -63,7 +63,8 @@ def _serve_requests(run: Run) -> bool:
         run.heed_signal()
     asked.agree()
     leaving = asked.stop or bool(asked.signal)
-    keeper.serve(final=leaving)
+    if leaving or asked.save or asked.rollback:
+        keeper.serve(final=leaving)
     run.round.end()
     return not leaving
 

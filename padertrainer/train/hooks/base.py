@@ -201,8 +201,9 @@ class TriggeredHook(Hook):
     def _fires(self, trainer: Trainer) -> bool:
         if triggers.repeating.get():
             return False
-        fires = self.trigger(trainer.iteration, trainer.epoch)
-        if type(self.trigger) in _SAME_ON_ALL_RANKS or triggers.is_built_in(self.trigger):
+        trigger = self.trigger
+        fires = trigger(trainer.iteration, trainer.epoch)
+        if type(trigger) in _SAME_ON_ALL_RANKS or triggers.is_built_in(trigger):
             return fires
         # Any other trigger may depend on anything, such as a local clock.
         return fires if services_of(trainer).phase is Phase.IDLE else _ranks.anyone(fires)
