@@ -48,10 +48,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--megabytes', type=float, default=500)
     parser.add_argument('--saves', type=int, default=7)
+    parser.add_argument('--buffers', action='store_true', help='the bulk is a buffer')
     parser.add_argument('--device', default='cpu')
     options = parser.parse_args()
     torch.set_num_threads(1)
-    net, period = Wide(options.megabytes / 3), 10
+    net, period = Wide(1 if options.buffers else options.megabytes / 3), 10
+    if options.buffers:  # such as a memory bank or a codebook
+        net.register_buffer('bank', torch.rand(round(options.megabytes * 1e6 / 4)))
     watch = Stopwatch(period)
     with tempfile.TemporaryDirectory() as folder, quietly():
         trainer = pt.Trainer(

@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -23,11 +24,25 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
-def flag(name: str, value: Any) -> bool:
+def is_flag(value: Any) -> bool:
+    return isinstance(value, (numbers.Real, np.bool_)) and value in (0, 1)
+
+
+def flag(name: str, value: Any, choices: str = '') -> bool:
     """Return `value` as a bool; 0, 1 and NumPy's booleans count as such."""
-    if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
-        raise ValueError(f'{name}={value!r} is not valid. Give True or False.')
+    if not is_flag(value):
+        quotes = ', without quotes' if isinstance(value, str) else ''
+        raise ValueError(f'{name}={value!r} is not valid. Give {choices}True or False{quotes}.')
     return bool(value)
+
+
+def direction(name: str, value: Any) -> bool:
+    """Return whether to maximize. 'max' has always worked, but only as any text would."""
+    if value is None or (isinstance(value, str) and value.lower() in ('max', 'true')):
+        if value is not None:
+            warnings.warn(f'{name}={value!r} is taken for True. Give True or False.', stacklevel=3)
+        return value is not None
+    return flag(name, value)
 
 
 def is_number(value: Any) -> bool:
@@ -43,3 +58,22 @@ def whole(name: str, value: Any, minimum: int = 0) -> int:
 
 def whole_or_none(name: str, value: Any, minimum: int = 0) -> int | None:
     return None if value is None else whole(name, value, minimum)
+
+
+def warn_of_half_a_pair(owner: Any, base: type, *loaders: str) -> None:
+    """Warn if `owner` can save state but not load it, or the reverse. `base` has neither."""
+
+    def has(name: str) -> bool:
+        method = getattr(owner, name, None)
+        return callable(method) and getattr(method, '__func__', method) is not getattr(
+            base, name, 0
+        )
+
+    saves, loads = has('state_dict'), has('load_state_dict')
+    if saves != loads and not (saves and any(map(has, loaders))):
+        present, absent = ('state_dict', 'load_state_dict')[:: 1 if saves else -1]
+        warnings.warn(
+            f'{type(owner).__name__} defines {present} but not {absent}, so a resume cannot bring '
+            f'its state back. Define {absent} too.',
+            stacklevel=4,
+        )

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _streams
 
 _silent = contextvars.ContextVar('silent', default=False)
 
@@ -31,11 +31,16 @@ def _tqdm() -> Any:
 
 
 def say(message: str) -> None:
-    if _ranks.rank() == 0 and not _silent.get():
-        _tqdm().write(message)  # above a bar, if there is one
-        sys.stdout.flush()
+    if _ranks.rank() == 0 and not _silent.get() and sys.stdout is not None:
+        with _streams.forgiving():
+            _tqdm().write(message)  # above a bar, if there is one
+            sys.stdout.flush()
 
 
 def bar(iterable: Iterable[Any] | None = None, *, show: bool = True, **options: Any) -> Any:
-    quiet = None if show and _ranks.rank() == 0 else True  # None: unless on a terminal
-    return _tqdm()(iterable, disable=quiet, dynamic_ncols=True, **options)
+    """Return a bar that shows on rank 0, and only on a terminal."""
+    try:
+        show = show and _ranks.rank() == 0 and sys.stderr.isatty()
+    except (AttributeError, ValueError):  # there is no stream, or it is closed
+        show = False
+    return _tqdm()(iterable, disable=not show, dynamic_ncols=True, **options)

@@ -26,3 +26,10 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
 def note_step(optimizer: object) -> None:
     """Tell a scheduler that `optimizer` has stepped, or it warns of a wrong order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def swap_grad_mode(enabled: bool) -> bool:
+    """Set the mode and return the earlier one. `torch.no_grad` takes as long as a small kernel."""
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(enabled)
+    return before

@@ -10,6 +10,7 @@ constructor that a checkpoint names.
 import collections
 import datetime
 import enum
+import random
 import sys
 import types
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from padertrainer import _random
 
 TAG = '__padertrainer__'
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
@@ -56,6 +59,12 @@ def _describe(value: Any, path: str) -> tuple[str, Any]:
     where = (kind.__module__, kind.__qualname__)
     if isinstance(value, np.ndarray):
         return 'other array', (value.ravel().tolist(), value.dtype.str, value.shape)
+    if _random.is_generator(value) and str(getattr(value, 'device', 'cpu')) == 'cpu':
+        for name, make in _GENERATORS.items():
+            fresh = make()
+            bits = [type(getattr(x, 'bit_generator', None)) for x in (value, fresh)]
+            if type(fresh) is kind and bits[0] is bits[1]:
+                return 'generator', (name, _random.get_generator_state(value))
     if isinstance(value, PurePath):
         return 'path', str(value)
     if kind in (bytes, bytearray):
@@ -99,12 +108,16 @@ def _is_record(kind: Any) -> bool:
     return kind.__new__ is object.__new__ and not any(name in dir(kind) for name in special)
 
 
+class _Missing(ValueError):
+    """A class that the checkpoint names is not there."""
+
+
 def _find(where: tuple[str, str], accept: Callable[[Any], bool]) -> Any:
     found: Any = sys.modules.get(where[0])
     for name in where[1].split('.'):
         found = getattr(found, '__dict__', {}).get(name)
     if not (isinstance(found, type) and accept(found)):
-        raise ValueError(f'The checkpoint holds a {".".join(where)}. Import that class first.')
+        raise _Missing(f'The checkpoint holds a {".".join(where)!r}. Import that class first.')
     return found
 
 
@@ -112,6 +125,27 @@ def _array(content: Any) -> Any:
     data, dtype, shape = content
     array = np.frombuffer(data.cpu().numpy().tobytes(), dtype).copy()
     return array[0] if shape is None else array.reshape(shape)
+
+
+def _other_array(content: Any) -> Any:
+    values, dtype, shape = content
+    if len(values) * np.dtype(dtype).itemsize > 2**30:
+        raise ValueError('it would take over 1 GB')
+    return np.fromiter(values, dtype=dtype).reshape(shape)
+
+
+_GENERATORS: dict[str, Callable[[], Any]] = {
+    'torch': torch.Generator,
+    'numpy': np.random.default_rng,
+    'legacy': np.random.RandomState,
+    'python': random.Random,
+}
+
+
+def _generator(content: Any) -> Any:
+    generator = _GENERATORS[content[0]]()
+    _random.set_generator_state(generator, content[1])
+    return generator
 
 
 def _record(content: Any) -> Any:
@@ -122,7 +156,8 @@ def _record(content: Any) -> Any:
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     'array': _array,
-    'other array': lambda x: np.fromiter(x[0], dtype=x[1]).reshape(x[2]),
+    'other array': _other_array,
+    'generator': _generator,
     'path': Path,
     'bytes': bytes.fromhex,
     'bytearray': bytearray.fromhex,
@@ -151,12 +186,27 @@ def decode(value: Any) -> Any:
     if kind not in (dict, collections.OrderedDict):
         return value
     if TAG in value:
-        return _DECODERS[value[TAG]](decode(value['value']))
+        return _decode_tagged(value)
     result = value.copy()
     result.update({key: decode(item) for key, item in value.items()})
     if hasattr(value, '_metadata'):
         result._metadata = value._metadata
     return result
+
+
+def _decode_tagged(value: Any) -> Any:
+    content = decode(value.get('value'))
+    try:
+        if isinstance(content, range) or isinstance(content, tuple) and range in map(type, content):
+            raise TypeError('it would be expanded')
+        return _DECODERS[value[TAG]](content)
+    except Exception as error:
+        if isinstance(error, _Missing):
+            raise
+        reason = f'{type(error).__name__}: {error}'.splitlines()[0][:100]
+        raise ValueError(
+            f'The checkpoint holds a malformed {str(value[TAG])[:30]!r}: {reason}'
+        ) from None
 
 
 def storable(value: Any) -> bool:

@@ -5,16 +5,23 @@ import errno
 import os
 import pickle
 import shutil
+import struct
+import time
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from padertrainer.checkpoint.entries import check_size
 from padertrainer.checkpoint.formats import check_version
 from padertrainer.compat import old_files
+
+T = TypeVar('T')
+_AGE_MARK = b'padertrainer age '
 
 
 class DamagedCheckpoint(RuntimeError):
@@ -59,11 +66,40 @@ def write_whole(path: Path, write: Callable[[Any], Any]) -> None:
     sync_folder(path.parent)
 
 
+def _save_with_age(state: Any, file: Any) -> None:
+    """The archive's comment repeats the serial number, so that `age` need not unpickle."""
+    torch.save(state, file)
+    if isinstance(state, dict) and 'store' in state and isinstance(state.get('iteration'), int):
+        age = struct.pack('<qq', state['store']['serial'], state['iteration'])
+        comment = _AGE_MARK + age.hex().encode() + b'%08x' % zlib.crc32(age)
+        file.flush()
+        with open(file.name, 'rb') as written:
+            written.seek(-22, os.SEEK_END)
+            is_archive = written.read(4) == b'PK\x05\x06'  # torch's legacy format is none
+        if is_archive:
+            file.seek(-2, os.SEEK_END)
+            file.write(struct.pack('<H', len(comment)) + comment)
+
+
+def age(path: Path | str) -> tuple[int, int] | None:
+    """Return the serial number and the iteration from the file's last bytes, if they are there."""
+    size = len(_AGE_MARK) + 40
+    try:
+        with open(path, 'rb', buffering=0) as file:
+            file.seek(-size, os.SEEK_END)
+            tail = file.read(size)
+        content = bytes.fromhex(tail[-40:-8].decode())
+    except (OSError, ValueError):
+        return None
+    is_sound = tail.startswith(_AGE_MARK) and tail[-8:] == b'%08x' % zlib.crc32(content)
+    return struct.unpack('<qq', content) if is_sound else None
+
+
 def save(state: Any, path: Path) -> None:
     """Write encoded `state`, with one retry. A failure leaves `path` as it was."""
     for last_try in (False, True):
         try:
-            return write_whole(path, lambda file: torch.save(state, file))
+            return write_whole(path, lambda file: _save_with_age(state, file))
         except (OSError, RuntimeError) as error:
             # torch's writer hides the error of the file behind one of its own.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -95,8 +131,41 @@ def _is_legacy(path: Path) -> bool:
         return file.read(4) == b'\x80\x02\x8a\x0a'  # the start of torch's pickled magic number
 
 
+def _read_patiently(path: Path, read: Callable[[], T]) -> T:
+    """Return `read()`, which is tried again after any failure, as network file systems stumble.
+
+    Libraries report a failed read as damage, so that verdict stands only if the bytes can be read.
+    """
+    for pause in (0.0, 0.5):
+        try:
+            return read()
+        except FileNotFoundError:
+            raise
+        except (OSError, RuntimeError) as error:
+            time.sleep(pause if isinstance(error, OSError) else 0)
+    try:
+        return read()
+    except DamagedCheckpoint as error:
+        with open(path, 'rb') as file:
+            while file.read(1 << 22):
+                pass
+        cause = error.__cause__
+        while cause is not None and not _is_out_of_reach(cause):
+            cause = cause.__context__
+        raise cause or error from None
+
+
+def _is_out_of_reach(error: BaseException) -> bool:
+    """The file may be sound. EINVAL is what a seek to a damaged offset gives."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+
+
 def verify(path: Path) -> None:
     """Raise DamagedCheckpoint unless every record of the file matches its checksum."""
+    _read_patiently(path, lambda: _verify(path))
+
+
+def _verify(path: Path) -> None:
     try:
         if _is_legacy(path):  # has no checksums
             return
@@ -111,8 +180,8 @@ def verify(path: Path) -> None:
                     while content.read(1 << 22):
                         pass
     except Exception as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise  # the file may be sound, only out of reach
+        if _is_out_of_reach(error):
+            raise
         raise DamagedCheckpoint(f'{path} is damaged: {error}') from error
 
 
@@ -127,21 +196,40 @@ def _unpickle(path: Path, **options: Any) -> Any:
 
 
 def peek(path: Path) -> Any:
-    """Return the content, unchecked, without reading the tensors."""
-    return _unpickle(path, map_location='cpu', mmap=not _is_legacy(path))
+    """Return the content, without checking its sums or reading the tensors."""
+    content = _read_patiently(
+        path, lambda: _unpickle(path, map_location='cpu', mmap=not _is_legacy(path))
+    )
+    check_size(content, path)
+    return content
 
 
 def load(path: Path, map_location: Any = 'cpu') -> Any:
     """Return the verified, still encoded content of a checkpoint."""
     verify(path)
     try:
-        checkpoint = _unpickle(path, map_location=map_location)
-    except (RuntimeError, EOFError, ValueError) as error:
-        raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error
+        checkpoint = _read_patiently(path, lambda: _load(path, map_location))
+    except DamagedCheckpoint:
+        if map_location in ('cpu', 'meta'):
+            raise
+        _load(path, 'meta')
+        checkpoint = _unpickle(
+            path, map_location=map_location
+        )  # the file is sound: say what is not
+    check_size(checkpoint, path)
+    check_version(checkpoint, path)
+    return checkpoint
+
+
+def _load(path: Path, map_location: Any) -> Any:
+    try:
+        return _unpickle(path, map_location=map_location)
     except pickle.UnpicklingError as error:
         raise ValueError(
             f'{path} holds objects that could run code when they are loaded. If you trust it, '
             'allow the class named above with torch.serialization.add_safe_globals.'
         ) from error
-    check_version(checkpoint, path)
-    return checkpoint
+    except Exception as error:
+        if _is_out_of_reach(error) or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+            raise
+        raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error

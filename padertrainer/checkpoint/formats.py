@@ -7,6 +7,10 @@ FORMAT_VERSION = 2
 
 def check_version(checkpoint: object, name: object) -> None:
     version = checkpoint.get('format_version', 0) if isinstance(checkpoint, dict) else 0
+    if not isinstance(version, int):
+        raise ValueError(
+            f"{name} is no checkpoint of a run: ['format_version'] is no whole number."
+        )
     if version > FORMAT_VERSION:
         raise ValueError(
             f'{name} has format_version {version}, but this padertrainer reads up to '

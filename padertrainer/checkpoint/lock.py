@@ -62,3 +62,8 @@ def locked(folder: Path) -> Iterator[None]:
 def is_locked(folder: Path) -> bool:
     with _attempt(folder, exclusive=False) as taken:
         return taken
+
+
+def is_locked_here(folder: Path) -> bool:
+    """Whether this process holds the lock of what is now at `folder`."""
+    return folder.exists() and any(os.path.samestat(os.fstat(x), folder.stat()) for x in _held)

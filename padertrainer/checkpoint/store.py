@@ -6,6 +6,7 @@ finish whatever a killed job left half done.
 """
 
 import contextlib
+import errno
 import os
 import warnings
 from collections.abc import Collection, Mapping
@@ -13,18 +14,36 @@ from pathlib import Path
 from typing import Any
 
 from padertrainer.checkpoint import files, retention
+from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import LATEST, iteration_of
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return False
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._serial: int | None = None
-        self._iterations = {i for i in map(iteration_of, self._names()) if i is not None}
+        self._iterations = {i for i in map(iteration_of, self._files()) if i is not None}
+        self._discarded: set[str] = set()
         self._links: dict[str, str] = {}
 
     def _names(self) -> list[str]:
         return sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
+
+    def _files(self) -> list[str]:
+        """Like `_names`, without folders and links that lead nowhere."""
+        if not self.folder.is_dir():
+            return []
+        with os.scandir(self.folder) as entries:
+            return sorted(entry.name for entry in entries if _is_file(entry))
 
     def _is_link_name(self, name: str) -> bool:
         return name == LATEST or (name.startswith('ckpt_best_') and name.endswith('.pth'))
@@ -35,7 +54,7 @@ class Store:
 
     def candidates(self) -> list[str]:
         """Return the files that a run could resume from; a copied link counts as one."""
-        names = [n for n in self._names() if iteration_of(n) is not None or self._is_link_name(n)]
+        names = [n for n in self._files() if iteration_of(n) is not None or self._is_link_name(n)]
         names = [n for n in names if not self._is_link_name(n) or self._target(n) is None]
         latest = self._target(LATEST)
         if latest and (self.folder / LATEST).is_file() and latest not in names:
@@ -56,7 +75,8 @@ class Store:
 
     def _remove_temporaries(self) -> None:
         for path in self.folder.glob(files.temporary_name(Path('ckpt_*')).name):
-            path.unlink()
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     def by_age(self) -> tuple[list[str], list[str]]:
         """Return the readable candidates, newest first, and the unreadable ones."""
@@ -64,38 +84,53 @@ class Store:
         latest = self._target(LATEST)
         for name in self.candidates():
             try:
-                header = files.peek(self.folder / name)
-                serial = int(header.get('store', {}).get('serial', 0))
-                linked = name in (latest, LATEST) and not serial  # padertorch has no serials
-                ages[name] = (serial, linked, header['iteration'], iteration_of(name) is not None)
+                serial, iteration = files.age(f'{self.folder}/{name}') or self._read_age(name)
             except Exception:  # `newest` finds out why
                 unreadable.append(name)
+                continue
+            linked = name in (latest, LATEST) and not serial  # padertorch has no serials
+            ages[name] = (serial, linked, iteration, iteration_of(name) is not None)
         self._serial = max((age[0] for age in ages.values()), default=0)
         return sorted(ages, key=ages.__getitem__, reverse=True), unreadable
 
+    def _read_age(self, name: str) -> tuple[int, int]:
+        header = files.peek(self.folder / name)
+        return int(header.get('store', {}).get('serial', 0)), int(header['iteration'])
+
     def newest(self, map_location: Any = 'cpu') -> tuple[Path, dict[str, Any]]:
-        """Return the newest intact checkpoint, with a warning about what was passed over."""
+        """Return the newest intact checkpoint, with a warning about what was passed over.
+
+        Only damage and bystanders are: any other fault of the newest file is an error.
+        """
         readable, unreadable = self.by_age()
         if not readable and not unreadable:
             raise FileNotFoundError(
                 f'There is no checkpoint in {self.folder}. Check storage_dir, '
                 "or pass resume='auto' to start a new run when there is none."
             )
-        damage = []
+        damage, latest = [], self._target(LATEST)
+        # Without a serial number, only the link and the name can say that a file is the newest.
+        reached = (iteration_of(latest or readable[0]) or 0) if readable else -1
         for name in unreadable + readable:
+            may_be_newest = name in (latest, LATEST) or (iteration_of(name) or -1) > reached
             try:
                 checkpoint = files.load(self.folder / name, map_location)
-            except files.DamagedCheckpoint as error:
-                damage.append(str(error))
+                check_entries(checkpoint, self.folder / name)
+            except (files.DamagedCheckpoint, ValueError, OSError) as error:
+                is_ours = may_be_newest or name not in unreadable
+                if is_ours and not isinstance(error, files.DamagedCheckpoint):
+                    raise
+                damage.append(str(error).rstrip('.'))
                 continue
-            if name in unreadable:  # intact, but no trainer's checkpoint
-                damage.append(f'{self.folder / name} is not a checkpoint of a run')
-                continue
+            if name in unreadable:  # it could not be read a moment ago
+                if name in self.by_age()[1]:
+                    raise OSError(errno.EIO, f'{self.folder / name} can be read only at times')
+                return self.newest(map_location)
             if damage:
                 warnings.warn(f'Using {name}, passing over: {"; ".join(damage)}.', stacklevel=2)
-            elif self._target(LATEST) not in (None, name) and name != LATEST:
+            elif latest not in (None, name) and name != LATEST:
                 warnings.warn(
-                    f'{LATEST} points to {self._target(LATEST)}, but the newest checkpoint is '
+                    f'{LATEST} points to {latest}, but the newest checkpoint is '
                     f'{name}, which is used. To go back, move the newer files away.',
                     stacklevel=2,
                 )
@@ -133,6 +168,10 @@ class Store:
         self.link({LATEST: name})
         self._delete([n for n in plan.get('delete', ()) if n != name])
 
+    def discard_with_next_save(self, name: str) -> None:
+        """The file then goes whatever `keep_last` is, and takes no other file's place."""
+        self._discarded.add(name)
+
     def plan(
         self,
         name: str,
@@ -149,7 +188,12 @@ class Store:
         iteration = iteration_of(name)
         delete = []
         if iteration is not None:
-            delete = retention.obsolete(self._iterations, iteration, wanted, keep_last, rolled_back)
+            extra, self._discarded = self._discarded - {name, *wanted}, set()
+            regular = self._iterations - set(map(iteration_of, extra))
+            delete = [
+                *extra,
+                *retention.obsolete(regular, iteration, wanted, keep_last, rolled_back),
+            ]
         if delete:  # a link that is not ours, a user's or an earlier metric's, keeps its file
             others = [n for n in self._names() if n not in links and iteration_of(n) is None]
             pinned = set(map(self._target, others))
@@ -182,6 +226,6 @@ class Store:
     def _delete(self, names: Collection[str]) -> None:
         for name in names:
             if (iteration := iteration_of(name)) is not None:
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(OSError):
                     (self.folder / name).unlink()
                 self._iterations.discard(iteration)

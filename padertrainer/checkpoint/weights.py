@@ -10,6 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from padertrainer._tensors import sharded_like
+from padertrainer.checkpoint.live_parts import with_live_parts
 
 
 def plain_key(key: str) -> str:
@@ -39,5 +40,5 @@ def set_weights(module: torch.nn.Module, weights: Mapping[str, Any], strict: boo
         if is_lazy(value):
             weights.setdefault(key, value)
         elif key in weights:
-            weights[key] = sharded_like(weights[key], value)
+            weights[key] = sharded_like(with_live_parts(weights[key], value), value)
     return module.load_state_dict(weights, strict=strict)

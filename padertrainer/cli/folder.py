@@ -3,11 +3,13 @@
 import bisect
 import collections
 import math
+import pickle
 import time
 from pathlib import Path
 from typing import Any
 
 from padertrainer.checkpoint import files, formats
+from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
@@ -90,16 +92,12 @@ class RunFolder:
                 readable, unreadable = store.by_age()
                 for name in unreadable + (readable if verify else []):
                     try:
-                        files.load(store.folder / name, 'meta')
-                        if name in unreadable:
-                            raise ValueError(f'{store.folder / name} is no checkpoint of a run.')
+                        check_entries(files.load(store.folder / name, 'meta'), store.folder / name)
                     except (files.DamagedCheckpoint, ValueError) as error:
                         problems.append(str(error))
                         readable = [other for other in readable if other != name]
                 if readable:
-                    self.checkpoint = files.peek(store.folder / readable[0])
-                    formats.check_version(self.checkpoint, store.folder / readable[0])
-                    self.latest = readable[0]
+                    problems += self._read_newest(store, readable)
                 break
             except FileNotFoundError:
                 continue
@@ -107,6 +105,22 @@ class RunFolder:
             links = sorted(store.folder.glob('ckpt_*.pth'))
             problems += [f'{x} points to a file that is gone.' for x in links if not x.exists()]
         self.problems += problems
+
+    def _read_newest(self, store: Store, names: list[str]) -> list[str]:
+        """Take the first of `names` that can be read, and return what is wrong with the others."""
+        problems = []
+        for name in names:
+            path = store.folder / name
+            try:
+                checkpoint = files.peek(path)
+            except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                problems.append(f'{path} is damaged: {error}'.splitlines()[0])
+                continue
+            formats.check_version(checkpoint, path)
+            check_entries(checkpoint, path)
+            self.checkpoint, self.latest = checkpoint, name
+            break
+        return problems
 
     def is_running(self) -> bool | None:
         """None for a padertorch run that wrote just now: it holds no lock to tell by."""

@@ -15,7 +15,7 @@ _STATES = {True: 'running', False: 'not running', None: 'maybe running'}
 def describe(run: RunFolder) -> dict[str, Any]:
     saved = run.checkpoint.get('optimizer', {})
     optimizers = [saved] if 'param_groups' in saved else saved.values()
-    rates = [group['lr'] for one in optimizers for group in one['param_groups']]
+    rates = [group['lr'] for one in optimizers for group in one['param_groups'] if 'lr' in group]
     timing = run.last('training_timings/time_per_iteration')
     iteration, running = run.checkpoint.get('iteration'), run.is_running()
     if timing and timing[0] > (iteration or 0):  # summaries may be ahead of saves

@@ -11,6 +11,9 @@ from padertrainer._types import UserHook
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.compat.objects import HOOKS, derives_from, is_empty_event
 from padertrainer.train.hooks import Hook, Roles, services_of
+from padertrainer.train.hooks.annealing import rates_of
+from padertrainer.train.hooks.roles import Schedule
+from padertrainer.train.hooks.scheduler import schedule_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -31,6 +34,10 @@ def register_roles(hook: UserHook, roles: Roles) -> None:
         roles.stop_triggers.append(hook.trigger)
     elif derives_from(hook, HOOKS, 'ProgressBarHook'):
         roles.shows_progress = True
+    elif derives_from(hook, HOOKS, 'LRSchedulerHook'):
+        roles.schedules.append(schedule_of(hook.lr_scheduler))
+    elif derives_from(hook, HOOKS, 'LRAnnealingHook'):
+        roles.schedules.append(Schedule(hook.uid, functools.partial(rates_of, hook.name), True))
 
 
 def adapted(hook: UserHook, event: str, method: Callable[..., None]) -> Callable[..., None] | None:

@@ -15,7 +15,7 @@ MOST_LEVELS = 64
 MOST_VALUES = 500_000  # with every alias written out
 
 # YAML 1.1 wants a dot and a signed exponent, and takes `1e-3` for a string.
-_FLOAT = ('tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$'))
+_FLOAT = ('tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$'))
 _FLOAT_STARTS = list('-+.0123456789')
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"?)(\s*:)?|[][{}]')
 _BOMS = {
@@ -54,6 +54,7 @@ def parse(content: str | bytes, suffix: str, name: str = 'The config') -> Any:
         quote = ''.join(
             f' The line reads {x[:60]!r}.' for x in text.split('\n')[line - 1 : line] if x
         )
+        problem = ' '.join(problem.splitlines())[:300]
         raise ValueError(f'{name}, line {line}: {problem}.{quote}') from None
     if config is None:
         raise ValueError(f'{name} is empty.')
@@ -100,7 +101,7 @@ def _parse_yaml(text: str) -> Any:
         def construct_object(self, node: Any, deep: bool = False) -> Any:
             try:
                 return super().construct_object(node, deep)
-            except (ValueError, KeyError) as error:
+            except (ValueError, KeyError, IndexError, OverflowError, AttributeError) as error:
                 raise _Fault(node.start_mark.line + 1, str(error)) from None
 
     Loader.add_constructor('tag:yaml.org,2002:timestamp', Loader.construct_yaml_str)  # as in JSON
@@ -138,6 +139,12 @@ def _check_yaml(events: Any) -> None:
             size, height = anchors[event.anchor]
             count += size
         elif isinstance(event, yaml.ScalarEvent):
+            if (
+                not event.style
+                and event.value[:1] in '+-0123456789'
+                and event.value.count(':') > 99
+            ):
+                raise _Fault(line, 'this would be a huge number in base 60; put it in quotes')
             count += 1
             anchors[event.anchor] = (1, 0)
         elif isinstance(event, yaml.CollectionStartEvent):

@@ -13,6 +13,8 @@ from padertrainer.utils import to_numpy
 
 __all__ = ['Sorter', 'example_to_device', 'example_to_numpy']
 
+_CPU = torch.device('cpu')
+
 
 def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | None = None) -> Any:
     """Return `example` with its numeric arrays and tensors as tensors on `device`.
@@ -23,6 +25,12 @@ def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | N
     """
     if device is not None and type(device) is not torch.device:
         device = torch.device(device)
+    if memo is None and device == _CPU and type(example) in (tuple, list, dict):
+        for leaf in example.values() if type(example) is dict else example:
+            if type(leaf) is not torch.Tensor or not leaf.is_cpu:
+                break
+        else:  # the usual case on the CPU: nothing to move
+            return type(example)(example)
     moved = {} if memo is None else memo
 
     def move(leaf: Any) -> Any:

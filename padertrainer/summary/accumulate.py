@@ -14,6 +14,7 @@ LAST_VALUE = ('audios', 'images', 'texts', 'figures', 'snapshots')
 KINDS = ('scalars', 'histograms', 'buffers', *LAST_VALUE)
 _KEYS = frozenset((*KINDS, 'weight', 'progress'))
 _HISTOGRAM_SIZE = 1_000_000
+_LONGEST_UNFOLDED = 30_000
 
 
 def empty() -> dict[str, Any]:
@@ -46,8 +47,8 @@ def flat(value: Any, key: str) -> list[Any]:
     )
 
 
-def add(summary: Any, review: Mapping[str, Any]) -> None:
-    """Add `review`, keeping nothing that has a graph."""
+def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
+    """Add `review`, keeping nothing that has a graph. `folds` suits only a weighted mean."""
     weight = review.get('weight')
     for kind, entries in review.items():
         if kind == 'scalars' or kind == 'histograms':
@@ -66,9 +67,12 @@ def add(summary: Any, review: Mapping[str, Any]) -> None:
                 if kind == 'histograms':
                     if len(values) > 2 * _HISTOGRAM_SIZE:  # trimmed in bulk; `close` is exact
                         del values[:-_HISTOGRAM_SIZE]
-                elif weight is not None and count:
+                    continue
+                if weight is not None and count:
                     weights = _weights(summary, key, len(values) - count)
                     weights += [float(weight) / count] * count
+                if folds and len(values) > _LONGEST_UNFOLDED:
+                    _fold(summary, key)
         elif kind == 'buffers':
             for key, value in entries.items():
                 summary[kind][key].append(detach(value))
@@ -77,6 +81,14 @@ def add(summary: Any, review: Mapping[str, Any]) -> None:
                 if kind == 'texts' and not isinstance(value, str):
                     raise ValueError(f"review['texts'][{key!r}] is {value!r}. Give a str.")
                 summary[kind][key] = detach(value)
+
+
+def _fold(summary: Any, key: str) -> None:
+    """Replace the values of a scalar by their mean, which weighs as much as they did."""
+    values = summary['scalars'][key]
+    weights = _weights(summary, key, len(values))
+    if (total := sum(weights)) > 0 and not isinstance(values[0], str):
+        values[:], weights[:] = [np.average(values, weights=weights).item()], [total]
 
 
 def set_total(summary: Any, key: str, total: int | None) -> None:

@@ -1,6 +1,8 @@
 """Handing a reduced summary to a writer."""
 
 import inspect
+import itertools
+import re
 import time
 import warnings
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 from padertrainer.utils import to_numpy
 
 _DEFAULT_SAMPLE_RATE = 16000
+_ODD = re.compile(r'[^-/\w.]')
 BACK_OFF = 'back-off'
 
 
@@ -48,8 +51,9 @@ def write_summary(writer: Any, summary: Any, prefix: str, step: int) -> None:
                 )
     for key, value in summary['timings'].items():
         writer.add_scalar(f'{prefix}_timings/{key}', value, step)
-    for key, kind in kinds.items():
-        tag, value = f'{prefix}/{key}', summary[kind][key]
+    tags = _distinct([f'{prefix}/{key}' for key in kinds])
+    for tag, (key, kind) in zip(tags, kinds.items(), strict=True):
+        value = summary[kind][key]
         try:
             _write(writer, kind, tag, value, step)
         except (AssertionError, TypeError, ValueError, AttributeError) as error:
@@ -57,6 +61,28 @@ def write_summary(writer: Any, summary: Any, prefix: str, step: int) -> None:
             raise ValueError(
                 f'Cannot write {kind}[{key!r}], a {type(value).__name__} of shape {shape}: {error}'
             ) from error
+
+
+def _distinct(tags: list[str]) -> list[str]:
+    """tensorboardX writes _ for each odd character. Number the tags that would become one."""
+    written = [_ODD.sub('_', tag) for tag in tags]
+    if len(set(written)) == len(tags):
+        return tags
+    owners: dict[str, str] = {}
+    result = list(tags)
+    # By name, with a tag that needs no change first, so that each keeps its curve in every summary.
+    for index in sorted(range(len(tags)), key=lambda i: (tags[i] != written[i], tags[i])):
+        if owners.setdefault(written[index], tags[index]) != tags[index] or (
+            tags.index(tags[index]) != index
+        ):
+            numbered = (f'{written[index]}_{number}' for number in itertools.count(2))
+            result[index] = next(x for x in numbered if x not in written and x not in result)
+            warnings.warn(
+                f'The tags {owners[written[index]]!r} and {tags[index]!r} are the same once '
+                f'written, so the second becomes {result[index]!r}. Use letters, digits and -_./',
+                stacklevel=2,
+            )
+    return result
 
 
 def _array(value: Any) -> Any:

@@ -12,7 +12,7 @@ __all__ = ['load_events_as_dict']
 
 
 def event_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob('events.out.tfevents.*'))
+    return sorted(path for path in folder.glob('events.out.tfevents.*') if path.is_file())
 
 
 def read_events(path: str | os.PathLike[str], verify: bool = False) -> Iterator[Any]:
@@ -30,7 +30,7 @@ def read_events(path: str | os.PathLike[str], verify: bool = False) -> Iterator[
             size, checksum = struct.unpack('<QI', header)
             if checksum != masked_crc32c(header[:8]):
                 raise ValueError(damage)
-            record = file.read(size + 4)
+            record = file.read(min(size + 4, os.fstat(file.fileno()).st_size))
             if len(record) < size + 4:
                 return
             if verify and record[size:] != struct.pack('<I', masked_crc32c(record[:size])):

@@ -4,6 +4,7 @@ Its own file writer queues events for a thread: a kill loses the last two minute
 after a write error the thread is dead and the next summary blocks for ever.
 """
 
+import contextlib
 import os
 import socket
 import struct
@@ -22,17 +23,30 @@ from padertrainer.summary.tfevents import event_files
 
 class _EventFile:
     def __init__(self, folder: Path) -> None:
+        self._warned = False
+        self._step = -1
+        self._open(folder)
+
+    def _open(self, folder: Path) -> None:
         # TensorBoard reads files in the order of their names, whatever a node's clock says.
         stamps = [path.name.split('.')[3] for path in event_files(folder)]
-        stamp = max([int(time.time()), *(int(s) + 1 for s in stamps if s.isdigit())])
+        stamp = max([int(time.time()), *(int(s) + 1 for s in stamps if s.isdecimal())])
         folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / f'events.out.tfevents.{stamp}.{socket.gethostname()}'
-        self._file = open(self.path, 'xb', buffering=0)  # noqa: SIM115
-        self._size = 0
-        self._warned = False
-        self.add_event(Event(wall_time=time.time(), file_version='brain.Event:2'))
+        path = folder / f'events.out.tfevents.{stamp}.{socket.gethostname()}'
+        self._file = open(path, 'xb', buffering=0)  # noqa: SIM115
+        self.path, self._size = path, 0
+        self._append(Event(wall_time=time.time(), file_version='brain.Event:2'))
 
     def add_event(self, event: Any) -> None:
+        if event.step != self._step and not self.path.exists():  # the folder was moved or deleted
+            previous = self._file
+            with contextlib.suppress(OSError):
+                self._open(self.path.parent)
+                previous.close()
+        self._step = event.step
+        self._append(event)
+
+    def _append(self, event: Any) -> None:
         data = event.SerializeToString()
         header = struct.pack('<Q', len(data))
         record = b''.join(part + struct.pack('<I', masked_crc32c(part)) for part in (header, data))
@@ -41,8 +55,9 @@ class _EventFile:
                 raise OSError('the disk took only a part')
             self._size += len(record)
         except OSError as error:
-            self._file.seek(self._size)  # half a record would hide all later ones
-            os.ftruncate(self._file.fileno(), self._size)
+            with contextlib.suppress(OSError):
+                self._file.seek(self._size)  # half a record would hide all later ones
+                os.ftruncate(self._file.fileno(), self._size)
             if not self._warned:
                 warnings.warn(f'Summaries are lost: {self.path}: {error}.', stacklevel=2)
             self._warned = True

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from padertrainer import _console, _tensors
-from padertrainer._checks import is_number, one_of
+from padertrainer._checks import flag, is_number, one_of
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
 from padertrainer.train.compute import devices, fusing
 
@@ -38,7 +38,8 @@ class Optimizer:
                 'Give a norm above 0, or None for no clipping.'
             )
         self.gradient_clipping = gradient_clipping
-        self.fused = one_of('fused', kwargs.pop('fused', None), (None, True, False))
+        fused = kwargs.pop('fused', None)
+        self.fused = None if fused is None else flag('fused', fused, 'None, ')
         if self.fused and self.optimizer_cls not in fusing.FUSABLE:
             raise ValueError(f'fused=True: {type(self).__name__} has no fused form. Pass None.')
         if isinstance(kwargs.get('lr'), str):

@@ -1,15 +1,17 @@
 """The Trainer: what users call, and the steps that they override."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
+from time import perf_counter
 from typing import IO
 
 import torch
 
 from padertrainer import _ranks
-from padertrainer._checks import flag, one_of, whole, whole_or_none
+from padertrainer._checks import flag, is_flag, one_of, warn_of_half_a_pair, whole, whole_or_none
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -29,7 +31,7 @@ from padertrainer._types import (
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
-from padertrainer.data.module import check_iterable
+from padertrainer.data.module import DataModule, check_iterable
 from padertrainer.summary.readback import Readback
 from padertrainer.train import hooks, runtime_tests
 from padertrainer.train.compute import devices
@@ -90,6 +92,12 @@ class Trainer(Configurable):
             raise TypeError(f'model={model!r} is no torch module. Give an instance of a pt.Model.')
         if not isinstance(storage_dir, (str, os.PathLike)):
             raise TypeError(f'storage_dir={storage_dir!r} is no path. Give the folder of the run.')
+        if re.match(r'[A-Za-z][A-Za-z0-9+.-]+:/', str(storage_dir)):
+            raise ValueError(
+                f'storage_dir={str(storage_dir)!r} is a URL, but a run needs a file system. '
+                'Mount the bucket and give that path, or copy the folder there afterwards.'
+            )
+        compile = bool(compile) if is_flag(compile) else compile
         if not isinstance(compile, (bool, Mapping)):
             raise TypeError(f"compile={compile!r} is not valid. Give True or {{'mode': ...}}.")
         if loss_weights is not None and (
@@ -204,6 +212,8 @@ class Trainer(Configurable):
                 continue
             listeners.check_hook(one)
             listeners.check_roles(listeners.roles_of([*self.hooks, one]))
+            for check in listeners.roles_of([one]).checks:
+                check(self)
             self.hooks.append(one)
 
     def register_validation_hook(
@@ -222,6 +232,7 @@ class Trainer(Configurable):
         min_delta: float = 0.0,
         early_stopping_metric: str | None = None,
         early_stopping_maximize: bool = False,
+        validate_at_end: bool = True,
     ) -> None:
         """Register a :class:`~padertrainer.train.hooks.BackOffValidationHook`.
 
@@ -262,7 +273,9 @@ class Trainer(Configurable):
         their epoch starts again at once, with a warning.
         """
         check_iterable('train_dataset', train_dataset)
-        one_of('resume', resume, (False, True, 'auto'))
+        warn_of_half_a_pair(train_dataset, DataModule)
+        if not (isinstance(resume, str) and resume == 'auto'):
+            resume = flag('resume', resume, "'auto', or ")
         target = devices.resolve(self.device if device is None else device)
         if self.__engine.run is not None:
             raise RuntimeError('train was called while this trainer is training.')
@@ -369,15 +382,19 @@ class Trainer(Configurable):
         """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
         known = {'example': example}
         try:
-            with timer['time_per_to_device']:
-                example = known['example'] = self._example_to_device(model, example, device)
-            with timer['time_per_forward']:
-                output = known['model_out'] = model(example)
-            with timer['time_per_review']:
-                review = known['review'] = model.review(example, output)
-                loss, review = self._review_to_loss_and_summary(review)
+            start = perf_counter()
+            example = known['example'] = self._example_to_device(model, example, device)
+            moved = perf_counter()
+            output = known['model_out'] = model(example)
+            computed = perf_counter()
+            review = known['review'] = model.review(example, output)
+            loss, review = self._review_to_loss_and_summary(review)
         except Exception as error:
             error_state.reraise(self, error, known)
+        timings = timer.timings  # `with timer[key]` would cost a small model a tenth of its time
+        timings['time_per_to_device'].append(moved - start)
+        timings['time_per_forward'].append(computed - moved)
+        timings['time_per_review'].append(perf_counter() - computed)
         return loss, example, output, review
 
     def _example_to_device(self, model: UserModel, example: Example, device: Device) -> Example:

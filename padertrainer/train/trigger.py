@@ -286,6 +286,22 @@ def is_built_in(trigger: UserTrigger) -> bool:
     return all(type(part) in (IntervalTrigger, EndTrigger) for part in parts(trigger))
 
 
+def _fires_at_the_start(trigger: UserTrigger) -> bool:
+    if type(trigger) in (AnyTrigger, AllTrigger):
+        combine = any if type(trigger) is AnyTrigger else all
+        return combine(map(_fires_at_the_start, trigger.triggers))
+    return type(trigger) is IntervalTrigger
+
+
+def as_limits(trigger: UserTrigger) -> UserTrigger:
+    """Return `trigger` with EndTriggers for the intervals that make it fire at iteration 0."""
+    if not _fires_at_the_start(trigger):
+        return trigger
+    if type(trigger) is IntervalTrigger:
+        return EndTrigger(trigger.period, trigger.unit)
+    return type(trigger)(*map(as_limits, trigger.triggers))
+
+
 def total_updates(stop_trigger: UserTrigger, per_epoch: int | None) -> int | None:
     """Return the iteration at which `stop_trigger` fires, if that can be known."""
     unit = getattr(stop_trigger, 'unit', None)

@@ -91,7 +91,9 @@ def test_what_modify_summary_gets(tmp_path):
 
     seen, snapshots = [], []
     trainer = make(tmp_path, model_with(extra, modify), summary_trigger=every(2))
-    trainer.register_validation_hook(examples(2, start=8), trigger=lambda i, e: i == 1)
+    trainer.register_validation_hook(
+        examples(2, start=8), trigger=lambda i, e: i == 1, validate_at_end=False
+    )
     trainer.train(examples(4))
     assert seen == [([a, 7, a + 1, 7], {int}, [False, False]) for a in (8, 0, 2)]
     assert snapshots == [True, True, False, False, True, False]

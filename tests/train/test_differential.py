@@ -113,6 +113,8 @@ def train(folder, setup, seed, interruption=None):
         trainer.register_validation_hook(
             HELD_OUT[setup['validation']](), 'score', **setup['ranking']
         )
+    if any(name[5].isdigit() for name in listing(folder)):
+        trainer.register_hook(on(on_train_batch_end=lambda *_: note('trained after a resume')))
     calls = itertools.count(1)
     trainer.register_hook(on(**{interruption[1]: count}) if interruption else on())
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -153,15 +155,17 @@ def check(seed):
         train(parts, setup, 9)
         expected, result = outcome(whole, setup), outcome(parts, setup)
         log = parts.with_suffix('.warnings')
-        has_warned = log.exists() and 'not exact' in log.read_text()
+        said = log.read_text() if log.exists() else ''
+        has_warned, has_resumed = 'not exact' in said, 'trained after a resume' in said
+    # Racing threads never repeat a run, so without a resume there is nothing to compare.
+    if setup['source'] in DOUBTFUL and (has_warned or not has_resumed):
+        return False
     # The file of a stop is one more. With `keep_last` it may take the place of an older one.
     if stopped_at - set(expected['files']):
         differing = set(expected.pop('files')) ^ set(result.pop('files'))
         if setup['options']['keep_last'] is None or not differing & stopped_at:
             assert differing <= stopped_at, (seed, setup, differing)
     different = [key for key in expected if expected[key] != result[key]]
-    if setup['source'] in DOUBTFUL and has_warned:
-        return False
     assert not different and not has_warned, (seed, different, has_warned, setup)
     return True
 

@@ -83,6 +83,7 @@ def observe(library, setup, parts=None):
             n_back_off=min(setup['back_offs'], 1 if patience == 0 else 2),
             back_off_patience=patience,
             early_stopping_patience=None if setup['extra'] is None else patience + setup['extra'],
+            **({'validate_at_end': False} if library is pt else {}),
         )
         trainer.register_hook(Log())
         trainer.train(examples(setup['length']), progress_bar=False, device='cpu')

@@ -110,7 +110,7 @@ def test_keep_last(tmp_path):
 
 def test_a_trigger_of_its_own_saves_too(tmp_path):
     trainer = make(tmp_path, Scored([3, 1, 2]), stop=7, checkpoint_trigger=every(2))
-    trainer.register_validation_hook(examples(1), 'score', trigger=every(3))
+    trainer.register_validation_hook(examples(1), 'score', trigger=every(3), validate_at_end=False)
     trainer.train(examples(9))
     assert numbered(tmp_path) == [3, 7]
     assert load(tmp_path)['hooks']['BackOffValidationHook']['ckpt_ranking'] == [('ckpt_3.pth', 1)]
@@ -190,7 +190,9 @@ def test_a_back_off_keeps_the_best_that_another_hook_returns_to(tmp_path):
     trainer.register_validation_hook(
         examples(1), 'score', n_back_off=1, back_off_patience=1, trigger=every(2)
     )
-    trainer.register_validation_hook(examples(1), 'score', name='b', trigger=every(3))
+    trainer.register_validation_hook(
+        examples(1), 'score', name='b', trigger=every(3), validate_at_end=False
+    )
     trainer.train(examples(20))
     assert link(tmp_path, 'best_b_score') == 'ckpt_3.pth'
     assert load(tmp_path, 'best_b_score')['iteration'] == 3

@@ -174,8 +174,7 @@ def step_adam_directly(optimizer: Untyped) -> bool:
         if arguments is None:
             return False
         work.append((group, arguments))
-    halted, grad_was_enabled = getattr(optimizer, 'found_inf', None), torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)  # `no_grad` takes as long as the kernel
+    halted, grad_was_enabled = getattr(optimizer, 'found_inf', None), _torch.swap_grad_mode(False)
     try:
         for group, arguments in work:
             _count_step(arguments[-1])
@@ -192,7 +191,7 @@ def step_adam_directly(optimizer: Untyped) -> bool:
                 found_inf=None if halted is None else halted.to(arguments[0][0].device),
             )
     finally:
-        torch._C._set_grad_enabled(grad_was_enabled)
+        _torch.swap_grad_mode(grad_was_enabled)
     _torch.note_step(optimizer)
     return True
 

@@ -31,6 +31,7 @@ from padertrainer.summary.model_info import num_parameters
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
+from padertrainer.train.engine import opening
 from padertrainer.train.engine.core import engine_of
 from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.hooks.release import graph_holders
@@ -137,6 +138,7 @@ class Examination:
                 options: dict[str, UserValue] = {
                     'metric': self._any_metric,
                     'max_checkpoints': None,
+                    'validate_at_end': False,
                     'trigger': (1, 'epoch'),
                 }
                 trial.register_validation_hook(self.wrap(_copied(held_out)), **options)
@@ -148,6 +150,8 @@ class Examination:
         try:
             self.judge('modules are registered', checks.hidden_modules(trainer))
             self.judge('parameters have an optimizer', checks.without_optimizer(trainer))
+            if names := opening.modules_in_eval_mode(trainer.model):
+                self.facts.append(f'In eval mode: {names}. {opening.EVAL_MODE_ADVICE}')
             if validates:
                 self._check_validation(held_out, values, loss)
             if leftovers := graph_holders(self._trial(1)):  # may break backward

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -52,6 +54,16 @@ class WithoutLength:
         return iter(self.examples)
 
 
+def _log_error_state(
+    trial: Trainer, own_hooks: list[UserHook], data: Mapping[str, object], folder: str = 'log'
+) -> str:
+    """Write the error state without our tracers, and where it outlives the trial's folder."""
+    for hook in own_hooks:
+        hook.teardown(trial, 'train')
+    lasting = Path(tempfile.mkdtemp(prefix='padertrainer_test_run_'), folder)
+    return type(trial).log_error_state(trial, data, str(lasting))
+
+
 def stand_in(trainer: Trainer, folder: Path, window: int, own_hooks: list[UserHook]) -> Trainer:
     """Return a trainer that shares the model and the optimizer, and nothing that it changes."""
     trial = copy.copy(trainer)
@@ -64,6 +76,7 @@ def stand_in(trainer: Trainer, folder: Path, window: int, own_hooks: list[UserHo
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
     trial.precision = trainer.precision  # with a loss scale of its own
     engine_of(trial).skip_model_hooks()
+    vars(trial)['log_error_state'] = functools.partial(_log_error_state, trial, own_hooks)
     every_epoch = (1, 'epoch')
     trial.hooks = [
         hooks.SummaryHook(every_epoch),

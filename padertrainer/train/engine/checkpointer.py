@@ -15,12 +15,12 @@ from padertrainer.checkpoint.background import Job, Snapshots
 from padertrainer.checkpoint.ranking import Ranker
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
-from padertrainer.summary.model_info import num_parameters
+from padertrainer.checkpoint.weights import get_weights
 from padertrainer.train.faults.finite_state import StateCheck
 from padertrainer.train.hooks import Roles
 from padertrainer.train.optimizer import by_name
 
-#: Parameters below this size are written at once: a thread and a copy would not pay.
+#: A model with fewer bytes of parameters and buffers is written at once: a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
 
 
@@ -30,6 +30,8 @@ class Retention:
 
     roles: Roles
     keep_last: int | None
+    #: Further files to keep.
+    held: Sequence[str] = ()
 
     def newest_to_keep(self) -> int | None:
         limits = [ranker.max_checkpoints for ranker in self.roles.validations]
@@ -40,7 +42,7 @@ class Retention:
         for ranker in self.roles.validations:
             ranking.trim(ranker, saving)
         ranked = {name for ranker in self.roles.validations for name, _ in ranker.ckpt_ranking}
-        return ranked.union(*(files_of(saving) for files_of in self.roles.kept_files))
+        return ranked.union(self.held, *(files_of(saving) for files_of in self.roles.kept_files))
 
 
 class Checkpointer:
@@ -57,6 +59,7 @@ class Checkpointer:
         self._check: StateCheck | None = None
         self._is_large = False
         self._later_files_are_abandoned = False
+        self._last_file: Path | None = None
 
     @functools.cached_property
     def store(self) -> Store:
@@ -64,7 +67,8 @@ class Checkpointer:
         return Store(self.folder)
 
     def note_initial_weights(self, model: torch.nn.Module) -> StateCheck:
-        self._is_large = num_parameters(model).total_bytes >= BACKGROUND_BYTES
+        tensors = [x for x in get_weights(model).values() if isinstance(x, torch.Tensor)]
+        self._is_large = sum(x.numel() * x.element_size() for x in tensors) >= BACKGROUND_BYTES
         self._check = StateCheck(model)
         return self._check
 
@@ -109,6 +113,7 @@ class Checkpointer:
         check(state)
         if 'store' in state:
             self.store.commit(state)
+            self._last_file = path
         else:
             files.save(state, path)
         self._snapshots.reserve(coming)
@@ -123,6 +128,28 @@ class Checkpointer:
             (job, path), self._job = self._job, None
             job.result()
             self._on_saved(path)
+
+    def discard_with_next_save(self, name: str | None) -> None:
+        if name is not None:
+            self.store.discard_with_next_save(name)
+
+    def has_vanished(self) -> bool:
+        """Whether the folder, or all in it, was deleted or moved since the last save."""
+        if self._last_file is None or self._job is not None or self._last_file.exists():
+            return False
+        return not self.store.candidates()
+
+    def start_in_empty_folder(self, rankers: Sequence[Ranker]) -> None:
+        self._last_file = None
+        vars(self).pop('store', None)
+        for ranker in rankers:
+            ranking.keep_only(ranker, ())
+        if _ranks.rank() == 0:
+            warnings.warn(
+                f'The checkpoints in {self.folder} are gone: the folder was moved or deleted. '
+                'The present state is saved there anew, and the ranking starts again.',
+                stacklevel=2,
+            )
 
     def free_buffers(self) -> None:
         self._snapshots = Snapshots()
@@ -147,7 +174,7 @@ class Checkpointer:
 
     def abandon_later(self, iteration: int, rankers: Sequence[Ranker]) -> None:
         """After a rollback: the next save deletes the later files. Rank only what will be left."""
-        self._later_files_are_abandoned = True
+        self._later_files_are_abandoned, self._last_file = True, None
         names = _ranks.on_first(self.store.candidates)
         left = {name for name in names if (iteration_of(name) or 0) <= iteration}
         for ranker in rankers:
@@ -163,7 +190,7 @@ class Checkpointer:
                 self._check_best(ranker, path.name, present)
             return present
 
-        present = _ranks.on_first(tidy)
+        present, self._last_file = _ranks.on_first(tidy), path
         for ranker in rankers:
             ranking.keep_only(ranker, present)
         _ranks.on_first(lambda: self.store.link(ranking.links(rankers)))

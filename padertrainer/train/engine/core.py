@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _streams
 from padertrainer._types import Checkpoint, Dataset, Device, UserHook, UserOptimizer, UserValue
 from padertrainer.checkpoint import encoding, formats
 from padertrainer.checkpoint.lock import locked
@@ -55,6 +55,8 @@ class Engine(Services):
         self.position: Checkpoint | None = None
         #: What a Loader without a seed of its own follows.
         self.seed: int | None = None
+        #: What the script had set up when the last run began.
+        self.script: Checkpoint | None = None
         self._scopes: list[Scope] = []
         self._configured_model: object = None
 
@@ -68,7 +70,8 @@ class Engine(Services):
     ) -> None:
         self.run = Run(self, data, own_hooks, replay)
         try:
-            self.run.execute(resume, device)
+            with _streams.forgiving():
+                self.run.execute(resume, device)
         finally:
             self.run = self.built_run = None
 
@@ -77,6 +80,9 @@ class Engine(Services):
         saved = (self.position or {}).get('seed')
         self.seed = _ranks.gather(torch.initial_seed())[0] if saved is None else saved
         return self.seed
+
+    def note_script(self, script: Checkpoint) -> None:
+        self.script = script
 
     def note_run_built(self) -> None:
         self.built_run = self.run
@@ -123,6 +129,9 @@ class Engine(Services):
     @property
     def open_scope(self) -> Scope | None:
         return self._scopes[-1] if self._scopes else None
+
+    def note_example(self, index: int) -> None:
+        self._scopes[-1].example_index = index
 
     def events(self) -> Events:
         return self.scope.events

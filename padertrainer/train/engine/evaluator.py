@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from time import perf_counter
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _console, _random, _ranks
+from padertrainer import _console, _random, _ranks, _torch
 from padertrainer._nested import map_nested
 from padertrainer._types import Checkpoint, Dataset, Device, Example, Output, PathLike, UserModel
 from padertrainer.data import occasion
@@ -64,25 +63,27 @@ class Evaluator:
         """Yield the results. Each `next` must be called in a scope of `_evaluating`."""
         trainer, engine, events = self._trainer, self._engine, scope.events
         step = engine.precision.wrap(step, trainer.device)
-        compute = scope.parallel.evaluation(lambda x: step(trainer.model, x, trainer.device))
-        examples = scope.parallel.in_step(dataset, scope.is_cut)
-        for index in itertools.count():
-            timings, start = trainer.validate_timer.timings, perf_counter()
-            example, counts = next(examples, (None, None))
-            if counts is None:
-                return
+        model, device, timings = trainer.model, trainer.device, trainer.validate_timer.timings
+        compute = scope.parallel.evaluation(lambda example: step(model, example, device))
+        index, start = -1, perf_counter()
+        for example, counts in scope.parallel.in_step(dataset, scope.is_cut):
             timings['time_per_data_loading'].append(perf_counter() - start)
-            with torch.no_grad():
+            index += 1
+            grad_was_enabled = _torch.swap_grad_mode(False)
+            try:
                 if counts:
-                    engine.scope.example_index = index
+                    engine.note_example(index)
                     events.on_evaluation_batch_start(example)
                 result = compute(example)
                 if counts:
                     events.on_evaluation_batch_end(*result)
+            finally:
+                _torch.swap_grad_mode(grad_was_enabled)
             timings['time_per_iteration'].append(perf_counter() - start)
             if counts:
                 yield result
             del example, result
+            start = perf_counter()
 
     def _lazily(self, steps: Iterator[Results], own: Scope) -> Iterator[Results]:
         """Yield from `steps` and hold nothing in between, as the caller may do anything there."""
@@ -121,10 +122,11 @@ class Evaluator:
 
     def _with_bar(self, results: Iterator[Results], dataset: Dataset) -> Iterable[Results]:
         engine = self._engine
-        return _console.bar(
+        bar = _console.bar(
             results, show=engine.run is None or engine.roles.shows_progress, total=length(dataset),
             leave=False, desc=engine.scope.stage, delay=0.5,
         )  # fmt: skip
+        return results if bar.disable else bar
 
     def measure_for(self, hook: Measurer, name: str | None) -> dict[str, float]:
         """Validate for a hook. In the round, a signal raises CutShort, and a resume repeats it."""
@@ -160,11 +162,16 @@ class Evaluator:
             scope.collector, scope.is_cut = collector, is_cut or never
             scope.events.on_evaluation_start(name)
             reviews = iter(trainer.validate(dataset))
-            for *_, review in self._with_bar(reviews, dataset):
-                model.create_snapshot = False
-                collector.update_summary(review)
-                if is_cut and is_cut() and scope.parallel.may_leave_alone:
-                    break
+            try:
+                for index, result in enumerate(self._with_bar(reviews, dataset)):
+                    if not index:
+                        model.create_snapshot = False
+                    collector.update_summary(result[-1])
+                    if is_cut and is_cut() and scope.parallel.may_leave_alone:
+                        break
+            except Exception:
+                if not (is_cut and is_cut() and scope.parallel.may_leave_alone):
+                    raise  # else the signal has ended a worker, and the resume validates again
             if hasattr(reviews, 'close'):
                 reviews.close()
             if is_cut and _ranks.anyone(is_cut()):
@@ -203,8 +210,7 @@ class Evaluator:
                 engine.agree_on_seed()
             scope = stack.enter_context(engine.stage(stage, [data]))
             if path is not None:
-                entry = scope.events.roles.evaluation_entry
-                stack.enter_context(lending.weights_of(trainer.model, path, entry))
+                stack.enter_context(lending.weights_of(trainer.model, path, scope.events))
                 scope.has_chosen_weights = True
             if not is_placed:
                 stack.enter_context(engine.placed(target))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, cast
 
@@ -59,6 +60,7 @@ class Events:
         absorb: Callable[[Exception], None] = _raise,
     ) -> None:
         self._trainer, self._absorb = trainer, absorb
+        self._has_lost_a_log = False
         hook_ids = set(map(id, hooks))
 
         def priority(owner: UserHook) -> int:
@@ -100,7 +102,8 @@ class Events:
 
     def bind(self, event: Callable[Concatenate[Hook, Trainer, P], None]) -> Callable[P, None]:
         """Return the function that calls `event`, a method of Hook, on all its listeners."""
-        trainer, absorb = self._trainer, self._absorb
+        trainer = self._trainer
+        absorb = self._forgive_log if event.__name__ == 'on_summary' else self._absorb
         methods = [method for _, method in self.table[event.__name__]]
 
         def call(*args: object) -> None:
@@ -111,6 +114,14 @@ class Events:
                     absorb(error)
 
         return cast('Callable[P, None]', call if methods else _nothing)
+
+    def _forgive_log(self, error: Exception) -> None:
+        """A logger's full disk or lost connection must not end the run."""
+        if not isinstance(error, OSError):
+            self._absorb(error)
+        elif not self._has_lost_a_log:
+            self._has_lost_a_log = True
+            warnings.warn(f'A logger has failed: {error!r}. The run goes on.', stacklevel=2)
 
     def clean_up(
         self,

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -12,11 +13,13 @@ from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position import probes
-from padertrainer.data.position.cursor import END, Cursor
+from padertrainer.data.position.cursor import END, Cursor, warn_inexact
 from padertrainer.data.position.digest import digest
 from padertrainer.train.compute.parallel import Window
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.engine.requests import Requests
+from padertrainer.train.engine.signals import Signals
+from padertrainer.train.faults.stopping import is_stop
 
 
 class Counters(Protocol):
@@ -34,8 +37,10 @@ class Feed:
     StopTraining from the data becomes a request, and ends the window that is being filled.
     """
 
-    def __init__(self, data: Dataset, counters: Counters, requests: Requests) -> None:
-        self._counters, self._requests = counters, requests
+    def __init__(
+        self, data: Dataset, counters: Counters, requests: Requests, signals: Signals
+    ) -> None:
+        self._counters, self._requests, self._signals = counters, requests, signals
         self._source_has_stopped = False
         self._module = data if isinstance(data, DataModule) else None
         self._has_peers = _ranks.world_size() > 1
@@ -141,6 +146,8 @@ class Feed:
         yield cursor.position, cursor.take()
         for _ in range(size - 1):
             self.fetch(mark=False)
+            if self._source_has_stopped and not self._requests.stop:
+                warn_inexact('its last update was made with fewer examples, as loading had failed')
             if self._source_has_stopped or cursor.pending is END:
                 return
             yield cursor.position, cursor.take()
@@ -170,7 +177,11 @@ class Feed:
             if not self._source_has_stopped:
                 self._cursor.fetch(mark)
         except Exception as error:
-            self._requests.absorb(error)
+            if self._signals.received and not is_stop(error):  # it has ended a worker or its tool
+                self._requests.signal = self._signals.received
+                print(f'After the signal, loading failed: {error!r}', file=sys.stderr)
+            else:
+                self._requests.absorb(error)
             self._source_has_stopped = True
         self._note_time(start)
         if self._ranks_share_a_seed and self._cursor.drawn:
@@ -186,6 +197,7 @@ class Feed:
     def close(self) -> None:
         """Let a loader's workers go now, and not when the garbage collector finds the run."""
         self._cursor.finish()
+        self._cursor, self._module = Cursor([]), None
 
     def _report_left_out(self) -> None:
         count = len(self._left_out)

@@ -7,6 +7,7 @@ and `Keeper.serve` carries it out at the next resumable point.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,17 +15,22 @@ from typing import TYPE_CHECKING
 from padertrainer import _ranks
 from padertrainer._types import Checkpoint, Device
 from padertrainer.checkpoint import files, ranking
+from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.summary import output
-from padertrainer.train.engine import resuming
+from padertrainer.train.engine import provisional, resuming
 from padertrainer.train.engine.checkpointer import Checkpointer, Retention
+from padertrainer.train.engine.provisional import Provisional
 from padertrainer.train.engine.rates import RateWatch
 from padertrainer.train.engine.requests import Rollback
+from padertrainer.train.engine.signals import CutShort
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optimizer import scale_rates
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.run import Run
+
+_SECONDS_BETWEEN_LOOKS = 10
 
 
 class Keeper:
@@ -39,6 +45,9 @@ class Keeper:
         self.is_saved = False
         self._has_ended = False
         self._file_to_load = ''
+        #: Set while the hooks' state includes a validation of the final weights.
+        self.provisional: Provisional | None = None
+        self._next_look = 0.0
 
     def _phase(self) -> Phase:
         """Within an evaluation, other weights and modes are in place, as within an update."""
@@ -104,6 +113,39 @@ class Keeper:
                 self._trainer.save_checkpoint()  # through the instance, for an override's sake
             self.is_saved = True
 
+    def validate_final_weights(self) -> None:
+        """Called once the ranks have agreed to stop. What it changes is noted, to be taken back."""
+        run, trainer = self._run, self._trainer
+        self.roll_back_if_agreed()
+        name, earlier = file_name(trainer.iteration), self.provisional
+        is_extra = not (self.is_saved or self._requests.save)
+        kept = self._retention().wanted(name)
+
+        def validate() -> None:
+            with contextlib.ExitStack() as stack:
+                for hook in run.events.roles.validations:
+                    stack.enter_context(run.held_out(hook).rewound())
+                for final_validation in run.events.roles.final_validations:
+                    try:
+                        final_validation(trainer)
+                    except CutShort:
+                        return run.heed_signal()
+                    except Exception as error:
+                        self._requests.absorb(error)
+
+        if changed := provisional.changed_by(validate, run.events):
+            self.provisional = Provisional(changed, sorted(kept), name if is_extra else None)
+            if earlier is not None:  # a signal had cut the first attempt short
+                self.provisional = dataclasses.replace(earlier, hooks=changed | earlier.hooks)
+        self._requests.agree()
+
+    def take_back_final_validation(self) -> None:
+        """The run goes on, as one that had never stopped here."""
+        if self.provisional is not None:
+            self.provisional.take_back(self._run.events)
+            self._checkpointer.discard_with_next_save(self.provisional.extra_file)
+            self.provisional = None
+
     def save_now(self) -> None:
         self._requests.save = True
         if self._phase() is Phase.BOUNDARY:
@@ -147,18 +189,32 @@ class Keeper:
     def note_update(self) -> None:
         self.is_saved = False
 
-    def poll(self) -> None:
+    def poll(self, now: float) -> None:
+        """Called after each update. A run whose files are gone should not wait for its trigger."""
         self._checkpointer.poll()
+        if now > self._next_look:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            if _ranks.rank() == 0 and self._checkpointer.has_vanished():
+                self._requests.save = True
+
+    def check_folder(self) -> None:
+        """Called on all ranks before a validation or a save, which rely on the files."""
+        if _ranks.on_first(self._checkpointer.has_vanished):
+            _ranks.on_first(self._run.lock_folder_again)
+            self._checkpointer.start_in_empty_folder(self._run.events.roles.validations)
+            self._requests.save = True
 
     def wait(self) -> None:
         self._checkpointer.wait()
 
     def _retention(self) -> Retention:
-        return Retention(self._run.events.roles, self._trainer.keep_last)
+        held = self.provisional.files if self.provisional else []
+        return Retention(self._run.events.roles, self._trainer.keep_last, held)
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
         engine = self._engine
-        self._run.settle()
+        if self._run.phase is not Phase.SERVING:  # else `serve` has done it
+            self._run.settle()
         engine.scope.parallel.check_agreement()
         # After the end, the final save is written again with the position that it had.
         position = engine.last_position() if self._has_ended else None
@@ -194,8 +250,13 @@ class Keeper:
     def _load_newest(self, map_location: Device) -> None:
         path, checkpoint = self._checkpointer.newest(map_location)
         self._engine.note_position(self._engine.apply(checkpoint))
+        self._note_provisional(self._engine.position)
         validations = self._engine.events().roles.validations
         self._checkpointer.recover(path, checkpoint, validations)
+
+    def _note_provisional(self, position: Checkpoint | None) -> None:
+        saved = (position or {}).get('provisional')
+        self.provisional = Provisional(**saved) if saved else None
 
     def _roll_back(self, rollback: Rollback, through_trainer: bool) -> None:
         """The save that is requested here makes the rollback final, and deletes the later files."""
@@ -223,11 +284,15 @@ class Keeper:
     def _load_earlier(self, name: str) -> None:
         run, trainer = self._run, self._trainer
         checkpoint = files.load(self._checkpointer.folder / name)
+        check_entries(checkpoint, self._checkpointer.folder / name)
         run.readback.clear()
         run.guard.reset()
         with self._checkpointing():
             position = self._engine.apply(checkpoint)
         self._engine.note_position(None)
+        self._note_provisional(position)
+        self.take_back_final_validation()
+        run.update.note_optimizers()
         if position:
             run.round.load_state_dict(position)
         self._checkpointer.abandon_later(trainer.iteration, run.events.roles.validations)

@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 
 from padertrainer._nested import map_nested
-from padertrainer._types import PathLike
-from padertrainer.checkpoint import encoding, files
+from padertrainer._types import Checkpoint, PathLike, UserHook
+from padertrainer.checkpoint import encoding, files, formats
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
-from padertrainer.checkpoint.weights import get_weights, set_weights
+from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
+from padertrainer.data.position.digest import digest
+from padertrainer.train.engine.events import Events
 from padertrainer.train.hooks import Roles
 
 
@@ -42,14 +44,47 @@ def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
 
 
 @contextlib.contextmanager
-def weights_of(model: torch.nn.Module, path: Path, entry: str) -> Iterator[None]:
-    """Within the block `model` has the weights under `entry`, or else those under 'model'."""
+def _unchanged(hook: UserHook) -> Iterator[None]:
+    """Afterwards `hook` has its attributes back, and its declared state if that was edited."""
+    if isinstance(hook, torch.nn.Module):  # the weights are put back anyway
+        yield
+        return
+    attributes = dict(getattr(hook, '__dict__', {}))
+    has_pair = hasattr(hook, 'state_dict') and hasattr(hook, 'load_state_dict')
+    state = encoding.encode(hook.state_dict(), torch.clone) if has_pair else None
+    try:
+        yield
+    finally:
+        getattr(hook, '__dict__', {}).clear()
+        getattr(hook, '__dict__', {}).update(attributes)
+        if state is not None and digest(state) != digest(encoding.encode(hook.state_dict())):
+            hook.load_state_dict(encoding.decode(state))
+
+
+def _read(model: torch.nn.Module, path: Path, events: Events) -> Checkpoint:
+    """Return the weights to evaluate. What the file lacks, `on_load_checkpoint` may fill in."""
     checkpoint = files.load(path)
-    weights = encoding.decode(checkpoint[entry if entry in checkpoint else 'model'])
-    del checkpoint
+    if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get('model'), dict)):
+        raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")
+    entry = (
+        events.roles.evaluation_entry if events.roles.evaluation_entry in checkpoint else 'model'
+    )
+    if get_weights(model).keys() <= set(map(plain_key, checkpoint[entry])):
+        return encoding.decode(checkpoint[entry])
+    checkpoint = formats.migrated(encoding.decode(checkpoint))
+    with contextlib.ExitStack() as stack:
+        for hook, _ in events.table['on_load_checkpoint']:
+            stack.enter_context(_unchanged(hook))
+        events.on_load_checkpoint(checkpoint)
+    return {**checkpoint['model'], **checkpoint[entry]}
+
+
+@contextlib.contextmanager
+def weights_of(model: torch.nn.Module, path: Path, events: Events) -> Iterator[None]:
+    """Within the block `model` has the weights from `path` that a validation would use."""
     own = map_nested(host_copy, get_weights(model))
     try:
-        set_weights(model, weights)
+        set_weights(model, _read(model, path, events))
         yield
     finally:
         set_weights(model, own)

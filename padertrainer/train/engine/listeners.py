@@ -1,15 +1,25 @@
 """What counts as a hook, under which name its state is saved, and which roles it has."""
 
+from __future__ import annotations
+
 import collections
 import difflib
 import inspect
+import itertools
 import warnings
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from padertrainer._checks import warn_of_half_a_pair
 from padertrainer._types import UserHook
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.compat import hooks as foreign
+from padertrainer.compat.objects import HOOKS, derives_from
 from padertrainer.train.hooks import Hook, Roles
+from padertrainer.train.trigger import Trigger, parts
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 HOOKS_ONLY = ('pre_step', 'post_step', 'post_optimize', 'close')
 BRACKETS = ('setup', 'teardown')
@@ -42,6 +52,10 @@ def check_hook(hook: object) -> None:
     ):
         raise TypeError(f'hook={hook!r} is not a hook. Give an instance of a subclass of Hook.')
     warn_of_near_misses(hook)
+    if not derives_from(hook, HOOKS, 'Hook'):
+        warn_of_half_a_pair(hook, Hook, 'restore_hook_state')
+    for part in parts(getattr(hook, 'trigger', None)):
+        warn_of_half_a_pair(getattr(part, '__wrapped__', part), Trigger)
 
 
 def by_uid(hooks: Iterable[UserHook]) -> dict[str, UserHook]:
@@ -72,4 +86,18 @@ def check_roles(roles: Roles) -> None:
         if links.count(link) > 1:
             raise ValueError(
                 f'Two validation hooks would both link {link}. Give each its own name.'
+            )
+
+
+def warn_of_rival_schedules(roles: Roles, trainer: Trainer) -> None:
+    for first, second in itertools.combinations(roles.schedules, 2):
+        if (first.overwrites or second.overwrites) and first.targets(trainer) & second.targets(
+            trainer
+        ):
+            winner = second if second.overwrites else first
+            warnings.warn(
+                f'{first.name} and {second.name} set the same value, and {winner.name} does so '
+                "from its own base, which undoes the other's changes. Use one schedule, or "
+                'torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
+                stacklevel=2,
             )

@@ -59,10 +59,14 @@ def boundary(run: Run) -> bool:
 def _serve_requests(run: Run) -> bool:
     asked, keeper = run.requests, run.keeper
     # Mid-epoch, a save needs the random state from before the last fetch. Wait one update for it.
-    if keeper.is_saved or not run.feed.in_epoch:
+    if keeper.is_saved or asked.stop or not run.feed.in_epoch:
         run.heed_signal()
     asked.agree()
     leaving = asked.stop or bool(asked.signal)
+    if asked.stop and not asked.signal:
+        keeper.validate_final_weights()
+    if keeper.provisional and not leaving:
+        keeper.take_back_final_validation()
     if leaving or asked.save or asked.rollback:
         keeper.serve(final=leaving)
     run.round.end()

@@ -17,6 +17,11 @@ from padertrainer.summary.tfevents import event_files, read_events
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
+EVAL_MODE_ADVICE = (
+    'There dropout and activation checkpointing are off, and norm layers keep their statistics. '
+    'from_pretrained returns that mode; to train a module as usual, call its train().'
+)
+
 
 def check_setup(trainer: Trainer) -> None:
     model = trainer.model
@@ -67,10 +72,14 @@ def _died_in_first_save(store: Store) -> bool:
 def set_train_mode(model: torch.nn.Module) -> None:
     if not model.training:
         model.train()
-        return
-    frozen: list[str] = []
-    for name, module in model.named_modules():
-        if not module.training and not name.startswith(tuple(f'{outer}.' for outer in frozen)):
-            frozen.append(name)
-    if frozen:
-        _console.say(f'These modules stay in eval mode: {", ".join(frozen)}.')
+    elif names := modules_in_eval_mode(model):
+        _console.say(f'These modules stay in eval mode: {names}. {EVAL_MODE_ADVICE}')
+
+
+def modules_in_eval_mode(model: torch.nn.Module) -> str:
+    """Return the names of the outermost ones. A whole model in eval mode is switched instead."""
+    found: list[str] = []
+    for name, module in model.named_modules() if model.training else ():
+        if not module.training and not name.startswith(tuple(f'{outer}.' for outer in found)):
+            found.append(name)
+    return ', '.join(found)

@@ -11,6 +11,7 @@ import torch
 
 from padertrainer import _console, _ranks
 from padertrainer._types import Dataset, UserHook
+from padertrainer.checkpoint.lock import is_locked_here, locked
 from padertrainer.data import occasion
 from padertrainer.data.position.held_out import HasData, HeldOut
 from padertrainer.summary import accumulate
@@ -18,11 +19,11 @@ from padertrainer.summary.output import SilentWriter, open_writer
 from padertrainer.summary.readback import LateReadback, Readback
 from padertrainer.train import trigger as triggers
 from padertrainer.train.compute import devices
-from padertrainer.train.engine import opening, resuming
+from padertrainer.train.engine import opening, resuming, script
 from padertrainer.train.engine.events import Events
 from padertrainer.train.engine.feed import Feed
 from padertrainer.train.engine.keeper import Keeper
-from padertrainer.train.engine.listeners import roles_of
+from padertrainer.train.engine.listeners import roles_of, warn_of_rival_schedules
 from padertrainer.train.engine.loop import loop
 from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import Requests
@@ -62,6 +63,7 @@ class Run:
         self.own_hooks = own_hooks
         self._data, self._replays = data, replay
         self._held_out: dict[int, HeldOut] = {}
+        self._resources = contextlib.ExitStack()
         self._has_peers = _ranks.world_size() > 1
         self._foretelling: list[triggers.Trigger] = []
 
@@ -80,11 +82,12 @@ class Run:
 
     def execute(self, resume: bool | str, device: torch.device) -> None:
         trainer, engine = self.trainer, self.engine
-        with contextlib.ExitStack() as outer:
+        with self._resources as outer:
+            outer.enter_context(self.signals)
             folder = trainer.storage_dir
             resumes = _ranks.on_first(lambda: opening.claim_folder(folder, resume, outer))
             outer.enter_context(_ranks.ending_all_on_error())
-            outer.callback(self.keeper.close)
+            outer.callback(self._let_go)
             sources = [self._data, *(h.iterator for h in roles_of(trainer.hooks).validations)]
             with contextlib.ExitStack() as inner:
                 scope = inner.enter_context(engine.stage('train', sources, self.own_hooks))
@@ -99,9 +102,23 @@ class Run:
                 inner.enter_context(engine.placed(device, self._readback_on(device), training=True))
                 self._build_update(resumes)
                 inner.enter_context(self._writing(trainer.iteration + 1 if resumes else 0))
-                inner.enter_context(self.signals)
                 self._train()
+            self.heed_signal()
             self.keeper.serve_after_the_end()
+        self.heed_signal()
+        if self.requests.signal:  # it came after the last round, and the script must not go on
+            raise interruption(self.requests.signal)
+
+    def _let_go(self) -> None:
+        """The parts refer to each other, so what they hold would wait for the garbage collector."""
+        self._data = None
+        self._held_out.clear()
+        self.keeper.close()
+
+    def lock_folder_again(self) -> None:
+        """The lock has gone with a folder that was moved or deleted."""
+        if not is_locked_here(self.trainer.storage_dir):
+            self._resources.enter_context(locked(self.trainer.storage_dir))
 
     @contextlib.contextmanager
     def _failing_on_error(self) -> Iterator[None]:
@@ -114,7 +131,9 @@ class Run:
 
     def _build(self, events: Events) -> None:
         self.events = events
-        self.feed = Feed(self._data, self.trainer, self.requests)
+        self.feed = Feed(self._data, self.trainer, self.requests, self.signals)
+        self.engine.note_script(script.describe(self.trainer, events.roles))
+        warn_of_rival_schedules(events.roles, self.trainer)
         self.round = Round(self.trainer, events, self.requests, self.keeper.roll_back_if_agreed)
         self._foretelling = [*events.roles.save_triggers, *events.roles.stop_triggers]
         self.clock.hold(0.0)
@@ -233,7 +252,7 @@ class Run:
         self.trainer.train_timer.timings['time_per_iteration'].append(seconds)
         if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
             self.readback.poll()
-        self.keeper.poll()
+        self.keeper.poll(self.clock.read())
         if self.guard.drops_bad_updates:
             total = self.guard.skipped if self.trainer.rank == 0 else None
             for collector in self.events.roles.summaries:
@@ -244,3 +263,4 @@ class Run:
         """Wait for the values that are read late, and for a checkpoint that is being written."""
         self.readback.drain()
         self.keeper.wait()
+        self.keeper.check_folder()

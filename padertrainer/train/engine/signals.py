@@ -1,19 +1,15 @@
 """Turning the signals of schedulers and terminals into an orderly stop."""
 
+import contextlib
 import inspect
-import mmap
 import os
 import signal
 import threading
-import time
 import traceback
 from types import FrameType
 
 from padertrainer._types import Untyped
-
-_NAMES = ('SIGTERM', 'SIGUSR1', 'SIGXCPU', 'SIGINT')
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-_DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
+from padertrainer.train.engine import workers
 
 
 class TrainingInterrupted(SystemExit):
@@ -46,60 +42,51 @@ class Signals:
         self.received = 0
         self._previous: dict[int, Untyped] = {}
         self._interrupts = 0
-        self._stopping = mmap.mmap(-1, 1)  # forked workers see it too
+        self._protection = contextlib.ExitStack()
 
     def __enter__(self) -> 'Signals':
         if threading.current_thread() is threading.main_thread() and Signals._active is None:
-            for number in _SIGNALS:
-                if signal.getsignal(number) in _DEFAULTS:
+            self._protection.enter_context(workers.protected())
+            for number in workers.SIGNALS:
+                if workers.is_default(signal.getsignal(number)):
                     self._previous[number] = signal.signal(number, self._note)
             Signals._active = self
         return self
 
     def __exit__(self, *error: object) -> None:
-        for number, handler in self._previous.items():
-            if signal.getsignal(number) == self._note:
-                signal.signal(number, handler)
-        self._stopping[0] = 0
+        self.restore_handlers()
+        self._protection.close()
         if Signals._active is self:
             Signals._active = None
 
+    def restore_handlers(self) -> None:
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, handler)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
-        self._stopping[0] = 1
+        workers.announce_stop()
         if number == signal.SIGINT:
             self._interrupts += 1
             if self._interrupts > 1:
                 raise KeyboardInterrupt
-            os.write(2, b'\nSaving after this update. Press Ctrl-C again to leave at once.\n')
+            with contextlib.suppress(OSError):  # Ctrl-C has also ended the reader of a pipe
+                os.write(2, b'\nSaving after this update. Press Ctrl-C again to leave at once.\n')
 
     def check(self) -> None:
         if self.received:
             raise CutShort
 
-    def _outlive_signals(self, parent: int) -> None:
-        """In a loader's worker: leave only when the training process asks for it."""
-        while True:
-            sender = signal.sigwaitinfo(self._previous).si_pid
-            time.sleep(0.1)  # a signal to the whole group is noted by then
-            if os.getppid() != parent or (sender == parent and not self._stopping[0]):
-                os._exit(0)
-
     @classmethod
     def after_fork(cls) -> None:
-        """Schedulers signal every process of a job, but the update still needs its examples."""
+        """A child gets its usual handlers back; one of `multiprocessing` counts as a worker."""
         active, cls._active = cls._active, None
         if active is not None:
-            active.hand_over_to_child()
-
-    def hand_over_to_child(self) -> None:
-        frames = traceback.walk_stack(inspect.currentframe())
-        is_worker = any('dataloader' in frame.f_globals.get('__name__', '') for frame, _ in frames)
-        if self._previous and is_worker and hasattr(signal, 'sigwaitinfo'):
-            signal.pthread_sigmask(signal.SIG_BLOCK, self._previous)
-            threading.Thread(target=self._outlive_signals, args=[os.getppid()], daemon=True).start()
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            active.restore_handlers()
+            frames = traceback.walk_stack(inspect.currentframe())
+            if any(f.f_globals.get('__name__', '').endswith('.popen_fork') for f, _ in frames):
+                workers.become_worker(os.getppid())
 
 
 if hasattr(os, 'register_at_fork'):

@@ -6,22 +6,20 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from padertrainer import _tensors
-from padertrainer._types import Checkpoint, UserHook, UserOptimizer, UserValue
+from padertrainer._types import Checkpoint, UserHook, UserValue
 from padertrainer.checkpoint import formats
+from padertrainer.checkpoint.live_parts import without_live_parts
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import trigger as triggers
+from padertrainer.train.engine import optimizer_state, script
 from padertrainer.train.engine.listeners import by_uid
 from padertrainer.train.hooks import Phase
-from padertrainer.train.optimizer import by_name, report_settings
+from padertrainer.train.optimizer import by_name
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.core import Engine
-
-# Schedulers and the choice of a kernel change these in a run, so they say nothing of the script.
-_NO_SETTINGS = {'lr', 'initial_lr', 'max_lr', 'min_lr', 'momentum', 'fused', 'foreach'}
 
 
 def _hook_states(engine: Engine) -> dict[str, tuple[UserHook, UserValue]]:
@@ -35,13 +33,21 @@ def _hook_states(engine: Engine) -> dict[str, tuple[UserHook, UserValue]]:
 def get_state(engine: Engine) -> Checkpoint:
     trainer = engine.trainer
     optimizers = {name: one.state_dict() for name, one in by_name(trainer.optimizer).items()}
+    for one in optimizers.values():
+        if 'param_groups' in one:
+            one['param_groups'] = without_live_parts(one['param_groups'], 'param_groups')
     state = {
         'format_version': formats.FORMAT_VERSION,
-        'model': get_weights(trainer.model),
+        'model': without_live_parts(get_weights(trainer.model), 'model'),
         'optimizer': optimizers.get(None, optimizers),
         'iteration': trainer.iteration,
         'epoch': trainer.epoch,
         'hooks': {uid: state for uid, (_, state) in _hook_states(engine).items()},
+    }
+    state['training'] = {
+        'script': engine.script or script.describe(trainer, engine.roles),
+        'trainable': script.trainable(trainer.model),
+        'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
     }
     config = getattr(trainer.model, 'config', None)
     if isinstance(config, Mapping) and 'factory' in config:
@@ -61,44 +67,39 @@ def set_state(engine: Engine, state: Mapping[str, UserValue]) -> None:
             f'The model differs from the one in the checkpoint. {error}\nUse the earlier model; '
             'or start in a new folder, from model.load_checkpoint(path, strict=False).'
         ) from error
-    _set_optimizers(trainer.optimizer, state['optimizer'])
+    record, resumes = state.get('training'), engine.phase in (Phase.IDLE, Phase.OPENING)
+    is_same_script = record is None or _restore_trainable(engine, record, resumes)
+    optimizer_state.load(
+        trainer.optimizer, trainer.model, state['optimizer'], record, is_same_script, resumes
+    )
     trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
     if engine.precision.scales and 'loss_scale' in state:
         engine.precision.load_state_dict(state['loss_scale'])
     _set_hooks(engine, state.get('hooks', {}), complete='format_version' in state)
 
 
-def _set_optimizers(optimizer: UserOptimizer, saved: Mapping[str | None, UserValue]) -> None:
-    optimizers = by_name(optimizer)
-    saved = {None: saved} if 'param_groups' in saved else saved
-    if saved.keys() != optimizers.keys():
-        raise ValueError(
-            f'The checkpoint has the optimizers {list(saved)}, the trainer {list(optimizers)} '
-            '(None is a single one). Use the same, or start in a new folder.'
-        )
-    for name, wrapper in optimizers.items():
-        own, theirs = wrapper.optimizer.param_groups, saved[name]['param_groups']
-        for setting in ('betas', 'momentum', 'rho', 'alpha'):  # they tell the kinds apart
-            if (setting in own[0]) != (setting in theirs[0]):
-                raise ValueError(
-                    f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in '
-                    f'the checkpoint, with {sorted(theirs[0])}. Use that, or a new folder.'
-                )
-        sizes = [[len(group['params']) for group in groups] for groups in (own, theirs)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"The optimizer's groups hold {sizes[0]} parameters, the checkpoint's {sizes[1]}. "
-                'Add any group that a hook added in the run before you call train.'
-            )
-        settings = {key: own[0][key] for key in own[0].keys() - _NO_SETTINGS}
-        report_settings('optimizer', settings, theirs[0])
-        wrapper.load_state_dict(saved[name])
-        for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):
-            for key in old.keys() - group.keys():  # from a scheduler that is new in this run
-                group[key] = old[key]
-        for parameter, entries in wrapper.optimizer.state.items():
-            for key, value in entries.items():
-                entries[key] = _tensors.sharded_like(value, parameter)
+def _restore_trainable(engine: Engine, record: Checkpoint, resumes: bool) -> bool:
+    """Return False if the script has changed which parameters train, and so decides it."""
+    now = engine.script
+    if now is None or engine.phase is Phase.IDLE:  # outside a run, the model is the user's
+        return True
+    if resumes:
+        script.report_settings(now, record['script'])
+        if set(now['trainable']) == set(record['trainable']):
+            # Either way they stay as they are. The same trainer may be training on.
+            same = set(record['script']['trainable']) == set(now['trainable'])
+            engine.note_script({**now, 'trainable': record['script']['trainable']})
+            return same or _has_same_groups(engine, record)
+    restored = script.restore_trainable(engine.trainer.model, now, record)
+    if resumes and not restored:
+        script.report_trainable(now, record)
+    return restored
+
+
+def _has_same_groups(engine: Engine, record: Checkpoint) -> bool:
+    return (
+        optimizer_state.layouts(engine.trainer.optimizer, engine.trainer.model) == record['groups']
+    )
 
 
 def _set_hooks(engine: Engine, saved: Checkpoint, complete: bool) -> None:

@@ -80,8 +80,7 @@ class Update:
         self._backward = steps.backward
         self._statistics = RunningStatistics(steps.model) or None
         self._must_announce_zero_grad = False
-        trained = {p for one in by_name(steps.optimizer).values() for p in parameters_of(one)}
-        self._untrained = [p for p in steps.model.parameters() if p not in trained]
+        self.note_optimizers()
         #: What the current example's gradient is multiplied by, and the sum is divided by.
         self.weight: float | torch.Tensor = 1.0
         self.divisor: float | torch.Tensor = 1.0
@@ -89,6 +88,12 @@ class Update:
         self.narrowed_optimizer: UserOptimizer = None
         #: Whether `trainer.backward` is now to be taken for a call of `self.backward`.
         self.routes_backward = False
+
+    def note_optimizers(self) -> None:
+        """Find the parameters whose gradients no optimizer drops. A rollback can change them."""
+        steps = self._steps
+        trained = {p for one in by_name(steps.optimizer).values() for p in parameters_of(one)}
+        self._untrained = [p for p in steps.model.parameters() if p not in trained]
 
     def __call__(self, window: Window, iteration: int) -> None:
         self._guard.begin_update(iteration)

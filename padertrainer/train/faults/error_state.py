@@ -95,4 +95,9 @@ def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> 
         print(dump(source, **known))
     if isinstance(error, StopIteration):  # it would end some loop above without a word
         raise RuntimeError('The model raised StopIteration.') from error
+    if isinstance(error, TypeError) and 'unsupported ScalarType BFloat16' in str(error):
+        raise TypeError(
+            f"{error}. With precision='bf16' the model's outputs are bfloat16, which NumPy lacks. "
+            'Call .float() before .numpy().'
+        ) from error
     raise error

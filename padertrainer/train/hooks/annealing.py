@@ -15,6 +15,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, parse_unit
 
@@ -55,6 +56,12 @@ class AnnealingHook(TriggeredHook):
 
     def set_value(self, trainer: Trainer, value: UserValue) -> None:
         raise NotImplementedError
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.schedules.append(Schedule(self.uid, self._targets, overwrites=True))
+
+    def _targets(self, trainer: Trainer) -> set[int | str]:
+        return {f'{type(self).set_value.__qualname__} {self.name}'} if self.name else set()
 
     def _factor(self, counter: int) -> float:
         passed = bisect.bisect_right(self.breakpoints, counter, key=operator.itemgetter(0))
@@ -137,7 +144,15 @@ class LRAnnealingHook(AnnealingHook):
         name: str | None = None,
     ) -> None:
         super().__init__(trigger, breakpoints, unit, name)
-        self._ratios: list[float] = []  # of each group's rate to the largest
+        if any(factor < 0 for _, factor in self.breakpoints):
+            raise ValueError(
+                f'breakpoints={self.breakpoints!r} would make the learning rate negative. '
+                'Give factors >= 0.'
+            )
+        self._ratios: list[float] = []  # of each group's initial rate to `scale`
+
+    def _targets(self, trainer: Trainer) -> set[int | str]:
+        return rates_of(self.name, trainer)
 
     def _groups(self, trainer: Trainer) -> list[dict[str, UserValue]]:
         if self.name is None:
@@ -150,9 +165,12 @@ class LRAnnealingHook(AnnealingHook):
 
     def _note_base(self, trainer: Trainer) -> None:
         if self.scale is None:
-            super()._note_base(trainer)
-            rates = [group['lr'] for group in self._groups(trainer)]
-            self._ratios = [float(rate / self.scale) if self.scale else 1.0 for rate in rates]
+            self._ratios = []
+        super()._note_base(trainer)
+        new = self._groups(trainer)[len(self._ratios) :]  # a hook may have added some since
+        self._ratios = self._ratios + [
+            float(g['lr'] / self.scale) if self.scale else 1.0 for g in new
+        ]
 
     def set_value(self, trainer: Trainer, value: UserValue) -> None:
         for index, group in enumerate(self._groups(trainer)):
@@ -171,3 +189,9 @@ class LRAnnealingHook(AnnealingHook):
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         if self.scale is not None:
             self.scale = self.scale * lr_factor
+
+
+def rates_of(name: str | None, trainer: Trainer) -> set[int | str]:
+    """Return the ids of the groups of the optimizer `name`, or of all."""
+    chosen = {key: one for key, one in by_name(trainer.optimizer).items() if name in (None, key)}
+    return set(map(id, param_groups(chosen)))

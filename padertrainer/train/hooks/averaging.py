@@ -14,7 +14,9 @@ from padertrainer._types import (
     Checkpoint,
     UserTrigger,
 )
-from padertrainer.checkpoint.weights import get_weights
+from padertrainer.checkpoint.live_parts import without_live_parts
+from padertrainer.checkpoint.weights import get_weights, plain_key
+from padertrainer.train.hooks import spectral
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY
 from padertrainer.train.hooks.roles import Roles
@@ -28,7 +30,8 @@ class WeightAveragingHook(TriggeredHook):
     """Keeps an exponential moving average of the weights, or with `decay=None` the plain mean.
 
     The average starts with the first weights that `trigger` picks after an update.
-    Floating-point buffers, such as BatchNorm's statistics, are averaged too. Every
+    Buffers named `running_...`, such as BatchNorm's statistics, are averaged too. The vectors of
+    `spectral_norm` are fitted to the average, and other buffers keep their live values. Every
     evaluation uses the average, and checkpoints hold it under `averaged_model`.
     """
 
@@ -51,15 +54,27 @@ class WeightAveragingHook(TriggeredHook):
         roles.evaluation_entry = 'averaged_model'
 
     def _weights(self, trainer: Trainer) -> dict[str, torch.Tensor]:
-        """Return the live tensors, with the averages moved to where these are."""
+        """Return the live tensors that have an average, which is moved to where they are."""
+        model = trainer.model
+        buffers = {plain_key(key) for key, _ in model.named_buffers(remove_duplicate=False)}
         weights = {
             key: value
-            for key, value in get_weights(trainer.model).items()
+            for key, value in get_weights(model).items()
             if torch.is_tensor(value) and value.is_floating_point()
+            if key not in buffers or key.rpartition('.')[2].startswith('running_')
         }
-        for key, average in self._average.items():
-            self._average[key] = _tensors.placed_like(average, weights[key])
+        self._average = {
+            key: _tensors.placed_like(average, weights[key])
+            for key, average in self._average.items()
+            if key in weights
+        }
         return weights
+
+    def _to_evaluate(self, trainer: Trainer) -> dict[str, torch.Tensor]:
+        """Return the averages, and the buffers that must be computed anew to fit them."""
+        self._weights(trainer)
+        fitted = spectral.vectors_for(trainer.model, self._average, get_weights(trainer.model))
+        return {**self._average, **fitted}
 
     def pre_step(self, trainer: Trainer) -> None:
         fires = self._fires(trainer)
@@ -81,10 +96,10 @@ class WeightAveragingHook(TriggeredHook):
 
     @contextlib.contextmanager
     def _averaged_weights(self, trainer: Trainer) -> Iterator[None]:
-        weights = self._weights(trainer)
-        own = {key: weights[key].clone() for key in self._average}
+        weights, averages = get_weights(trainer.model), self._to_evaluate(trainer)
+        own = {key: weights[key].clone() for key in averages}
         try:
-            for key, average in self._average.items():
+            for key, average in averages.items():
                 weights[key].copy_(average)
             yield
         finally:
@@ -92,7 +107,10 @@ class WeightAveragingHook(TriggeredHook):
                 weights[key].copy_(value)
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        checkpoint['averaged_model'] = {**get_weights(trainer.model), **self._average}
+        checkpoint['averaged_model'] = {
+            **without_live_parts(get_weights(trainer.model), 'model'),
+            **self._to_evaluate(trainer),
+        }
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         self._count = 0

@@ -99,7 +99,8 @@ class BackOffValidationHook(ValidationHook):
 
     def run_validation(self, trainer: Trainer) -> None:
         super().run_validation(trainer)
-        if self.remaining_back_offs > 0 and self.n_degradations > (self.back_off_patience or 0):
+        may_back_off = self.remaining_back_offs > 0 and not self.is_provisional
+        if may_back_off and self.n_degradations > (self.back_off_patience or 0):
             best = self.ckpt_ranking[0][0]
             self._under_way = (best, self.remaining_back_offs - 1)
             if services_of(trainer).roll_back_now(best, self.lr_update_factor):

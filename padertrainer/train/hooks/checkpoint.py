@@ -12,7 +12,7 @@ from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
-from padertrainer.train.trigger import EndTrigger
+from padertrainer.train.trigger import AnyTrigger, EndTrigger, as_limits
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -43,10 +43,15 @@ class CheckpointHook(TriggeredHook):
 
 
 class StopTrainingHook(TriggeredHook):
-    """Ends the run when `trigger`, an EndTrigger or `(period, unit)`, fires."""
+    """Ends the run when `trigger`, an EndTrigger or `(period, unit)`, fires.
+
+    Within a composite trigger `(period, unit)` means "until" too, wherever it would otherwise end
+    the run at iteration 0.
+    """
 
     def __init__(self, trigger: UserTrigger) -> None:
-        super().__init__(EndTrigger.new(trigger))
+        trigger = EndTrigger.new(trigger)
+        super().__init__(as_limits(trigger) if isinstance(trigger, AnyTrigger) else trigger)
 
     @property
     def priority(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -43,7 +44,9 @@ class JsonlLoggerHook(Hook):
 
     def pre_step(self, trainer: Trainer) -> None:
         last, self._valid_up_to = self._valid_up_to, None
-        if last is not None and trainer.rank == 0 and self._file(trainer).exists():
+        if last is None or trainer.rank != 0 or not self._file(trainer).is_file():
+            return
+        with contextlib.suppress(OSError):  # the next line will fail too, and that is reported
             lines = self._file(trainer).read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if line.endswith(b'\n') and _iteration(line) <= last]
             if kept != lines:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
 from padertrainer._types import (
     UserTrigger,
+    UserValue,
 )
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.roles import Roles
@@ -19,10 +21,13 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 _SECONDS_BETWEEN_REFRESHES = 0.5
+_SECONDS_BETWEEN_LINES = 60
 
 
 class ProgressBarHook(TriggeredHook):
-    """Shows `trainer.progress_metrics`, the rate and the remaining time, on a terminal only.
+    """Shows `trainer.progress_metrics`, the rate and the remaining time, on a terminal.
+
+    Elsewhere it prints a line with each summary, but at most one a minute.
 
     `max_it_len` is the number of updates per epoch. The bar, `self.pbar`, moves every
     `update_interval` updates, and sooner if these are slow.
@@ -34,7 +39,7 @@ class ProgressBarHook(TriggeredHook):
         super().__init__((update_interval, 'iteration'))
         self._stop = EndTrigger.new(stop_trigger)
         self.pbar = _console.bar(total=total_updates(self._stop, max_it_len), delay=0.5)
-        self._next_refresh = 0.0
+        self._next_refresh = self._next_line = 0.0
 
     @property
     def priority(self) -> int:
@@ -66,6 +71,17 @@ class ProgressBarHook(TriggeredHook):
         metrics = {'epoch': trainer.epoch, **getattr(trainer, 'progress_metrics', {})}
         self.pbar.set_postfix(metrics, refresh=False)
         self.pbar.update(trainer.iteration - self.pbar.n)
+
+    def on_summary(self, trainer: Trainer, prefix: str, summary: Mapping[str, UserValue]) -> None:
+        is_training = getattr(trainer, 'stage', None) == 'train'
+        if self.pbar.disable and is_training and monotonic() >= self._next_line:
+            self._next_line = monotonic() + _SECONDS_BETWEEN_LINES
+            total = f' of {self.pbar.total}' if self.pbar.total else ''
+            loss = summary['scalars'].get('loss')
+            _console.say(
+                f'Iteration {trainer.iteration}{total}, epoch {trainer.epoch}'
+                + ('' if loss is None else f': {prefix} loss {float(loss):.6g}')
+            )
 
     def close(self, trainer: Trainer) -> None:
         self._refresh(trainer)

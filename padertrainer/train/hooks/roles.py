@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from padertrainer._types import Review, Summary, UserHook, UserTrigger
 from padertrainer.checkpoint.ranking import Ranker
@@ -36,6 +36,16 @@ class Measurer(Collector, HasData, Protocol):
 
 class Validator(Ranker, HasData, Protocol):
     """Ranks checkpoints by a score on the dataset in its `iterator`."""
+
+
+class Schedule(NamedTuple):
+    """Something that sets a value in the course of a run."""
+
+    name: str
+    #: Returns a key for each value that it sets: the id of a parameter group, or a text.
+    targets: Callable[[Trainer], set[int | str]]
+    #: Whether it sets the value from a base of its own, and not from the present value.
+    overwrites: bool
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -75,5 +85,12 @@ class Roles:
     score_listeners: list[Callable[[Trainer, UserHook, Mapping[str, float]], None]] = (
         dataclasses.field(default_factory=list)
     )
+    #: Called when the run ends between two validations. If it is extended later, the state of all
+    #: hooks is as before that call.
+    final_validations: list[Callable[[Trainer], None]] = dataclasses.field(default_factory=list)
+    #: Each has `name`, `targets(trainer)` and `overwrites`. Two rivals draw a warning.
+    schedules: list[Schedule] = dataclasses.field(default_factory=list)
+    #: Called when the hook is registered, to warn if it does not fit the trainer.
+    checks: list[Callable[[Trainer], None]] = dataclasses.field(default_factory=list)
     #: Called when a trainer that has run before starts again from iteration 0.
     restarts: list[Callable[[], None]] = dataclasses.field(default_factory=list)

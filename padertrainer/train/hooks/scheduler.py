@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+import torch
+from torch.optim import lr_scheduler as schedulers
 
 from padertrainer import _torch
 from padertrainer._types import (
@@ -15,11 +16,13 @@ from padertrainer._types import (
     UserTrigger,
     UserValue,
 )
+from padertrainer.checkpoint.live_parts import with_live_parts, without_live_parts
 from padertrainer.train.hooks.base import TriggeredHook
-from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.roles import Roles, Schedule
+from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
-from padertrainer.train.optimizer import report_settings
+from padertrainer.train.optimizer import Optimizer, param_groups, report_settings
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -28,6 +31,13 @@ if TYPE_CHECKING:
 _SETTINGS = (
     'gamma', 'step_size', 'milestones', '_milestones', 'T_max', 'T_0', 'total_steps', 'total_iters',
     'start_factor', 'end_factor', 'factor', 'patience', 'power', 'lr_lambdas',
+)  # fmt: skip
+#: These scale the present rate, and so work together.
+_RELATIVE = (
+    schedulers.ChainedScheduler, schedulers.ConstantLR, schedulers.CosineAnnealingLR,
+    schedulers.ExponentialLR, schedulers.LinearLR, schedulers.MultiplicativeLR,
+    schedulers.MultiStepLR, schedulers.PolynomialLR, schedulers.ReduceLROnPlateau,
+    schedulers.StepLR,
 )  # fmt: skip
 
 
@@ -38,16 +48,17 @@ class LRSchedulerHook(TriggeredHook):
     with its scalar `metric`.
     """
 
-    _steps = 0
+    _steps = _group_count = 0
     _has_state = False  # while a state is about to be loaded
 
     def __init__(
         self, lr_scheduler: Untyped, trigger: UserTrigger = (1, 'epoch'), metric: str = 'loss'
     ) -> None:
         super().__init__(trigger)
-        if not callable(getattr(lr_scheduler, 'step', None)):
+        is_optimizer = isinstance(lr_scheduler, (torch.optim.Optimizer, Optimizer))
+        if is_optimizer or not callable(getattr(lr_scheduler, 'step', None)):
             raise TypeError(
-                f'lr_scheduler={lr_scheduler!r} is not a scheduler. '
+                f'lr_scheduler, a {type(lr_scheduler).__name__}, is not a scheduler. '
                 'Build one from torch.optim.lr_scheduler on trainer.optimizer.optimizer.'
             )
         self.lr_scheduler = lr_scheduler
@@ -55,12 +66,18 @@ class LRSchedulerHook(TriggeredHook):
 
     @property
     def _on_plateau(self) -> bool:
-        return isinstance(self.lr_scheduler, ReduceLROnPlateau)
+        return isinstance(self.lr_scheduler, schedulers.ReduceLROnPlateau)
+
+    def _fit_to_groups(self) -> None:
+        if (count := len(_groups_of(self.lr_scheduler))) != self._group_count:
+            fit_to_groups(self.lr_scheduler)
+            self._group_count = count
 
     def _step(self) -> None:
         optimizer = getattr(self.lr_scheduler, 'optimizer', None)
         if optimizer is not None:  # a dropped or restored update counts, so torch need not warn
             _torch.note_step(optimizer)
+        self._fit_to_groups()
         self.lr_scheduler.step()
         self._steps += 1
 
@@ -68,7 +85,18 @@ class LRSchedulerHook(TriggeredHook):
         if self._fires(trainer) and trainer.iteration > 0 and not self._on_plateau:
             self._step()
 
+    def _check_optimizer(self, trainer: Trainer) -> None:
+        own = set(map(id, param_groups(trainer.optimizer)))
+        if (groups := _groups_of(self.lr_scheduler)) and own.isdisjoint(map(id, groups)):
+            warnings.warn(
+                f'The {type(self.lr_scheduler).__name__} belongs to another optimizer, so it does '
+                "not change the trainer's rate. Build it on trainer.optimizer.optimizer.",
+                stacklevel=3,
+            )
+
     def register_roles(self, roles: Roles) -> None:
+        roles.checks.append(self._check_optimizer)
+        roles.schedules.append(schedule_of(self.lr_scheduler))
         if self._on_plateau:
             roles.needed_metrics.append(self.metric)
             roles.score_listeners.append(self._step_on_score)
@@ -88,15 +116,21 @@ class LRSchedulerHook(TriggeredHook):
         self, trainer: Trainer, hook: UserHook, metrics: Mapping[str, float]
     ) -> None:
         services = services_of(trainer)
-        if services.phase is not Phase.IDLE and hook is services.roles.validations[0]:
+        counts = services.phase is not Phase.IDLE and not getattr(hook, 'is_provisional', False)
+        if counts and hook is services.roles.validations[0]:
+            self._fit_to_groups()
             self.lr_scheduler.step(score_of('metric', self.metric, metrics))
 
     def state_dict(self) -> UserValue:
         save = getattr(self.lr_scheduler, 'state_dict', None)
-        return None if save is None else save()
+        return None if save is None else without_live_parts(save(), 'the scheduler')
 
     def load_state_dict(self, state_dict: UserValue) -> None:
-        self.lr_scheduler.load_state_dict(state_dict)
+        fit_to_groups(self.lr_scheduler)
+        self.lr_scheduler.load_state_dict(
+            with_live_parts(state_dict, self.lr_scheduler.state_dict())
+        )
+        self._group_count = 0  # a group may be newer than the last step before the save
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
         own = self.state_dict()
@@ -144,7 +178,7 @@ class LRSchedulerHook(TriggeredHook):
             self._step()
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
-        for scheduler in _with_inner(self.lr_scheduler):
+        for scheduler in with_inner(self.lr_scheduler):
             for name in ('base_lrs', 'max_lrs', '_last_lr'):
                 if hasattr(scheduler, name):
                     setattr(
@@ -158,7 +192,12 @@ def _settings(state: dict[str, UserValue]) -> dict[str, UserValue]:
     return {key: state[key] for key in _SETTINGS if key in state}
 
 
-def _with_inner(scheduler: Untyped) -> Iterator[Untyped]:
-    yield scheduler
-    for inner in getattr(scheduler, '_schedulers', ()):
-        yield from _with_inner(inner)
+def _groups_of(scheduler: Untyped) -> list[Untyped]:
+    return getattr(getattr(scheduler, 'optimizer', None), 'param_groups', [])
+
+
+def schedule_of(scheduler: Untyped) -> Schedule:
+    overwrites = not all(isinstance(part, _RELATIVE) for part in with_inner(scheduler))
+    return Schedule(
+        type(scheduler).__name__, lambda _: set(map(id, _groups_of(scheduler))), overwrites
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from padertrainer._types import (
     UserTrigger,
     UserValue,
 )
+from padertrainer.base import Model
 from padertrainer.summary import accumulate
 from padertrainer.summary.output import write_summary
 from padertrainer.train.compute.timer import ContextTimerDict, reduce_timings
@@ -31,6 +33,10 @@ if TYPE_CHECKING:
 class SummaryHook(TriggeredHook):
     """Collects the reviews of an interval and writes them under `summary_prefix`."""
 
+    _has_lost_a_summary = False
+    # Long lists of scalars are folded into their means, unless anybody may look at the lists.
+    _may_fold = _was_looked_at = False
+
     def __init__(self, trigger: UserTrigger, summary_prefix: str = 'training') -> None:
         super().__init__(trigger)
         self.summary_prefix = summary_prefix
@@ -41,6 +47,16 @@ class SummaryHook(TriggeredHook):
     @property
     def priority(self) -> int:
         return Priority.SUMMARY
+
+    @property
+    def summary(self) -> Summary:
+        """What has been collected in this interval."""
+        self._was_looked_at = True
+        return self._summary
+
+    @summary.setter
+    def summary(self, summary: Summary) -> None:
+        self._summary = summary
 
     def register_roles(self, roles: Roles) -> None:
         roles.summaries.append(self)
@@ -63,7 +79,7 @@ class SummaryHook(TriggeredHook):
     def update_summary(self, review: Mapping[str, UserValue]) -> None:
         """Add a review whose loss has moved to its `scalars`."""
         accumulate.check_keys(review)
-        accumulate.add(self.summary, review)
+        accumulate.add(self._summary, review, self._may_fold and not self._was_looked_at)
 
     def compute_timings(self, timer: ContextTimerDict) -> dict[str, float]:
         return reduce_timings(timer)
@@ -77,7 +93,7 @@ class SummaryHook(TriggeredHook):
     def _reduce(self, trainer: Trainer, timer: ContextTimerDict) -> None:
         phase = services_of(trainer).phase
         alone = _ranks.world_size() == 1 or phase is Phase.FAILED
-        parts = [self.summary] if alone else _ranks.gather(map_nested(_on_host, self.summary))
+        parts = [self._summary] if alone else _ranks.gather(map_nested(_on_host, self._summary))
         summary = accumulate.close(parts)
         summary['timings'].update(self.compute_timings(timer))
         self._check(summary)
@@ -109,9 +125,14 @@ class SummaryHook(TriggeredHook):
 
     def dump_summary(self, trainer: Trainer) -> None:
         """Write the finalized summary and start a new interval."""
-        write_summary(trainer.writer, self.summary, self.summary_prefix, trainer.iteration)
-        self._written_at, self._written_keys = trainer.iteration, set(self.summary['scalars'])
-        services_of(trainer).fire(Hook.on_summary, self.summary_prefix, self.summary)
+        try:
+            write_summary(trainer.writer, self._summary, self.summary_prefix, trainer.iteration)
+        except OSError as error:  # from the user's own `writer_cls`
+            if not self._has_lost_a_summary:
+                self._has_lost_a_summary = True
+                warnings.warn(f'Summaries are lost: {error!r}. The run goes on.', stacklevel=2)
+        self._written_at, self._written_keys = trainer.iteration, set(self._summary['scalars'])
+        services_of(trainer).fire(Hook.on_summary, self.summary_prefix, self._summary)
         self.reset_summary()
 
     def pre_step(self, trainer: Trainer) -> None:
@@ -120,6 +141,11 @@ class SummaryHook(TriggeredHook):
             self.dump_summary(trainer)
         if self.create_snapshot:
             trainer.model.create_snapshot = True
+            modify = getattr(type(trainer.model), 'modify_summary', Model.modify_summary)
+            takes_means = modify is Model.modify_summary and 'modify_summary' not in vars(
+                trainer.model
+            )
+            self._may_fold = takes_means and type(self) is SummaryHook
 
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
@@ -145,11 +171,11 @@ class SummaryHook(TriggeredHook):
             return self.dump_summary(trainer)
         # This step has its summary. Add only what was logged since, under new tags.
         services.readback.drain()
-        scalars, known = self.summary['scalars'], self._written_keys
+        scalars, known = self._summary['scalars'], self._written_keys
         self.reset_summary()
         if known is not None and not failed and scalars.keys() - known:
-            self.summary['scalars'].update({k: v for k, v in scalars.items() if k not in known})
-            accumulate.take_means(self.summary, weighted=False)
+            self._summary['scalars'].update({k: v for k, v in scalars.items() if k not in known})
+            accumulate.take_means(self._summary, weighted=False)
             self.dump_summary(trainer)
 
     def set_last(self, iteration: int, epoch: int) -> None:

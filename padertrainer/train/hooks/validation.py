@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
-from padertrainer._checks import is_number, suggestion, whole_or_none
+from padertrainer._checks import direction, flag, is_number, suggestion, whole_or_none
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -55,7 +55,13 @@ class ValidationHook(SummaryHook):
     last. Training stops after more than `early_stopping_patience` validations in a row
     in which `early_stopping_metric` (None: `metric`) did not improve by over `min_delta`.
     With a `name`, tags start with `validation_<name>/`.
+
+    With `validate_at_end`, a run that stops between two validations has its final weights scored
+    and ranked too. That counts for no patience, and is taken back if the run is extended.
     """
+
+    #: True during the validation of the final weights.
+    is_provisional = False
 
     def __init__(
         self,
@@ -70,6 +76,7 @@ class ValidationHook(SummaryHook):
         min_delta: float = 0.0,
         early_stopping_metric: str | None = None,
         early_stopping_maximize: bool = False,
+        validate_at_end: bool = True,
     ) -> None:
         super().__init__(trigger, 'validation' if name is None else f'validation_{name}')
         check_iterable('validation_iterator', iterator)
@@ -80,13 +87,14 @@ class ValidationHook(SummaryHook):
         self.iterator = iterator
         self.name = name
         self.metric = metric
-        self.maximize = maximize
+        self.maximize = direction('maximize', maximize)
         self.max_checkpoints = whole_or_none('max_checkpoints', max_checkpoints, 1)
         self.early_stopping_patience = whole_or_none(
             'early_stopping_patience', early_stopping_patience
         )
         self.early_stopping_metric = early_stopping_metric
-        self.early_stopping_maximize = early_stopping_maximize
+        self.early_stopping_maximize = direction('early_stopping_maximize', early_stopping_maximize)
+        self.validate_at_end = flag('validate_at_end', validate_at_end)
         self.min_delta = min_delta
         self._forget_scores()
 
@@ -108,6 +116,16 @@ class ValidationHook(SummaryHook):
         roles.validations.append(self)
         roles.save_triggers.append(self.trigger)
         roles.restarts.append(self._restart)
+        if self.validate_at_end:
+            roles.final_validations.append(self._validate_final_weights)
+
+    def _validate_final_weights(self, trainer: Trainer) -> None:
+        if self.last_validation != trainer.iteration:
+            due, self.is_provisional = self._due, True
+            try:
+                self.run_validation(trainer)
+            finally:
+                self._due, self.is_provisional = due, False
 
     def _restart(self) -> None:
         super()._restart()
@@ -181,11 +199,8 @@ class ValidationHook(SummaryHook):
         metrics = services.measure(self, self.name)
         self._due = False
         score = score_of('metric', self.metric, metrics)
-        watched = score
-        if self.early_stopping_metric is not None:
-            watched = score_of('early_stopping_metric', self.early_stopping_metric, metrics)
-            self._ranked.update(score)
-        self._stopping.update(watched)
+        if not self.is_provisional:
+            self._count(score, metrics)
         if math.isnan(score):
             warnings.warn(
                 f'{self.summary_prefix}/{self.metric} is NaN at iteration {trainer.iteration}. '
@@ -203,6 +218,13 @@ class ValidationHook(SummaryHook):
             f'{self.summary_prefix} {self.metric} {score:.6g}{best}'
         )
         services.request_save()
+
+    def _count(self, score: float, metrics: Mapping[str, float]) -> None:
+        watched = score
+        if self.early_stopping_metric is not None:
+            watched = score_of('early_stopping_metric', self.early_stopping_metric, metrics)
+            self._ranked.update(score)
+        self._stopping.update(watched)
 
     def finalize_summary(self, trainer: Trainer) -> None:
         self._reduce(trainer, trainer.validate_timer)

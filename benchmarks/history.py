@@ -1,0 +1,106 @@
+"""Costs that must not grow with a run's past, and the cost of an evaluation."""
+
+import argparse
+import statistics
+import tempfile
+import time
+import tracemalloc
+
+import torch
+from loader import FirstUpdate
+from update import quietly
+from workloads import MLP, as_model
+
+import padertrainer as pt
+
+
+def trainer_for(model, folder, stop, **options):
+    return pt.Trainer(
+        model, folder, pt.optimizer.Adam(), stop_trigger=(stop, 'iteration'), **options
+    )
+
+
+def resume_ratio(many, rounds):
+    """The time to the first update with `many` kept checkpoints, over that with 5."""
+
+    def train(folder, stop, period):
+        options = {'checkpoint_trigger': (period, 'iteration')}
+        trainer = trainer_for(as_model(pt, MLP()), folder, stop, **options)
+        trainer.register_hook(first := FirstUpdate())
+        start = time.perf_counter()
+        trainer.train(data, resume='auto')
+        return first.time - start
+
+    data = [MLP().batch()] * 10
+    with tempfile.TemporaryDirectory() as short, tempfile.TemporaryDirectory() as long:
+        train(short, 4, 1)
+        train(long, many - 1, 1)
+        return statistics.median(
+            train(long, many + index, 10**6) / train(short, 5 + index, 10**6)
+            for index in range(rounds)
+        )
+
+
+def peak_of_an_interval(updates):
+    """Return the most bytes that Python holds at once while an interval collects a large scalar."""
+
+    class Model(pt.Model):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(4000))
+
+        def forward(self, example):
+            return self.weight * example
+
+        def review(self, example, output):
+            return {'loss': output.mean(), 'scalars': {'frames': output}}
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_for(Model(), folder, updates)
+        tracemalloc.start()
+        trainer.train([1.0] * updates)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak
+
+
+def evaluation_ratio(count, rounds):
+    """`evaluate` over a hand-written loop that sums `loss.item()`."""
+    net = MLP()
+    data = [net.batch()] * count
+
+    def by_hand():
+        total = 0.0
+        with torch.no_grad():
+            for inputs, target in data:
+                total += net.loss(net(inputs), target).item()
+
+    def seconds(function):
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+
+    trainer = trainer_for(as_model(pt, net), 'unused', 1)
+    return statistics.median(
+        seconds(lambda: trainer.evaluate(data)) / seconds(by_hand) for _ in range(rounds)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('--scale', type=float, default=1, help='times the usual sizes')
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    many, updates, examples = (round(size * options.scale) for size in (500, 100, 2000))
+    with quietly():
+        resume = resume_ratio(many, rounds=5)
+        peak_of_an_interval(1)  # imports what a first summary needs
+        memory = peak_of_an_interval(10 * updates) / peak_of_an_interval(updates)
+        evaluation = evaluation_ratio(examples, rounds=15)
+    print(f'Time to the first update with {many} kept checkpoints over 5: {resume:.2f}')
+    print(f'Peak memory with {10 * updates} updates in an interval over {updates}: {memory:.2f}')
+    print(f'evaluate over a hand-written loop: {evaluation:.2f}')
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,85 @@
+"""Checking what a file holds before it is used, as users may edit checkpoints."""
+
+import numbers
+from typing import Any
+
+_DEEPEST = 100
+_MOST_REPEATED_VALUES = 200_000
+_NUMBER = numbers.Integral
+_OPTIMIZER = {'state': dict, 'param_groups': [{'params': list}]}
+_CURSOR = {'passes': _NUMBER}
+#: A dict lists entries, optional if they end in '?'. A list gives the form of each element.
+_RUN = {
+    'iteration': _NUMBER,
+    'ranks': [{'random': dict, 'feed': {'cursor': _CURSOR}, 'validation': dict}],
+    'hooks_to_come': _NUMBER,
+    'triggers': dict,
+    'create_snapshot': list,
+    'skipped': (tuple, list),
+}
+_CHECKPOINT = {
+    'model': dict,
+    'optimizer': dict,
+    'iteration': _NUMBER,
+    'epoch': _NUMBER,
+    'hooks?': dict,
+    'run?': _RUN,
+    'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str]},
+}
+
+
+def check_size(content: Any, name: object) -> None:
+    """Refuse containers that are shared so often, or nested so deeply, that a walk never ends."""
+    sizes: dict[int, int] = {}
+    stored = 0
+
+    def size(value: Any, depth: int) -> int:
+        nonlocal stored
+        if not isinstance(value, (dict, list, tuple, set)):
+            return 1
+        if depth > _DEEPEST:
+            raise ValueError(f'{name} is nested deeper than {_DEEPEST} levels, or contains itself.')
+        if id(value) not in sizes:
+            stored += len(value)
+            items = [*value, *value.values()] if isinstance(value, dict) else value
+            sizes[id(value)] = 1 + sum([size(item, depth + 1) for item in items])
+        return sizes[id(value)]
+
+    if size(content, 0) > 20 * stored + _MOST_REPEATED_VALUES:
+        raise ValueError(f'{name} repeats its containers too often to be a checkpoint.')
+
+
+def _fault(value: Any, form: Any, path: str) -> str | None:
+    kind = dict if type(form) is dict else (list, tuple) if type(form) is list else form
+    if not isinstance(value, kind):
+        wanted = 'whole number' if kind is _NUMBER else getattr(kind, '__name__', 'list')
+        return f'the entry {path} is a {type(value).__name__}, not a {wanted}'
+    if type(form) is list:
+        faults = (_fault(item, form[0], f'{path}[{index}]') for index, item in enumerate(value))
+        return next(filter(None, faults), None)
+    for name, inner in form.items() if type(form) is dict else ():
+        key = name.rstrip('?')
+        if key not in value:
+            if key == name:
+                return f'the entry {path}[{key!r}] is missing'
+        elif fault := _fault(value[key], inner, f'{path}[{key!r}]'):
+            return fault
+    return None
+
+
+def check_entries(checkpoint: Any, name: object) -> None:
+    """Raise unless the still encoded `checkpoint` has what a resume and `status` rely on."""
+    fault = _fault(checkpoint, _CHECKPOINT, '') if isinstance(checkpoint, dict) else 'it is no dict'
+    if fault is None:
+        forms: dict[str, Any] = {'optimizer': _OPTIMIZER}
+        if checkpoint['optimizer'].keys().isdisjoint(_OPTIMIZER):
+            forms['optimizer'] = dict.fromkeys(checkpoint['optimizer'], _OPTIMIZER)
+        forms['hooks?'] = {
+            uid: {'ckpt_ranking': [(tuple, list)], 'n_degradations': _NUMBER}
+            for uid in checkpoint.get('hooks', ())
+            if str(uid).startswith(('ValidationHook', 'BackOffValidationHook'))
+            and 'last_validation' in (checkpoint['hooks'][uid] or ())
+        }
+        fault = _fault(checkpoint, forms, '')
+    if fault:
+        raise ValueError(f'{name} is no checkpoint of a run: {fault}.')

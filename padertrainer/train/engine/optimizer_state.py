@@ -1,0 +1,132 @@
+"""Loading the optimizers' state, with the parameter groups that the run had at that time."""
+
+from collections.abc import Mapping
+
+import torch
+
+from padertrainer import _console, _tensors
+from padertrainer._types import Checkpoint, UserOptimizer, UserValue
+from padertrainer.checkpoint.live_parts import with_live_parts
+from padertrainer.train.engine import script
+from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
+
+#: By optimizer, the names of the parameters in each group. None is one outside the model.
+Layouts = dict[str | None, list[list[str | None]]]
+
+
+def layouts(optimizer: UserOptimizer, model: torch.nn.Module) -> Layouts:
+    names = {parameter: name for name, parameter in script.parameters_by_name(model).items()}
+    return {
+        key: [[names.get(p) for p in group['params']] for group in wrapper.optimizer.param_groups]
+        for key, wrapper in by_name(optimizer).items()
+    }
+
+
+def load(
+    optimizer: UserOptimizer,
+    model: torch.nn.Module,
+    saved: Mapping[str | None, UserValue],
+    record: Checkpoint | None,
+    is_same_script: bool,
+    reports: bool,
+) -> None:
+    """`record` is the checkpoint's entry 'training', which format 1 lacks."""
+    wrappers, own_layouts = by_name(optimizer), layouts(optimizer, model)
+    saved = {None: saved} if 'param_groups' in saved else saved
+    if saved.keys() != wrappers.keys():
+        raise ValueError(
+            f'The checkpoint has the optimizers {list(saved)}, the trainer {list(wrappers)} '
+            '(None is a single one). Use the same, or start in a new folder.'
+        )
+    for name, wrapper in wrappers.items():
+        state, own = saved[name], own_layouts[name]
+        _check_kind(wrapper, state)
+        then = record['script']['groups'].get(name, []) if record else []
+        theirs = record['groups'].get(name) if record else None
+        if theirs is not None and theirs != own and _sizes(theirs) == _saved_sizes(state):
+            shared = min(len(own), len(theirs))
+            if is_same_script and len(then) <= shared and own[:shared] == theirs[:shared]:
+                _regroup(wrapper, model, theirs)
+            elif not is_same_script:
+                state = _for_other_groups(wrapper, own, state, theirs)
+        _load_one(wrapper, state, then if reports else None)
+
+
+def _sizes(layout: list[list[str | None]]) -> list[int]:
+    return list(map(len, layout))
+
+
+def _saved_sizes(state: Checkpoint) -> list[int]:
+    return [len(group['params']) for group in state['param_groups']]
+
+
+def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
+    own, theirs = wrapper.optimizer.param_groups[0], state['param_groups'][0]
+    for setting in ('betas', 'momentum', 'rho', 'alpha'):  # they tell the kinds apart
+        if (setting in own) != (setting in theirs):
+            raise ValueError(
+                f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in '
+                f'the checkpoint, with {sorted(theirs)}. Use that, or a new folder.'
+            )
+
+
+def _regroup(wrapper: Optimizer, model: torch.nn.Module, layout: list[list[str | None]]) -> None:
+    """Remove the groups that the run has added since, or add those that it had added by then."""
+    groups, parameters = wrapper.optimizer.param_groups, script.parameters_by_name(model)
+    del groups[len(layout) :]
+    for names in layout[len(groups) :]:
+        if all(name in parameters for name in names):
+            wrapper.optimizer.add_param_group({'params': [parameters[str(n)] for n in names]})
+    wrapper.parameters = tuple(parameters_of(wrapper))
+
+
+def _for_other_groups(
+    wrapper: Optimizer,
+    own: list[list[str | None]],
+    state: Checkpoint,
+    theirs: list[list[str | None]],
+) -> Checkpoint:
+    """Return the script's own groups, with the saved state of each parameter that has one."""
+    indices = [index for group in state['param_groups'] for index in group['params']]
+    by_parameter = dict(zip(sum(theirs, []), map(state['state'].get, indices), strict=True))
+    entries = {i: by_parameter.get(name) for i, name in enumerate(sum(own, [])) if name}
+    _console.say(
+        "The optimizer holds other parameters than it did. The script's groups and rates hold, "
+        'and each parameter keeps the state that it had.'
+    )
+    fresh = wrapper.optimizer.state_dict()
+    return {**fresh, 'state': {index: entry for index, entry in entries.items() if entry}}
+
+
+def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | None) -> None:
+    """`then` are the groups' settings in the script of the saved run; None reports nothing."""
+    own = wrapper.optimizer.param_groups
+    sizes = [len(group['params']) for group in own]
+    if sizes != _saved_sizes(state):
+        raise ValueError(
+            f"The optimizer's groups hold {sizes} parameters, the checkpoint's "
+            f'{_saved_sizes(state)}. Build it as the saved run did, or start in a new folder.'
+        )
+    if then is not None:
+        _report(script.group_settings(own), script.group_settings(state['param_groups']), then)
+    groups = with_live_parts(state['param_groups'], own)
+    wrapper.load_state_dict({**state, 'param_groups': groups})
+    for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):
+        for key in old.keys() - group.keys():  # from a scheduler that is new in this run
+            group[key] = old[key]
+    for parameter, entries in wrapper.optimizer.state.items():
+        for key, value in entries.items():
+            entries[key] = _tensors.sharded_like(value, parameter)
+
+
+def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpoint]) -> None:
+    changes = []
+    for index, (ours, theirs) in enumerate(zip(asked[: len(then) or None], saved, strict=False)):
+        where = f' in group {index}' if len(asked) > 1 else ''
+        for key, value in ours.items():
+            # What the script has not changed may differ all the same, by a schedule.
+            is_unchanged = index < len(then) and then[index].get(key, value) == value
+            if not is_unchanged and theirs.get(key, value) != value:
+                changes.append(f'{key}={theirs[key]!r}, not {value!r}{where}')
+    if changes:
+        _console.say(f'The optimizer keeps its saved settings: {"; ".join(changes)}.')

@@ -1,0 +1,40 @@
+"""The singular vectors of spectral normalisation, for weights other than the live ones."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.nn.functional import normalize
+
+from padertrainer import _tensors
+from padertrainer.checkpoint.weights import plain_key
+
+_ITERATIONS = 30
+
+
+def _layers(model: torch.nn.Module) -> Iterator[tuple[str, str, str, int]]:
+    """Yield the keys of weight and both vectors, and the output axis, in torch's two ways."""
+    for path, module in model.named_modules():
+        prefix = plain_key(f'{path}.') if path else ''
+        if type(module).__name__ == '_SpectralNorm' and hasattr(module, '_u'):
+            owner = prefix.rstrip('.').rpartition('.')[0]
+            yield f'{owner}.original', f'{prefix}_u', f'{prefix}_v', vars(module)['dim']
+        for hook in module._forward_pre_hooks.values():  # noqa: SLF001 (torch cannot list them)
+            if type(hook).__name__ == 'SpectralNorm':
+                name = prefix + vars(hook)['name']
+                yield f'{name}_orig', f'{name}_u', f'{name}_v', vars(hook)['dim']
+
+
+def vectors_for(
+    model: torch.nn.Module, weights: Mapping[str, torch.Tensor], live: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Return the vectors that give `weights` the norm 1, by power iteration from the live ones."""
+    found = {}
+    for key, left, right, axis in _layers(model):
+        if key in weights and left in live:
+            matrix = _tensors.unsharded(weights[key]).movedim(axis, 0).flatten(1)
+            u = live[left].to(matrix.dtype)
+            for _ in range(_ITERATIONS):
+                v = normalize(matrix.T @ u, dim=0)
+                u = normalize(matrix @ v, dim=0)
+            found[left], found[right] = u, v
+    return found
