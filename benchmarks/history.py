@@ -65,7 +65,7 @@ def peak_of_an_interval(updates):
 
 
 def evaluation_ratio(count, rounds):
-    """`evaluate` over a hand-written loop that sums `loss.item()`."""
+    """`evaluate` over loops that sum `loss.item()`: of the bare net, and of the same Model."""
     net = MLP()
     data = [net.batch()] * count
 
@@ -75,15 +75,25 @@ def evaluation_ratio(count, rounds):
             for inputs, target in data:
                 total += net.loss(net(inputs), target).item()
 
+    def with_the_model():
+        total = 0.0
+        with torch.no_grad():
+            for batch in data:
+                total += model.review(batch, model(batch))['loss'].item()
+
     def seconds(function):
         start = time.perf_counter()
         function()
         return time.perf_counter() - start
 
-    trainer = trainer_for(as_model(pt, net), 'unused', 1)
-    return statistics.median(
-        seconds(lambda: trainer.evaluate(data)) / seconds(by_hand) for _ in range(rounds)
-    )
+    model = as_model(pt, net)
+    trainer = trainer_for(model, 'unused', 1)
+    return [
+        statistics.median(
+            seconds(lambda: trainer.evaluate(data)) / seconds(loop) for _ in range(rounds)
+        )
+        for loop in (by_hand, with_the_model)
+    ]
 
 
 def main():
@@ -99,7 +109,7 @@ def main():
         evaluation = evaluation_ratio(examples, rounds=15)
     print(f'Time to the first update with {many} kept checkpoints over 5: {resume:.2f}')
     print(f'Peak memory with {10 * updates} updates in an interval over {updates}: {memory:.2f}')
-    print(f'evaluate over a hand-written loop: {evaluation:.2f}')
+    print('evaluate over a loop on the bare net: {:.2f}; on the Model: {:.2f}'.format(*evaluation))
 
 
 if __name__ == '__main__':

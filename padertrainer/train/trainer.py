@@ -401,10 +401,13 @@ class Trainer(Configurable):
         return getattr(model, 'example_to_device', example_to_device)(example, device)
 
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        scope = self.__engine.open_scope
-        needs_loss = (scope and scope.stage == 'train') or not hasattr(self.model, 'manual_step')
-        is_late = scope is not None and scope.readback.is_late
-        return split_review(review, self.loss_weights, not is_late, needs_loss)
+        reads = not self.__engine.readback.is_late
+        if reads and type(review) is dict and len(review) == 1:  # the most common review, quickly
+            loss = review.get('loss')
+            if type(loss) is torch.Tensor and not loss.ndim:
+                return loss, {'scalars': {'loss': float(loss.item())}}
+        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
+        return split_review(review, self.loss_weights, reads, needs_loss)
 
     def train_step(
         self, model: UserModel, example: Example, device: Device

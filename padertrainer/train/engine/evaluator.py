@@ -112,7 +112,8 @@ class Evaluator:
         try:
             with engine.within(scope):
                 dataset = dataset_for('validation', data)
-            yield from self._lazily(self._steps(dataset, trainer.validation_step, scope), scope)
+            steps = self._steps(dataset, trainer.validation_step, scope)
+            yield from self._lazily(steps, scope)
             failed = False
         finally:
             if sets_up:
