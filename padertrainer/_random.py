@@ -45,12 +45,12 @@ def get_generator_state(generator: Any) -> Any:
 
 def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        generator.set_state(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random) or generator is random:
         version, words, gauss = state
-        generator.setstate((version, tuple(array.array('I', words)), gauss))
+        generator.setstate((version, tuple(array.array('I', memoryview(words).tobytes())), gauss))
     else:
         generator.set_state(state)
 

@@ -105,5 +105,6 @@ def test_the_benchmarks_run():
         json.loads(python(folder / 'update.py', *options).stdout)['mlp']['floor']['to_floor'] == 1
     )
     assert 'Items per second' in python(folder / 'loader.py', '--batches', 10, '--rounds', 1).stdout
+    assert 'evaluate over' in python(folder / 'history.py', '--scale', 0.02).stdout
     assert 'padertrainer: 0 of 3 kills' in python(folder / 'kills.py', '--kills', 3).stdout
     assert 'ratio' in python(folder / 'checkpoint.py', '--megabytes', 30, '--saves', 2).stdout

@@ -127,10 +127,21 @@ def _array(content: Any) -> Any:
     return array[0] if shape is None else array.reshape(shape)
 
 
+def _listed(items: Any) -> list[Any]:
+    """A range in place of the list would let a few bytes stand for endless items."""
+    if type(items) is not list:
+        raise TypeError('its items are no list')
+    return items
+
+
+def _pairs(items: Any) -> dict[Any, Any]:
+    return {key: value for key, value in _listed(items)}
+
+
 def _other_array(content: Any) -> Any:
     values, dtype, shape = content
-    if len(values) * np.dtype(dtype).itemsize > 2**30:
-        raise ValueError('it would take over 1 GB')
+    if max(len(_listed(values)), 1) * np.dtype(dtype).itemsize > 2**28:
+        raise ValueError('it would take over 256 MB')
     return np.fromiter(values, dtype=dtype).reshape(shape)
 
 
@@ -150,7 +161,7 @@ def _generator(content: Any) -> Any:
 
 def _record(content: Any) -> Any:
     instance = object.__new__(_find(content[0], _is_record))
-    vars(instance).update(content[1])
+    vars(instance).update(content[1].items())
     return instance
 
 
@@ -162,19 +173,21 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     'bytes': bytes.fromhex,
     'bytearray': bytearray.fromhex,
     'int': lambda x: int(x, 16),
-    'set': set,
-    'frozenset': frozenset,
-    'range': lambda x: range(*x),
-    'deque': lambda x: collections.deque(*x),
-    'defaultdict': lambda x: collections.defaultdict(_FACTORIES[x[0]], x[1]),
-    'dict': dict,
-    'OrderedDict': collections.OrderedDict,
-    'Counter': lambda x: collections.Counter(dict(x)),
+    'set': lambda x: set(_listed(x)),
+    'frozenset': lambda x: frozenset(_listed(x)),
+    'range': lambda x: range(x[0], x[1], x[2]),
+    'deque': lambda x: collections.deque(_listed(x[0]), x[1]),
+    'defaultdict': lambda x: collections.defaultdict(_FACTORIES[x[0]], _pairs(x[1])),
+    'dict': _pairs,
+    'OrderedDict': lambda x: collections.OrderedDict(_pairs(x)),
+    'Counter': lambda x: collections.Counter(_pairs(x)),
     'datetime': datetime.datetime.fromisoformat,
-    'timedelta': lambda x: datetime.timedelta(*x),
+    'timedelta': lambda x: datetime.timedelta(x[0], x[1], x[2]),
     'namespace': lambda x: types.SimpleNamespace(**x),
     'enum': lambda x: _find(x[0], lambda kind: issubclass(kind, enum.Enum))[x[1]],
-    'namedtuple': lambda x: tuple.__new__(_find(x[0], lambda kind: issubclass(kind, tuple)), x[1]),
+    'namedtuple': lambda x: tuple.__new__(
+        _find(x[0], lambda kind: issubclass(kind, tuple)), _listed(x[1])
+    ),
     'object': _record,
 }
 
@@ -197,8 +210,6 @@ def decode(value: Any) -> Any:
 def _decode_tagged(value: Any) -> Any:
     content = decode(value.get('value'))
     try:
-        if isinstance(content, range) or isinstance(content, tuple) and range in map(type, content):
-            raise TypeError('it would be expanded')
         return _DECODERS[value[TAG]](content)
     except Exception as error:
         if isinstance(error, _Missing):

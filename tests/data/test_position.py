@@ -215,6 +215,10 @@ def test_a_shuffle_buffer_on_the_models_generator(tmp_path, source, foreseen):
     assert outcome(tmp_path / 'b', source, 20, 24, lambda: Net(0), foreseen) == (True, '')
 
 
+def test_an_endless_chain_of_loaders_draws_no_warning(tmp_path):
+    assert outcome(tmp_path, sources.endless, 60, 70) == (True, '')
+
+
 def mixed(_):
     time.sleep(0.002)
     return {**example(0), 'draws': (np.random.rand(), random.random())}

@@ -300,7 +300,9 @@ class Cursor:
             if index == 0 and self._start.get('digest') not in (None, digest(example)):
                 reasons.append(self._did_not_come_back())
         unknown = self.drawn & (interleaved | _random.changed_since(mark['random']))
-        if len(draws) < _REMEMBERED_DRAWS:  # then the replay had the right state at every draw
+        # With few draws the replay had the right state at each. Rare ones begin inner passes.
+        are_rare = bool(draws) and max(draws) - min(draws) > 2 * _REMEMBERED_DRAWS
+        if len(draws) < _REMEMBERED_DRAWS or (are_rare and not can_try):
             unknown.discard('torch')
         if may_remember and unknown:
             doubt = '' if can_try else 'a one-off iterator cannot be checked, and perhaps '
