@@ -4,6 +4,7 @@ import hashlib
 import math
 import random
 import struct
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -59,7 +60,7 @@ class Loader:
         _check_batching(size, collate_fn, lengths is not None, max_padded_length, drop_last)
         self.dataset = dataset
         self._seed = whole_or_none('seed', seed)
-        self._workers = whole('workers', workers)
+        self.workers = whole('workers', workers)
         self._collate = None
         if size is not None or lengths is not None:
             self._collate = collate_fn or data.default_collate
@@ -115,10 +116,10 @@ class Loader:
         plan = self._batching.plan(np.random.default_rng([epoch, seed]) if self._shuffles else None)
         batches = _Batches(self.dataset, plan, self._collate, f'{seed} {epoch}')
         numbers = self._share(batch)
-        if not self._workers or not numbers:
+        if not self.workers or not numbers:
             return batches.in_this_process(numbers)
         # With a generator of its own, the DataLoader leaves the global one alone.
-        options = {'num_workers': self._workers, 'generator': torch.Generator()}
+        options = {'num_workers': self.workers, 'generator': torch.Generator()}
         loader = data.DataLoader(batches, None, sampler=numbers, collate_fn=_unchanged, **options)  # type: ignore[arg-type]
         return iter(loader)
 
@@ -162,6 +163,13 @@ class _Batches(data.Dataset):
             raise RuntimeError(f'Loading the items {indices} raised StopIteration.') from error
 
     def in_this_process(self, numbers: range) -> Iterator[Example]:
+        if occasion.is_foreign_thread():
+            warnings.warn(
+                'A Loader without workers runs in a prefetching thread, where it seeds the '
+                'generators that the model draws from: the run cannot be repeated. Use '
+                'workers in place of that thread.',
+                stacklevel=2,
+            )
         for number in numbers:
             yield _random.call_without_trace(self.__getitem__, number)
 

@@ -6,26 +6,35 @@ import dataclasses
 from collections.abc import Iterator
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Occasion:
     #: The run's seed, which all ranks share and a resume restores. None outside a trainer.
     seed: int | None = None
     is_evaluation: bool = False
 
 
-_current = contextvars.ContextVar('occasion', default=Occasion())  # noqa: B039 (it is frozen)
+_current: contextvars.ContextVar[Occasion | None] = contextvars.ContextVar('occasion', default=None)
+#: Those of all threads. A prefetching thread inherits no context, and gets the newest.
+_open: list[Occasion] = []
 
 
 def current() -> Occasion:
-    return _current.get()
+    return _current.get() or (_open[-1:] or [Occasion()])[0]
+
+
+def is_foreign_thread() -> bool:
+    """Whether a trainer is at work, but in another thread."""
+    return _current.get() is None and bool(_open)
 
 
 @contextlib.contextmanager
 def entered(occasion: Occasion) -> Iterator[None]:
     token = _current.set(occasion)
+    _open.append(occasion)
     try:
         yield
     finally:
+        _open.remove(occasion)
         _current.reset(token)
 
 

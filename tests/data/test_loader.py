@@ -1,3 +1,4 @@
+import concurrent.futures
 import multiprocessing
 import random
 
@@ -199,12 +200,28 @@ def test_other_arguments_are_noticed_at_an_epochs_end(tmp_path):
         make(tmp_path, stop=8).train(sources.own_loader(seed=2), resume=True)
 
 
-def test_a_generator_of_the_dataset_in_workers_draws_a_warning(tmp_path):
-    trainer = make(tmp_path, stop=9)
-    trainer.register_hook(stop_at(3))
-    trainer.train(sources.own_loader(sources.private_noise(), workers=1))
-    with pytest.warns(UserWarning, match='not exact.*did not come back'):
-        make(tmp_path).train(sources.own_loader(sources.private_noise(), workers=1), resume=True)
+@pytest.mark.parametrize('stop', [3, 8])
+def test_a_generator_of_the_dataset_in_workers_is_replayed(tmp_path, capsys, stop):
+    for name, until in (('a', 11), ('b', stop), ('b', 11)):
+        loader = sources.own_loader(sources.private_noise(), workers=1)
+        make(tmp_path / name, stop=until).train(loader, resume='auto')
+    assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
+    assert 'examples again' in capsys.readouterr().out
+
+
+def test_behind_a_thread_it_follows_the_run_and_warns(tmp_path):
+    class Threaded:
+        def __iter__(self):
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return iter(pool.submit(list, loader).result())
+
+    trainer, loader, ids = make(tmp_path), Loader(examples(9)), []
+    trainer.register_hook(on(on_evaluation_batch_start=lambda t, x: ids.append(x['id'])))
+    loader.set_epoch(5)
+    trainer.evaluate(loader)
+    with pytest.warns(UserWarning, match='runs in a prefetching thread'):
+        trainer.evaluate(Threaded())
+    assert ids[:9] == ids[9:]
 
 
 def leg(folder, ranks, stop, size, window=1):

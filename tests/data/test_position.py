@@ -154,6 +154,36 @@ def test_state_that_is_not_found_is_noticed(tmp_path, source, cut, foreseen):
     assert not same and 'pt.data.Loader' in said
 
 
+def test_a_count_of_passes_that_shows_only_late_is_noticed(tmp_path):
+    class Growing:
+        def __init__(self):
+            self.n = 0
+
+        def __iter__(self):
+            self.n += 1
+            return iter(examples(4 + 2 * self.n))
+
+    same, said = outcome(tmp_path, Growing, 6, 14)
+    assert not same and 'state that was not found' in said
+
+
+def test_a_hooks_own_set_epoch_holds_and_another_signature_is_left_alone(tmp_path):
+    class Own(sources.Reshuffled):
+        def __iter__(self):
+            seen.append(self.epoch_number)
+            return super().__iter__()
+
+    class Other(sources.Reshuffled):
+        def set_epoch(self, epoch, total):
+            raise AssertionError
+
+    trainer, data, seen = make(tmp_path / 'a', stop=7), Own(), []
+    trainer.register_hook(on(on_train_epoch_start=lambda t: data.set_epoch(t.epoch + 100)))
+    trainer.train(data)
+    make(tmp_path / 'b').train(Other())
+    assert seen == [100, 101]
+
+
 def test_also_in_the_validation_data(tmp_path):
     same, said = outcome(tmp_path, lambda: examples(6), 4, 8, validation=hidden_noise)
     assert not same and 'not exact for the validation data' in said

@@ -119,3 +119,34 @@ def test_a_signal_within_it_leaves_it_to_the_resume(tmp_path, stop):
     for name in 'ab':
         train(tmp_path / name, stop)
     assert_same_folder(tmp_path / 'a', tmp_path / 'b')
+
+
+def test_an_error_within_it_does_not_cost_the_final_weights(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(
+            tmp_path / 'b', 8, hook=on(on_evaluation_batch_end=lambda t, *_: 1 / (t.iteration - 8))
+        )
+    assert link(tmp_path / 'b') == 'ckpt_8.pth'
+    for name in 'ab':
+        train(tmp_path / name, 17)
+    assert_same_folder(tmp_path / 'a', tmp_path / 'b')
+
+
+def test_what_a_hook_does_about_the_score_is_taken_back(tmp_path):
+    def react(trainer, *_):
+        trainer.optimizer.optimizer.param_groups[0]['lr'] *= 0.9
+        trainer.model.norm.running_mean.add_(1)
+        if trainer.iteration == 8:
+            trainer.roll_back()
+
+    for name, stop in (('a', 17), ('b', 8), ('b', 17)):
+        assert train(tmp_path / name, stop, hook=on(on_evaluation_end=react)).iteration == stop
+    assert_same_folder(tmp_path / 'a', tmp_path / 'b')
+
+
+def test_a_used_up_generator_only_warns(tmp_path):
+    trainer = make(tmp_path)
+    trainer.register_validation_hook(iter(examples(2)))
+    with pytest.warns(UserWarning, match='final weights are not validated'):
+        trainer.train(examples(9))
+    assert link(tmp_path) == 'ckpt_4.pth'

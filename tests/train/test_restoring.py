@@ -85,6 +85,15 @@ def test_a_second_stage_of_the_script_wins(tmp_path, capsys, own_optimizer):
     assert not torch.equal(before['first.weight'], trainer.model.first.weight)
 
 
+def test_freezing_in_on_train_start_is_the_scripts_choice(tmp_path, capsys):
+    for stop, freezes in ((2, True), (3, True), (5, False)):
+        trainer = make(tmp_path, stop=stop)
+        trainer.register_hook(on(on_train_start=lambda t: freezes and frozen(t.model)))
+        trainer.train(examples(3), resume='auto')
+        assert trainer.model.first.weight.requires_grad != freezes
+    assert capsys.readouterr().out.count('Now trainable: first.bias') == 1
+
+
 def add_schedule(trainer, name):
     if name == 'annealing':
         trainer.register_hook(hooks.LRAnnealingHook(every(1), [(20, 0.5)], 'iteration'))

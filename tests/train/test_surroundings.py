@@ -165,7 +165,7 @@ def terminate_a_tool(item):
 
 def test_what_a_worker_or_a_hook_starts_can_be_terminated(tmp_path):
     def look(trainer, example):
-        process = multiprocessing.get_context('fork').Process(target=time.sleep, args=[20])
+        process = multiprocessing.get_context('fork').Process(target=sum, args=[range(10**11)])
         process.start()
         time.sleep(0.2)
         process.terminate()

@@ -28,7 +28,7 @@ _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
 REMEDY = (
-    'pt.data.Loader resumes exactly, with any augmentation. Or draw random numbers outside of '
+    'pt.data.Loader resumes exactly with any use of the global generators. Or draw outside of '
     'prefetching threads and persistent workers, from a seeded generator that the dataset keeps; '
     'or give the dataset state_dict() and load_state_dict().'
 )
@@ -61,7 +61,7 @@ class Cursor:
         self._kind = kind_of(source)
         self.history = self._kind.history
         self._iterator: Iterator[Example] | None = None
-        self._just_loaded = False
+        self._just_loaded = self._is_announced = False
         self._start: Checkpoint = {}
         self._mark: Checkpoint | None = None
         # A replay lacks the model's draws from torch's generator. A stream that reshuffles on
@@ -77,10 +77,19 @@ class Cursor:
 
     # Passes
 
+    def announce_pass(self) -> None:
+        """Call `set_epoch` early on all but samplers, so that a hook's own call comes after it."""
+        self._is_announced = True
+        for path, part in search.with_set_epoch(self.source).items():
+            if not search.is_sampler(path):
+                part.set_epoch(self.passes)
+
     def begin(self) -> None:
         """Start a pass and fetch its first example."""
-        for part in search.with_set_epoch(self.source):
-            part.set_epoch(self.passes)
+        for path, part in search.with_set_epoch(self.source).items():
+            if search.is_sampler(path) or not self._is_announced:
+                part.set_epoch(self.passes)
+        self._is_announced = False
         self._thread_draws()
         self._open()
         if self.pending is END and self._just_loaded:  # the loaded state was a pass's end
@@ -269,7 +278,7 @@ class Cursor:
         return f'example {self.position} of this epoch did not come back as it was saved'
 
     def _set_epoch_again(self, start: Checkpoint) -> None:
-        parts = search.with_set_epoch(self.source)
+        parts = list(search.with_set_epoch(self.source).values())
         if 'epoch_is_set' not in start:  # format 1 told only the samplers
             found = search.reachable_in_format_1(self.source).items()
             parts = [x for path, x in found if search.is_sampler(path) and hasattr(x, 'set_epoch')]
@@ -281,7 +290,8 @@ class Cursor:
     ) -> list[str]:
         _console.say(
             f'The resume must load {count:,} examples again to find its place in the data. '
-            'pt.data.Loader needs none; train(..., replay=False) starts the epoch again at once.'
+            'A pt.data.Loader needs none if its dataset draws only from the global generators. '
+            'train(..., replay=False) starts the epoch again at once.'
         )
         can_try = not isinstance(self.source, Iterator)
         may_remember = bool(self.drawn) and not is_doubted

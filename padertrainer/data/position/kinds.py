@@ -101,7 +101,15 @@ class Planned(Replayed):
         return {'dealt': None}
 
     def must_replay(self, mark: Checkpoint) -> bool:
-        return 'dealt' not in mark  # the run has so far had another source
+        if 'dealt' not in mark:  # the run has so far had another source
+            return True
+        if not (
+            self.always_marks and self.source.workers and mark['dealt'] == (0, _ranks.world_size())
+        ):
+            return False
+        # The workers' copies of the dataset's own state move on only by loading.
+        items = (self.source.dataset[index % len(self.source.dataset)] for index in range(3))
+        return bool(self.history.stateful_parts()) or probes.draws(self.history, items)[1]
 
     def begin(self) -> Iterator[Example]:
         self.offset = 0

@@ -14,16 +14,15 @@ from torch.utils import data
 
 from padertrainer import _random
 from padertrainer._types import Checkpoint, Dataset, Example
-from padertrainer.data.position import skipping
+from padertrainer.data.position import search, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
-from padertrainer.data.position.search import is_hub_data
 
 T = TypeVar('T')
 SAMPLE = 4
 THREADS = 'prefetching threads draw from a shared random generator'
 PERSISTENT = 'persistent workers keep random state that cannot be saved'
-HIDDEN = 'it gives other examples from the same saved state, so it keeps state that was not found'
+HIDDEN = 'two passes from the same saved state differ, so it keeps state that was not found'
 REMEMBERED = 'it remembers what it drew from a global generator that the model draws from too'
 
 
@@ -50,7 +49,14 @@ def _digests(examples: Iterable[Example], count: int = SAMPLE) -> list[int]:
 
 
 def has_hidden_state(history: History) -> bool:
-    return tried(history, history.source, _digests) != tried(history, history.source, _digests)
+    """A count of the passes counts too: its effect may show only late in a pass."""
+    iterables = [x for x in history.parts() if hasattr(x, '__iter__') and search.is_users(x)]
+    counts = [(vars(x), k, v) for x in iterables for k, v in vars(x).items() if type(v) is int]
+    first, second = (tried(history, history.source, _digests) for _ in range(2))
+    counts_passes = len(first) > 1 and any(own.get(k) == v + 2 for own, k, v in counts)
+    for attributes, name, value in counts:
+        attributes[name] = value
+    return first != second or counts_passes
 
 
 def draws(history: History, source: Dataset) -> tuple[set[str], bool]:
@@ -113,7 +119,7 @@ def workers_draw(history: History) -> tuple[set[str], bool]:
         return set(), False
     dataset = loader.dataset
     if isinstance(dataset, data.IterableDataset):  # reading it here may use it up
-        return draws(history, dataset) if is_hub_data(dataset) else (set(), False)
+        return draws(history, dataset) if search.is_hub_data(dataset) else (set(), False)
 
     def load() -> Iterator[Example]:
         yield None

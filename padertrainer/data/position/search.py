@@ -83,6 +83,11 @@ def _is_users(module_name: str) -> bool:
     return not (top in _LIBRARIES or top in sys.stdlib_module_names or '-packages' in file)
 
 
+def is_users(part: object) -> bool:
+    """Whether `part` has attributes, and a class that is no library's."""
+    return hasattr(part, '__dict__') and _is_users(type(part).__module__)
+
+
 def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
     yield 'defaults', function.__defaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -161,14 +166,20 @@ def reachable_in_format_1(source: Dataset) -> dict[str, UserValue]:
     return _walk(source, lambda _, value: _children(value, thorough=False), most=2000)
 
 
-def with_set_epoch(source: Dataset) -> list[UserValue]:
-    """Return the outermost parts that have `set_epoch`.
+def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
+    """Return the outermost parts that have `set_epoch(epoch)`, by their path.
 
     Behind a function only samplers count, as it may lead anywhere, even to the validation data.
     """
 
     def has_it(part: object) -> bool:
-        return callable(getattr(part, 'set_epoch', None))
+        if not hasattr(part, 'set_epoch'):
+            return False
+        try:
+            inspect.signature(part.set_epoch).bind(0)
+        except (TypeError, ValueError):
+            return False
+        return True
 
     def held(path: str, value: UserValue) -> _Children:
         if has_it(value) or inspect.isroutine(value) or isinstance(value, DataModule):
@@ -179,7 +190,7 @@ def with_set_epoch(source: Dataset) -> list[UserValue]:
         return iter(()) if has_it(value) else _children(value, thorough=False)
 
     if type(source) in (list, tuple):
-        return []
-    samplers = [part for path, part in _walk(source, used, 2000).items() if is_sampler(path)]
-    parts = [*_walk(source, held).values(), *samplers]
-    return list({id(part): part for part in parts if has_it(part)}.values())
+        return {}
+    samplers = [entry for entry in _walk(source, used, 2000).items() if is_sampler(entry[0])]
+    entries = [*_walk(source, held).items(), *samplers]
+    return dict({id(part): (path, part) for path, part in entries if has_it(part)}.values())

@@ -86,7 +86,8 @@ class Single:
 
         Where no rank may leave alone, all stop once `is_cut()` on one of them.
         """
-        return ((example, True) for example in dataset)
+        for example in dataset:
+            yield example, True
 
     def after_backward(self) -> None:
         if self._uses_graphs and self._accumulates:

@@ -129,10 +129,6 @@ class Checkpointer:
             job.result()
             self._on_saved(path)
 
-    def discard_with_next_save(self, name: str | None) -> None:
-        if name is not None:
-            self.store.discard_with_next_save(name)
-
     def has_vanished(self) -> bool:
         """Whether the folder, or all in it, was deleted or moved since the last save."""
         if self._last_file is None or self._job is not None or self._last_file.exists():

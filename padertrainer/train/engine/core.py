@@ -26,6 +26,7 @@ from padertrainer.train.engine.events import Events
 from padertrainer.train.engine.requests import Rollback
 from padertrainer.train.engine.run import Run
 from padertrainer.train.engine.scope import Scope
+from padertrainer.train.engine.script import Setup
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Rerun, diagnose
 from padertrainer.train.faults.guard import Fault, Guard, NotFinite
@@ -56,7 +57,7 @@ class Engine(Services):
         #: What a Loader without a seed of its own follows.
         self.seed: int | None = None
         #: What the script had set up when the last run began.
-        self.script: Checkpoint | None = None
+        self.script: Setup | None = None
         self._scopes: list[Scope] = []
         self._configured_model: object = None
 
@@ -81,7 +82,7 @@ class Engine(Services):
         self.seed = _ranks.gather(torch.initial_seed())[0] if saved is None else saved
         return self.seed
 
-    def note_script(self, script: Checkpoint) -> None:
+    def note_script(self, script: Setup) -> None:
         self.script = script
 
     def note_run_built(self) -> None:

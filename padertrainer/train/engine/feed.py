@@ -81,13 +81,21 @@ class Feed:
         check_iterable('train_dataset()', source)
         self._cursor = Cursor(source, self._cursor.passes)
 
+    def _needs_a_new_dataset(self) -> bool:
+        every = self._module.reload_every_n_epochs if self._module is not None else 0
+        is_due = self._built is None or bool(every and self._cursor.passes % every == 0)
+        return self._module is not None and is_due
+
+    def announce_epoch(self) -> None:
+        """Called before `on_train_epoch_start`, and `begin_epoch` after it."""
+        if not self._needs_a_new_dataset():
+            self._cursor.announce_pass()
+
     def begin_epoch(self) -> None:
         start = perf_counter()
-        passes, module = self._cursor.passes, self._module
-        if module is not None:
-            every = module.reload_every_n_epochs
-            if self._built is None or (every and passes % every == 0):
-                self._build(self._circumstances(module))
+        passes = self._cursor.passes
+        if self._module is not None and self._needs_a_new_dataset():
+            self._build(self._circumstances(self._module))
         random = digest(_random.get_state()) if self._has_peers and passes == 0 else None
         self._cursor.begin()
         self.in_epoch = True

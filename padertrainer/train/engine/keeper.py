@@ -7,7 +7,6 @@ and `Keeper.serve` carries it out at the next resumable point.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,12 +17,10 @@ from padertrainer.checkpoint import files, ranking
 from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.summary import output
-from padertrainer.train.engine import provisional, resuming
+from padertrainer.train.engine import resuming
 from padertrainer.train.engine.checkpointer import Checkpointer, Retention
-from padertrainer.train.engine.provisional import Provisional
 from padertrainer.train.engine.rates import RateWatch
 from padertrainer.train.engine.requests import Rollback
-from padertrainer.train.engine.signals import CutShort
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optimizer import scale_rates
 
@@ -45,8 +42,6 @@ class Keeper:
         self.is_saved = False
         self._has_ended = False
         self._file_to_load = ''
-        #: Set while the hooks' state includes a validation of the final weights.
-        self.provisional: Provisional | None = None
         self._next_look = 0.0
 
     def _phase(self) -> Phase:
@@ -113,39 +108,6 @@ class Keeper:
                 self._trainer.save_checkpoint()  # through the instance, for an override's sake
             self.is_saved = True
 
-    def validate_final_weights(self) -> None:
-        """Called once the ranks have agreed to stop. What it changes is noted, to be taken back."""
-        run, trainer = self._run, self._trainer
-        self.roll_back_if_agreed()
-        name, earlier = file_name(trainer.iteration), self.provisional
-        is_extra = not (self.is_saved or self._requests.save)
-        kept = self._retention().wanted(name)
-
-        def validate() -> None:
-            with contextlib.ExitStack() as stack:
-                for hook in run.events.roles.validations:
-                    stack.enter_context(run.held_out(hook).rewound())
-                for final_validation in run.events.roles.final_validations:
-                    try:
-                        final_validation(trainer)
-                    except CutShort:
-                        return run.heed_signal()
-                    except Exception as error:
-                        self._requests.absorb(error)
-
-        if changed := provisional.changed_by(validate, run.events):
-            self.provisional = Provisional(changed, sorted(kept), name if is_extra else None)
-            if earlier is not None:  # a signal had cut the first attempt short
-                self.provisional = dataclasses.replace(earlier, hooks=changed | earlier.hooks)
-        self._requests.agree()
-
-    def take_back_final_validation(self) -> None:
-        """The run goes on, as one that had never stopped here."""
-        if self.provisional is not None:
-            self.provisional.take_back(self._run.events)
-            self._checkpointer.discard_with_next_save(self.provisional.extra_file)
-            self.provisional = None
-
     def save_now(self) -> None:
         self._requests.save = True
         if self._phase() is Phase.BOUNDARY:
@@ -207,9 +169,12 @@ class Keeper:
     def wait(self) -> None:
         self._checkpointer.wait()
 
-    def _retention(self) -> Retention:
-        held = self.provisional.files if self.provisional else []
-        return Retention(self._run.events.roles, self._trainer.keep_last, held)
+    def discard_with_next_save(self, name: str) -> None:
+        self._checkpointer.store.discard_with_next_save(name)
+
+    def retention(self) -> Retention:
+        run = self._run
+        return Retention(run.events.roles, self._trainer.keep_last, run.final_validation.kept_files)
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
         engine = self._engine
@@ -227,7 +192,7 @@ class Keeper:
         self, path: Path, position: Checkpoint | None, in_store: bool, background: bool = False
     ) -> None:
         with self._checkpointing():
-            retention = self._retention() if in_store else None
+            retention = self.retention() if in_store else None
             self._engine.write(self._checkpointer, path, position, in_store, retention, background)
 
     def _checkpointing(self) -> contextlib.AbstractContextManager[None]:
@@ -250,13 +215,9 @@ class Keeper:
     def _load_newest(self, map_location: Device) -> None:
         path, checkpoint = self._checkpointer.newest(map_location)
         self._engine.note_position(self._engine.apply(checkpoint))
-        self._note_provisional(self._engine.position)
+        self._run.final_validation.load_from(self._engine.position)
         validations = self._engine.events().roles.validations
         self._checkpointer.recover(path, checkpoint, validations)
-
-    def _note_provisional(self, position: Checkpoint | None) -> None:
-        saved = (position or {}).get('provisional')
-        self.provisional = Provisional(**saved) if saved else None
 
     def _roll_back(self, rollback: Rollback, through_trainer: bool) -> None:
         """The save that is requested here makes the rollback final, and deletes the later files."""
@@ -290,8 +251,8 @@ class Keeper:
         with self._checkpointing():
             position = self._engine.apply(checkpoint)
         self._engine.note_position(None)
-        self._note_provisional(position)
-        self.take_back_final_validation()
+        run.final_validation.load_from(position)
+        run.final_validation.take_back()
         run.update.note_optimizers()
         if position:
             run.round.load_state_dict(position)

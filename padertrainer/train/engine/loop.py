@@ -23,6 +23,7 @@ def loop(run: Run) -> None:
                 continue
             start = perf_counter()
             if not feed.in_epoch:
+                feed.announce_epoch()
                 events.on_train_epoch_start()
                 feed.begin_epoch()
             run.update(feed.window(), trainer.iteration)
@@ -64,9 +65,9 @@ def _serve_requests(run: Run) -> bool:
     asked.agree()
     leaving = asked.stop or bool(asked.signal)
     if asked.stop and not asked.signal:
-        keeper.validate_final_weights()
-    if keeper.provisional and not leaving:
-        keeper.take_back_final_validation()
+        run.final_validation.run()
+    elif not leaving and run.final_validation.is_in_effect:
+        run.final_validation.take_back()
     if leaving or asked.save or asked.rollback:
         keeper.serve(final=leaving)
     run.round.end()

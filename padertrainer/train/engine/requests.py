@@ -84,6 +84,9 @@ class Requests:
         self._agreed_rollback = None
         return rollback
 
+    def forget_rollback(self) -> None:
+        self.rollback = self._agreed_rollback = None
+
     def note_own_path(self, path: str) -> None:
         if self._has_peers:
             self._own_paths.append(path)

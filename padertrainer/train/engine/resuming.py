@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from typing import TYPE_CHECKING
 
@@ -43,7 +42,7 @@ def position(run: Run) -> Checkpoint:
         'triggers': state.get_triggers(run.trainer.hooks),
         'create_snapshot': [summary.create_snapshot for summary in run.events.roles.summaries],
         'skipped': run.guard.state_dict(),
-        'provisional': run.keeper.provisional and dataclasses.asdict(run.keeper.provisional),
+        'provisional': run.final_validation.state_dict(),
     }
 
 

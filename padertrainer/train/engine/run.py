@@ -22,6 +22,7 @@ from padertrainer.train.compute import devices
 from padertrainer.train.engine import opening, resuming, script
 from padertrainer.train.engine.events import Events
 from padertrainer.train.engine.feed import Feed
+from padertrainer.train.engine.final_validation import FinalValidation
 from padertrainer.train.engine.keeper import Keeper
 from padertrainer.train.engine.listeners import roles_of, warn_of_rival_schedules
 from padertrainer.train.engine.loop import loop
@@ -58,6 +59,7 @@ class Run:
         self.requests = Requests(self.clock)
         self.signals = Signals()
         self.keeper = Keeper(self)
+        self.final_validation = FinalValidation(self)
         self.readback = Readback()
         #: Hooks that were added for this run alone, such as the progress bar.
         self.own_hooks = own_hooks
@@ -132,7 +134,8 @@ class Run:
     def _build(self, events: Events) -> None:
         self.events = events
         self.feed = Feed(self._data, self.trainer, self.requests, self.signals)
-        self.engine.note_script(script.describe(self.trainer, events.roles))
+        self._setup = script.Setup(self.trainer, events.roles)
+        self.engine.note_script(self._setup)
         warn_of_rival_schedules(events.roles, self.trainer)
         self.round = Round(self.trainer, events, self.requests, self.keeper.roll_back_if_agreed)
         self._foretelling = [*events.roles.save_triggers, *events.roles.stop_triggers]
@@ -185,6 +188,7 @@ class Run:
         """Run the loop between its opening and closing events."""
         try:
             self.events.on_train_start()
+            self._setup.note_started(self.trainer.model)
             loop(self)
             self.phase = Phase.ENDED
             self.settle()

@@ -48,47 +48,72 @@ def group_settings(groups: list[Checkpoint]) -> list[Checkpoint]:
     return [{k: _plain(v) for k, v in g.items() if k not in _NO_SETTINGS} for g in groups]
 
 
-def describe(trainer: Trainer, roles: Roles) -> Checkpoint:
-    """Called before a run loads or changes anything."""
-    settings = {name: _plain(getattr(trainer, name)) for name in _OPTIONS}
-    for label, given in (('stop', roles.stop_triggers), ('saving', roles.save_triggers)):
-        if all(map(triggers.is_built_in, given)):  # the repr of a function holds an address
-            settings[f'the {label} trigger'] = ', '.join(dict.fromkeys(map(repr, given)))
-    groups = {}
-    for name, wrapper in by_name(trainer.optimizer).items():
-        for key in ('gradient_clipping', 'fused'):
-            settings[key if name is None else f'{name}.{key}'] = _plain(getattr(wrapper, key, None))
-        groups[name] = group_settings(wrapper.optimizer.param_groups)
-    return {'settings': settings, 'groups': groups, 'trainable': trainable(trainer.model)}
+class Setup:
+    """Made before a run loads or changes anything. `record` is a checkpoint's entry 'training'."""
+
+    def __init__(self, trainer: Trainer, roles: Roles) -> None:
+        settings = {name: _plain(getattr(trainer, name)) for name in _OPTIONS}
+        for label, given in (('stop', roles.stop_triggers), ('saving', roles.save_triggers)):
+            if all(map(triggers.is_built_in, given)):  # the repr of a function holds an address
+                settings[f'the {label} trigger'] = ', '.join(dict.fromkeys(map(repr, given)))
+        self._settings, self._groups = settings, {}
+        for name, wrapper in by_name(trainer.optimizer).items():
+            for key in ('gradient_clipping', 'fused'):
+                value = _plain(getattr(wrapper, key, None))
+                settings[key if name is None else f'{name}.{key}'] = value
+            self._groups[name] = group_settings(wrapper.optimizer.param_groups)
+        #: The trainable parameters now, and once `on_train_start` has had its say.
+        self._built = self._started = trainable(trainer.model)
+        self._resumed: Checkpoint | None = None
+
+    def state_dict(self) -> Checkpoint:
+        names = {'built': self._built, 'started': self._started}
+        return {'settings': self._settings, 'groups': self._groups, **names}
+
+    def is_like(self, record: Checkpoint) -> bool:
+        return set(self._built) == set(record['script']['built'])
+
+    def note_resumed(self, record: Checkpoint) -> None:
+        self._resumed, then = record, record['script']['settings']
+        changes = [
+            f'{key}={value!r}, not {then[key]!r}'
+            for key, value in self._settings.items()
+            if then.get(key, value) != value
+        ]
+        if changes:
+            _console.say(f"The script's settings hold, not the saved ones: {'; '.join(changes)}.")
+
+    def note_started(self, model: torch.nn.Module) -> None:
+        """Called after `on_train_start`. What is trainable by then is the script's choice."""
+        record, self._started = self._resumed, trainable(model)
+        if record is None:
+            return
+        now, saved = set(self._started), set(record['trainable'])
+        if now == saved:  # the same trainer may be training on, with all that its run has changed
+            self._started = record['script']['started']
+            if set(self._built) == saved:
+                self._built = record['script']['built']
+        elif self.restore_trainable(model, record):
+            _console.say(
+                f'As the run had left them, trainable again: {_listed(saved - now)}; '
+                f'frozen again: {_listed(now - saved)}.'
+            )
+        else:
+            _console.say(
+                'The script starts with other trainable parameters than it did, and its choice '
+                f'holds. Now trainable: {_listed(now - saved)}. Now frozen: {_listed(saved - now)}.'
+            )
+
+    def restore_trainable(self, model: torch.nn.Module, record: Checkpoint) -> bool:
+        """Make trainable what was, and return True; unless the script now starts with others."""
+        if set(self._started) != set(record['script']['started']):
+            return False
+        wanted = set(record['trainable'])
+        for name, parameter in parameters_by_name(model).items():
+            parameter.requires_grad_(name in wanted)
+        return True
 
 
-def report_settings(now: Checkpoint, then: Checkpoint) -> None:
-    changes = [
-        f'{key}={value!r}, not {then["settings"][key]!r}'
-        for key, value in now['settings'].items()
-        if then['settings'].get(key, value) != value
-    ]
-    if changes:
-        _console.say(f"The script's settings hold, and not the saved ones: {'; '.join(changes)}.")
-
-
-def restore_trainable(model: torch.nn.Module, now: Checkpoint, saved: Checkpoint) -> bool:
-    """Make trainable what was, and return True; unless the script now starts with other ones."""
-    if set(now['trainable']) != set(saved['script']['trainable']):
-        return False
-    wanted = set(saved['trainable'])
-    for name, parameter in parameters_by_name(model).items():
-        parameter.requires_grad_(name in wanted)
-    return True
-
-
-def report_trainable(now: Checkpoint, saved: Checkpoint) -> None:
-    def listed(names: set[str]) -> str:
-        shown = sorted(names)[:3]
-        return ', '.join(shown) + (f' and {len(names) - 3} more' * (len(names) > 3)) or 'none'
-
-    ours, theirs = set(now['trainable']), set(saved['trainable'])
-    _console.say(
-        'The script starts with other trainable parameters than it did, and its choice holds. '
-        f'Now trainable: {listed(ours - theirs)}. Now frozen: {listed(theirs - ours)}.'
-    )
+def _listed(names: set[str]) -> str:
+    more = f' and {len(names) - 3} more' if len(names) > 3 else ''
+    return ', '.join(sorted(names)[:3]) + more or 'none'

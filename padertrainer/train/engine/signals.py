@@ -33,6 +33,12 @@ def interruption(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else TrainingInterrupted(number)
 
 
+def _loads_data(frame: FrameType) -> bool:
+    module = frame.f_globals.get('__name__', '')
+    is_evaluation = module.endswith('compute.parallel') and 'dataset' in frame.f_code.co_varnames
+    return is_evaluation or module.endswith('engine.feed') or module.startswith('lazy_dataset')
+
+
 class Signals:
     """While entered, notes the first signal in `received`. A user's own handler stays in place."""
 
@@ -80,12 +86,15 @@ class Signals:
 
     @classmethod
     def after_fork(cls) -> None:
-        """A child gets its usual handlers back; one of `multiprocessing` counts as a worker."""
+        """A child gets its usual handlers back; one that the data starts counts as a worker."""
         active, cls._active = cls._active, None
         if active is not None:
             active.restore_handlers()
-            frames = traceback.walk_stack(inspect.currentframe())
-            if any(f.f_globals.get('__name__', '').endswith('.popen_fork') for f, _ in frames):
+            frames = list(traceback.walk_stack(inspect.currentframe()))
+            is_loading = any(_loads_data(f) for f, _ in frames)
+            modules = {f.f_globals.get('__name__', '').rpartition('.')[2] for f, _ in frames}
+            # Not a hook's process: a handler cannot end one that is stuck in native code.
+            if 'popen_fork' in modules and is_loading:
                 workers.become_worker(os.getppid())
 
 

@@ -45,7 +45,7 @@ def get_state(engine: Engine) -> Checkpoint:
         'hooks': {uid: state for uid, (_, state) in _hook_states(engine).items()},
     }
     state['training'] = {
-        'script': engine.script or script.describe(trainer, engine.roles),
+        'script': (engine.script or script.Setup(trainer, engine.roles)).state_dict(),
         'trainable': script.trainable(trainer.model),
         'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
     }
@@ -68,7 +68,7 @@ def set_state(engine: Engine, state: Mapping[str, UserValue]) -> None:
             'or start in a new folder, from model.load_checkpoint(path, strict=False).'
         ) from error
     record, resumes = state.get('training'), engine.phase in (Phase.IDLE, Phase.OPENING)
-    is_same_script = record is None or _restore_trainable(engine, record, resumes)
+    is_same_script = record is None or _note_record(engine, record, resumes)
     optimizer_state.load(
         trainer.optimizer, trainer.model, state['optimizer'], record, is_same_script, resumes
     )
@@ -78,28 +78,17 @@ def set_state(engine: Engine, state: Mapping[str, UserValue]) -> None:
     _set_hooks(engine, state.get('hooks', {}), complete='format_version' in state)
 
 
-def _restore_trainable(engine: Engine, record: Checkpoint, resumes: bool) -> bool:
-    """Return False if the script has changed which parameters train, and so decides it."""
-    now = engine.script
-    if now is None or engine.phase is Phase.IDLE:  # outside a run, the model is the user's
+def _note_record(engine: Engine, record: Checkpoint, resumes: bool) -> bool:
+    """See to the trainable parameters. Return False if the script has changed them."""
+    setup, model = engine.script, engine.trainer.model
+    if setup is None or engine.phase is Phase.IDLE:  # outside a run, the model is the user's
         return True
     if resumes:
-        script.report_settings(now, record['script'])
-        if set(now['trainable']) == set(record['trainable']):
-            # Either way they stay as they are. The same trainer may be training on.
-            same = set(record['script']['trainable']) == set(now['trainable'])
-            engine.note_script({**now, 'trainable': record['script']['trainable']})
-            return same or _has_same_groups(engine, record)
-    restored = script.restore_trainable(engine.trainer.model, now, record)
-    if resumes and not restored:
-        script.report_trainable(now, record)
-    return restored
-
-
-def _has_same_groups(engine: Engine, record: Checkpoint) -> bool:
-    return (
-        optimizer_state.layouts(engine.trainer.optimizer, engine.trainer.model) == record['groups']
-    )
+        setup.note_resumed(record)
+    else:
+        setup.restore_trainable(model, record)
+    layouts = optimizer_state.layouts(engine.trainer.optimizer, model)
+    return setup.is_like(record) or layouts == record['groups']
 
 
 def _set_hooks(engine: Engine, saved: Checkpoint, complete: bool) -> None:

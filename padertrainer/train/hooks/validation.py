@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
@@ -120,7 +120,15 @@ class ValidationHook(SummaryHook):
             roles.final_validations.append(self._validate_final_weights)
 
     def _validate_final_weights(self, trainer: Trainer) -> None:
-        if self.last_validation != trainer.iteration:
+        if self.last_validation == trainer.iteration:
+            return
+        if isinstance(self.iterator, Iterator) and self.last_validation >= 0:
+            warnings.warn(
+                f'The final weights are not validated: the {self.summary_prefix} data is a '
+                f'{type(self.iterator).__name__}, which can be read only once. Give a list.',
+                stacklevel=2,
+            )
+        else:
             due, self.is_provisional = self._due, True
             try:
                 self.run_validation(trainer)
