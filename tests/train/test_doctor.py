@@ -107,7 +107,9 @@ def test_a_parameter_in_no_optimizer_and_unseeded_data(tmp_path):
     data = sources.loader(lambda x: sources.noisy(x, np.random.default_rng().random()))
     with (
         pytest.warns(UserWarning, match='dropout.weight is in no optimizer'),
-        pytest.warns(UserWarning, match='train_iterator gives other examples'),
+        pytest.warns(
+            UserWarning, match='train_iterator: two passes from the same saved state differ'
+        ),
     ):
         trainer.test_run(data, examples(2))
 

@@ -86,10 +86,14 @@ def run(
         if updates() >= until:
             raise hooks.StopTraining
 
+    def note_validation(trainer, name, metrics):
+        if not hooks.services_of(trainer).measuring_hook.is_provisional:  # each stop adds one
+            log.append(('validation', trainer.iteration, metrics))
+
     watch = on(
         post_step=lambda t, x, *_: log.append(('example', int(x['id']), x['x'].sum().item())),
         post_optimize=lambda t, _: log.append(('update', t.iteration, t.epoch, rate(t))),
-        on_evaluation_end=lambda t, _, metrics: log.append(('validation', t.iteration, metrics)),
+        on_evaluation_end=note_validation,
         on_train_epoch_start=lambda t: log.append(('epoch start', t.epoch)),
         on_train_epoch_end=lambda t: log.append(('epoch end', t.epoch)),
         pre_step=lambda t: torch.rand(1),

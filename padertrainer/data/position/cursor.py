@@ -147,7 +147,8 @@ class Cursor:
         assert self._iterator is not None
         self._mark = self._here() if mark or self._kind.always_marks else None
         watched = self._mark['random'] if self._mark and self._kind.replays else None
-        if watched is None and self.position <= _WATCHED_FETCHES and self.passes == 1:
+        is_early = self.position <= _WATCHED_FETCHES and self.passes == 1
+        if watched is None and is_early and (self._kind.replays or _ranks.world_size() > 1):
             watched = _random.get_state()
         before = _torch_state() if self._kind.replays else None
         self.pending = next(self._iterator, END)

@@ -133,7 +133,8 @@ class Checkpointer:
         """Whether the folder, or all in it, was deleted or moved since the last save."""
         if self._last_file is None or self._job is not None or self._last_file.exists():
             return False
-        return not self.store.candidates()
+        # padertorch's validation hook deletes files before the next save, but leaves the links.
+        return not (self.folder.is_dir() and any(self.folder.iterdir()))
 
     def start_in_empty_folder(self, rankers: Sequence[Ranker]) -> None:
         self._last_file = None
