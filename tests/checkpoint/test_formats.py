@@ -24,7 +24,7 @@ def train(folder, stop):
     return trainer
 
 
-@pytest.mark.parametrize('name', ['format_1'])
+@pytest.mark.parametrize('name', ['format_1', 'format_2'])
 def test_a_released_checkpoint_resumes(tmp_path, name):
     folder = Path(__file__).with_name(name)
     shutil.copytree(folder / 'checkpoints', tmp_path / 'checkpoints')
