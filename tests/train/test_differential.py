@@ -175,6 +175,17 @@ def test_interrupted_runs(first):
     assert sum(map(check, range(first, first + 15))) >= 10
 
 
+def test_a_validation_cut_short_is_repeated_alike_by_a_script_with_one_more_hook():
+    setup = {**draw(0), 'source': 'list', 'validation': 'reshuffle'}
+    setup['ranking'] = {'trigger': every(5), 'max_checkpoints': None}
+    with tempfile.TemporaryDirectory() as name:
+        whole, parts = Path(name, 'whole'), Path(name, 'parts')
+        train(whole, setup, 0)
+        train(parts, setup, 0, ('signal', 'on_evaluation_batch_end', 8))
+        train(parts, setup, 1, ('stop', 'pre_step', 999))
+        assert outcome(whole, setup)['ranking'] == outcome(parts, setup)['ranking']
+
+
 if __name__ == '__main__':
     torch.set_num_threads(1)
     counts = {True: 0, False: 0, 'failed': 0}

@@ -37,6 +37,7 @@ class Round:
             for uid, hook in by_uid(events.listeners).items()
             if id(getattr(hook, 'trigger', None)) not in stops
         }
+        self._order = list(by_uid(hook for hook, _ in self._calls))
         self._hooks_to_come = self._turns_to_come = 0
         self._had_their_turn: Collection[str] = ()
         #: Of a resumed run: the random state when it was saved, and the hooks to come then.
@@ -100,8 +101,10 @@ class Round:
     def state_dict(self) -> Checkpoint:
         to_come = self._hooks_to_come + self._turns_to_come
         called = self._called(self._hooks_to_come)
+        to_come = self._saved_point[1] if self._saved_point else to_come
         return {
-            'hooks_to_come': self._saved_point[1] if self._saved_point else to_come,
+            'hooks_to_come': to_come,
+            'next_hook': self._order[-to_come] if 0 < to_come <= len(self._order) else None,
             'called': sorted({*called, *self._had_their_turn}),
         }
 
@@ -113,4 +116,7 @@ class Round:
         """`random` is None for a rollback, after which the random numbers move on."""
         self._had_their_turn = state.get('called') or self._called(state['hooks_to_come'])
         if random is not None:
-            self._saved_point = (random, state['hooks_to_come'])
+            to_come = state['hooks_to_come']
+            if state.get('next_hook') in self._order:  # the script may have other hooks now
+                to_come = len(self._order) - self._order.index(state['next_hook'])
+            self._saved_point = (random, to_come)
