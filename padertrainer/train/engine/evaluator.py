@@ -159,6 +159,10 @@ class Evaluator:
         """Collect the reviews of `dataset`, `write` their summary and return its scalars."""
         trainer, model = self._trainer, self._trainer.model
         collector.reset_summary()
+
+        def leaves_early() -> bool:
+            return is_cut is not None and is_cut() and scope.parallel.may_leave_alone
+
         with self._evaluating(self._engine.scope) as scope, _snapshot_of_the_first(model):
             scope.collector, scope.is_cut = collector, is_cut or never
             scope.events.on_evaluation_start(name)
@@ -168,10 +172,10 @@ class Evaluator:
                     if not index:
                         model.create_snapshot = False
                     collector.update_summary(result[-1])
-                    if is_cut and is_cut() and scope.parallel.may_leave_alone:
+                    if leaves_early():
                         break
             except Exception:
-                if not (is_cut and is_cut() and scope.parallel.may_leave_alone):
+                if not leaves_early():
                     raise  # else the signal has ended a worker, and the resume validates again
             if hasattr(reviews, 'close'):
                 reviews.close()
