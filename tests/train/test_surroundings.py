@@ -2,6 +2,7 @@
 
 import errno
 import multiprocessing
+import multiprocessing
 import os
 import shutil
 import signal
@@ -135,6 +136,23 @@ def test_forked_workers_of_any_kind(tmp_path, source, send):
 
     assert forked(train) == 143
     assert load(tmp_path)['model']['norm.num_batches_tracked'] == 10
+
+
+def test_workers_wait_for_a_trainer_that_notices_the_signal_late(tmp_path):
+    def send(trainer, example):
+        if example['id'] == 9:
+            for worker in multiprocessing.active_children():
+                os.kill(worker.pid, signal.SIGUSR1)
+            time.sleep(1)  # as long as a slow native call
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def train():
+        trainer = make(tmp_path, stop=9, virtual_minibatch_size=8)
+        trainer.register_hook(on(on_train_batch_start=send))
+        trainer.train(DataLoader(examples(50), None, num_workers=1))
+
+    assert forked(train) == 138
+    assert load(tmp_path)['model']['norm.num_batches_tracked'] == 16
 
 
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])

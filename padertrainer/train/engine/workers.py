@@ -28,11 +28,14 @@ SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
 #: The training process, for workers that are started afresh and so inherit nothing else.
 _VARIABLE = 'PADERTRAINER_TRAINING_PROCESS'
-_SECONDS_TO_NOTICE = 0.3
+#: The training process notices a signal only between two native calls, which can be long. But
+#: pools end their workers with SIGTERM, and a user who presses Ctrl-C is waiting.
+_SECONDS_TO_NOTICE, _SECONDS_IF_AWAITED = 30.0, 0.3
 
 
 def _notice(pid: int) -> Path:
-    return Path(tempfile.gettempdir(), f'.padertrainer_{pid}_is_stopping')
+    in_memory = os.access('/dev/shm', os.W_OK)  # a busy disk can take seconds to create a file
+    return Path('/dev/shm' if in_memory else tempfile.gettempdir(), f'.padertrainer_{pid}_stops')
 
 
 #: The class behind `Process.terminate`, also in the fork of multiprocessing that pathos uses.
@@ -79,11 +82,12 @@ class Survivor:
         self._notice, self._leaves_quietly = _notice(trainer_pid), leaves_quietly
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_NOTICE
-        while time.monotonic() < deadline:
+        is_awaited = number in (signal.SIGTERM, signal.SIGINT)
+        # Counted in naps, so that time in which the machine stands still does not count.
+        for _ in range(round(100 * (_SECONDS_IF_AWAITED if is_awaited else _SECONDS_TO_NOTICE))):
+            time.sleep(0.01)
             if self._notice.exists():
                 return
-            time.sleep(0.01)
         if number == signal.SIGINT:
             raise KeyboardInterrupt
         if number == signal.SIGTERM and self._leaves_quietly:
