@@ -1,14 +1,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WHEELS ?= .wheels
+ENVS ?= .envs
+CONDA ?= micromamba
 
-.PHONY: example test lint docs benchmark
+# Nothing is compiled to bytecode at installation, so keep what the first import compiles.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := -m pip install -q --no-compile
+
+.PHONY: example test test-cpu test-simulated test-versions lint docs benchmark wheels gpu
 
 example: $(VENV)/.example
 	$(BIN)/python egs/digits/train.py
 
-test: $(VENV)/.test
+test: test-cpu test-simulated
+
+test-cpu: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2
+
+test-simulated: $(VENV)/.test
+	SIMULATED_GPUS=1 $(BIN)/python -m pytest -q -p no:cacheprovider -m cuda tests/gpu & \
+	SIMULATED_GPUS=2 $(BIN)/python -m pytest -q -m 'cuda or any_device'; \
+	status=$$?; wait $$! && exit $$status
+
+test-versions: $(ENVS)/oldest/.test $(ENVS)/newest/.test
+	$(ENVS)/oldest/bin/python -m pytest -q -n 2; status=$$?; \
+	$(ENVS)/newest/bin/python -m pytest -q -n 2 && exit $$status
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -22,15 +40,45 @@ docs: $(VENV)/.test
 benchmark: $(VENV)/.test
 	$(BIN)/python benchmarks/update.py
 
+# On a machine with a network, for a Linux machine of the same architecture with this Python.
+GPU_PYTHON_VERSION ?= 3.12
+wheels:
+	$(PYTHON) -m pip download -q -d $(WHEELS) --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) -r benchmarks/gpu_requirements.txt
+
+# PYTHON has torch, and its environment is not changed.
+gpu:
+	rm -rf $(ENVS)/gpu
+	$(PYTHON) -m pip install -q --no-index --find-links $(WHEELS) --target $(ENVS)/gpu \
+		-r benchmarks/gpu_requirements.txt
+	PYTHONPATH=$(CURDIR):$(abspath $(ENVS)/gpu) \
+		$(PYTHON) $(if $(SIMULATED_GPUS),-m tests.simulated_gpu) benchmarks/gpu.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.example: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q $(shell grep '^torch==' requirements.txt) -e '.[examples]'
+	$(BIN)/python $(INSTALL) $(shell grep '^torch==' requirements.txt) -e '.[examples]'
 	touch $@
 
 # pip 26 refuses padertorch, whose metadata names a git URL for an extra that is not used here.
 $(VENV)/.test: pyproject.toml requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q 'pip<26'
-	$(BIN)/python -m pip install -q -r requirements.txt -e .
+	$(BIN)/python $(INSTALL) 'pip<26'
+	$(BIN)/python $(INSTALL) -r requirements.txt -e .
+	touch $@
+
+$(ENVS)/oldest/bin/python:
+	$(CONDA) create -q -y -p $(abspath $(ENVS))/oldest -c conda-forge \
+		python=3.10 'pytorch=2.6.0=cpu_generic*' 'numpy=1.26' pip
+
+$(ENVS)/newest/bin/python:
+	$(CONDA) create -q -y -p $(abspath $(ENVS))/newest -c conda-forge \
+		python=3.13 'pytorch=2.14.1=cpu*' pip
+
+# The other packages come in the newest versions that fit, but for the old setuptools.
+$(ENVS)/%/.test: pyproject.toml requirements.txt | $(ENVS)/%/bin/python
+	sed -E '/^(torch|numpy)==/d; /^setuptools/!s/==.*//' requirements.txt > $(@D)/wanted.txt
+	$(@D)/bin/python $(INSTALL) 'pip<26'
+	$(@D)/bin/python -m pip list --format=freeze | grep -E '^(torch|numpy)==' >> $(@D)/wanted.txt
+	$(@D)/bin/python $(INSTALL) -r $(@D)/wanted.txt -e .
 	touch $@

@@ -27,6 +27,8 @@ class Stopwatch(Hook):
         self.period, self.pauses, self.plain = period, [], []
 
     def post_optimize(self, trainer, summary):
+        if trainer.device.type == 'cuda':  # or the pause would include the update
+            torch.cuda.synchronize()
         self.start = time.perf_counter()
 
     def pre_step(self, trainer):
@@ -44,13 +46,13 @@ class Stopwatch(Hook):
             path.unlink()
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--megabytes', type=float, default=500)
     parser.add_argument('--saves', type=int, default=7)
     parser.add_argument('--buffers', action='store_true', help='the bulk is a buffer')
     parser.add_argument('--device', default='cpu')
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     torch.set_num_threads(1)
     net, period = Wide(1 if options.buffers else options.megabytes / 3), 10
     if options.buffers:  # such as a memory bank or a codebook

@@ -16,10 +16,23 @@ def _adam(net, fused):
     return torch.optim.Adam(net.parameters(), fused=fused or None)
 
 
+def _precision(net):
+    return getattr(net, 'precision', 'fp32')
+
+
+def _forward(net, device):
+    """Return the function from a batch on the device to its loss."""
+
+    def forward(inputs, target):
+        return net.loss(net(inputs), target)
+
+    return torch.autocast(device, torch.bfloat16)(forward) if _precision(net) == 'bf16' else forward
+
+
 def by_hand(net, data, device, folder, fused=False):
-    optimizer, losses = _adam(net.to(device), fused), []
+    optimizer, losses, forward = _adam(net.to(device), fused), [], _forward(net, device)
     for inputs, target in data:
-        loss = net.loss(net(inputs.to(device)), target.to(device))
+        loss = forward(inputs.to(device), target.to(device))
         loss.backward()
         clip_grad_norm_(net.parameters(), 1e10)
         optimizer.step()
@@ -28,14 +41,16 @@ def by_hand(net, data, device, folder, fused=False):
 
 
 def floor(net, data, device, folder):
-    optimizer = _adam(net.to(device), fused=True)
+    optimizer, forward = _adam(net.to(device), fused=True), _forward(net, device)
     for inputs, target in data:
-        net.loss(net(inputs.to(device)), target.to(device)).backward()
+        inputs, target = inputs.to(device, non_blocking=True), target.to(device, non_blocking=True)
+        forward(inputs, target).backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
 def padertrainer(net, data, device, folder, **options):
+    options['precision'] = _precision(net)
     pt.Trainer(as_model(pt, net), folder, pt.optimizer.Adam(), **options).train(data, device=device)
 
 
@@ -71,6 +86,7 @@ def lightning(net, data, device, folder, fused=False):
         max_epochs=1,
         accelerator=device,
         devices=1,
+        precision={'fp32': '32-true', 'bf16': 'bf16-mixed'}[_precision(net)],
         default_root_dir=folder,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -110,11 +126,8 @@ def accelerate(net, data, device, folder, fused=False):
         losses.append(loss.item())
 
 
-def choose(peers, device):
+def choose(peers):
     chosen = {'hand-written': by_hand, 'floor': floor, 'padertrainer': padertrainer}
-    if device == 'cuda':
-        graphs = {'mode': 'reduce-overhead'}
-        chosen['padertrainer, CUDA graphs'] = functools.partial(padertrainer, compile=graphs)
     for peer in [padertorch, *([lightning, ignite, accelerate] if peers else [])]:
         chosen[peer.__name__] = peer
         if peers:

@@ -66,6 +66,28 @@ def ratio(times, base):
     return statistics.median(a / b for a, b in zip(times, base, strict=True))
 
 
+def compare(chosen, workload, rounds, scale=1, device='cpu'):
+    """Return for each contender its time per update, and that over the two baselines'."""
+    updates, order = max(2, round(workload.updates * scale)), random.Random(0)
+    times = {contender: [] for contender in chosen}
+    for _ in range(rounds):
+        for contender in order.sample(list(chosen), len(chosen)):
+            times[contender].append(measure(chosen[contender], workload, updates, device))
+    return {
+        contender: {
+            'microseconds': 1e6 * statistics.median(seconds),
+            'to_hand': ratio(seconds, times['hand-written']),
+            'to_floor': ratio(seconds, times['floor']),
+        }
+        for contender, seconds in times.items()
+    }
+
+
+def table(title, rows):
+    lines = ['{:26} {:10.0f} {:8.2f} {:8.2f}'.format(x, *row.values()) for x, row in rows.items()]
+    return '\n'.join([f'\n{title:26} {"µs/update":>10} {"/ hand":>8} {"/ floor":>8}', *lines])
+
+
 def chart(results, path):
     from matplotlib import pyplot
 
@@ -84,7 +106,6 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
     parser.add_argument('--workloads', nargs='+', choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument('--rounds', type=int, default=9)
     parser.add_argument('--scale', type=float, default=1, help='times the usual number of updates')
@@ -93,29 +114,11 @@ def main():
     parser.add_argument('--json', action='store_true')
     options = parser.parse_args()
     torch.set_num_threads(1)
-    chosen, results = contenders.choose(options.peers, options.device), {}
-    order = random.Random(0)
+    chosen, results = contenders.choose(options.peers), {}
     for name in options.workloads:
-        workload = WORKLOADS[name]
-        updates = max(2, round(workload.updates * options.scale))
-        times = {contender: [] for contender in chosen}
-        for _ in range(options.rounds):
-            for contender in order.sample(list(chosen), len(chosen)):
-                times[contender].append(
-                    measure(chosen[contender], workload, updates, options.device)
-                )
-        results[name] = {
-            contender: {
-                'microseconds': 1e6 * statistics.median(seconds),
-                'to_hand': ratio(seconds, times['hand-written']),
-                'to_floor': ratio(seconds, times['floor']),
-            }
-            for contender, seconds in times.items()
-        }
+        results[name] = compare(chosen, WORKLOADS[name], options.rounds, options.scale)
         if not options.json:
-            print(f'\n{name:26} {"µs/update":>10} {"/ hand":>8} {"/ floor":>8}')
-            for contender, row in results[name].items():
-                print('{:26} {:10.0f} {:8.2f} {:8.2f}'.format(contender, *row.values()), flush=True)
+            print(table(name, results[name]), flush=True)
     if options.json:
         print(json.dumps(results))
     if options.chart:

@@ -25,22 +25,33 @@ class Transformer(nn.Module):
 
     updates = 40
 
-    def __init__(self):
+    def __init__(self, width=256, depth=4, shape=(2, 32)):
         super().__init__()
-        self.embedding = nn.Embedding(100, 256)
+        self.shape = shape
+        self.embedding = nn.Embedding(100, width)
+        options = {'nhead': width // 64, 'dim_feedforward': 4 * width, 'batch_first': True}
         self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4))
+            *(nn.TransformerEncoderLayer(width, **options) for _ in range(depth))
         )
-        self.output = nn.Linear(256, 100)
+        self.output = nn.Linear(width, 100)
 
     def forward(self, tokens):
         return self.output(self.layers(self.embedding(tokens)))
 
     def batch(self):
-        return torch.randint(100, (2, 32)), torch.randint(100, (2, 32))
+        return torch.randint(100, self.shape), torch.randint(100, self.shape)
 
     def loss(self, output, target):
         return functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+class LargeTransformer(Transformer):
+    """For a GPU: 6 layers of width 512 on 32 x 256 tokens, in bf16."""
+
+    precision = 'bf16'
+
+    def __init__(self):
+        super().__init__(width=512, depth=6, shape=(32, 256))
 
 
 class BLSTM(nn.Module):

@@ -14,6 +14,9 @@ from padertrainer._checks import whole
 T = TypeVar('T')
 #: The global generators that the running threads of the training data draw from.
 _in_use_by_threads: set[str] = set()
+_ON_HOST = ('python', 'numpy', 'torch')
+#: The devices in use that are neither the CPU nor CUDA's.
+_other_devices: list[torch.device] = []
 
 
 def seed_everything(seed: int) -> int:
@@ -60,8 +63,48 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
+class _OnDevice:
+    """The generator of any accelerator, by the functions that each backend's module has."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._backend = device, getattr(torch, device.type)
+
+    def get_state(self, legacy: bool) -> bytes:
+        return self._backend.get_rng_state(self._device).numpy().tobytes()
+
+    def set_state(self, state: bytes) -> None:
+        values = torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
+        self._backend.set_rng_state(values, self._device)
+
+
+@contextlib.contextmanager
+def including(device: torch.device) -> Iterator[None]:
+    """Within the block, the generator of `device` is among the global ones."""
+    if device.type == 'cuda':
+        torch.cuda.init()
+    backend = getattr(torch, device.type, None)
+    is_other = device.type != 'cuda' and hasattr(backend, 'get_rng_state')
+    before = list(_other_devices)
+    _other_devices.extend([device] * is_other)
+    try:
+        yield
+    finally:
+        _other_devices[:] = before
+
+
+def for_other_device(value: Any, then: str, now: str) -> Any:
+    """Return `value`, in whose states of the generators the devices `then` and `now` swap."""
+    if type(value) in (list, tuple):
+        return type(value)(for_other_device(item, then, now) for item in value)
+    if type(value) is not dict:
+        return value
+    names = {then: now, now: then} if value.keys() >= set(_ON_HOST) else {}
+    return {names.get(key, key): for_other_device(x, then, now) for key, x in value.items()}
+
+
 def _global_generators() -> dict[str, Any]:
     generators = {'python': random, 'numpy': np.random, 'torch': torch.default_generator}
+    generators.update({str(device): _OnDevice(device) for device in _other_devices})
     if torch.cuda.is_initialized():
         for index, generator in enumerate(torch.cuda.default_generators):
             generators[f'cuda:{index}'] = generator
@@ -74,7 +117,10 @@ def get_state() -> dict[str, Any]:
 
 def set_state(state: dict[str, Any]) -> None:
     for name, generator in _global_generators().items():
-        if name in state and name not in _in_use_by_threads:
+        if name not in state or name in _in_use_by_threads:
+            continue
+        # Setting a CUDA generator, even to its own state, reseeds the dropout of cuDNN's RNNs.
+        if name in _ON_HOST or get_generator_state(generator) != state[name]:
             set_generator_state(generator, state[name])
 
 

@@ -91,10 +91,22 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
 
 
+def read(numbers: Sequence[Tensor]) -> list[float]:
+    """Return the values of tensors with one element each, with one wait for their device."""
+    far = [number.reshape(()).float() for number in numbers if not number.is_cpu]
+    values = iter(torch.stack([x.to(far[0].device) for x in far]).tolist() if far else ())
+    return [number.item() if number.is_cpu else next(values) for number in numbers]
+
+
+def can_be_infinite(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and not value.is_meta
+    return is_tensor and (value.is_floating_point() or value.is_complex())
+
+
 def is_finite(value: Any) -> bool:
     """Whether a tensor is free of NaN and infinity; True for anything else."""
-    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+    if not can_be_infinite(value):
         return True
     values = local(value.detach())
     # The sum needs no memory, and is finite for all but huge values.
-    return value.is_meta or bool(values.sum().isfinite() or values.isfinite().all())
+    return bool(values.sum().isfinite() or values.isfinite().all())

@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import simulated_gpu
+
+IS_SIMULATED = simulated_gpu.library is not None
 os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'  # for child processes too
 os.environ['MPLBACKEND'] = 'Agg'
 torch.set_num_threads(1)
@@ -19,11 +22,30 @@ settings.load_profile('seeded')
 
 @pytest.fixture(autouse=True)
 def device_choice(request, monkeypatch):
-    """Tests that are not marked `cuda` run on the CPU, also where there is a GPU."""
-    if 'cuda' in request.keywords:
-        if not torch.cuda.is_available():
-            pytest.skip('needs a GPU')
-    elif torch.cuda.is_available():
+    """Tests marked `cuda` or `any_device` get the last card, if there is one; others the CPU."""
+    needs_a_card = request.node.get_closest_marker('cuda')
+    if needs_a_card and not torch.cuda.is_available():
+        reason = simulated_gpu.obstacle() or 'make test-simulated turns it on'
+        pytest.skip(f'needs a GPU, and there is no simulated one: {reason}')
+    if needs_a_card and torch.cuda.device_count() < needs_a_card.kwargs.get('cards', 1):
+        pytest.skip('needs two GPUs')
+    if needs_a_card and needs_a_card.kwargs.get('simulated', IS_SIMULATED) != IS_SIMULATED:
+        pytest.skip('needs a real GPU' if IS_SIMULATED else "needs the simulated GPU's counters")
+    if not torch.cuda.is_available():
+        return
+    if needs_a_card or request.node.get_closest_marker('any_device'):
+        torch.cuda.set_device(torch.cuda.device_count() - 1)
+    else:
         monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')
+        monkeypatch.delenv('SIMULATED_GPUS', raising=False)
         monkeypatch.setattr(torch.cuda, 'is_available', lambda: False)
         monkeypatch.setattr(torch.cuda, 'device_count', lambda: 0)
+
+
+@pytest.fixture
+def card():
+    """The simulated GPU's `waits` and `memory`."""
+    from tests.simulated_gpu import runtime
+
+    yield runtime
+    runtime.memory.limit = 0

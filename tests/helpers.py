@@ -108,7 +108,7 @@ def load(folder, name='latest'):
 
 
 def weights(trainer):
-    return {key: value.clone() for key, value in trainer.model.state_dict().items()}
+    return {key: value.to('cpu', copy=True) for key, value in trainer.model.state_dict().items()}
 
 
 def assert_equal(a, b):

@@ -6,7 +6,6 @@ import lazy_dataset
 import numpy as np
 import torch
 from torch.utils import data
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padertrainer as pt
 from tests.helpers import example, examples
@@ -32,6 +31,12 @@ class Items(data.Dataset):
     def __getitem__(self, index):
         self.reads.append(index)
         return self.transform(example(int(index)))
+
+
+def stateful_loader(*args, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader  # `make gpu` runs without it
+
+    return StatefulDataLoader(*args, **options)
 
 
 def loader(transform=augment, kind=data.DataLoader, **options):
@@ -169,10 +174,10 @@ SOURCES = {
     'buffer': lambda: lazy_dataset.new(examples(SIZE)).shuffle(reshuffle=True, buffer_size=3),
     'concatenated': lambda: pipeline().concatenate(pipeline()).filter(lambda x: x['id'] % 2),
     'stateful': Stateful,
-    'stateful loader': lambda: loader(kind=StatefulDataLoader),
-    'stateful loader with workers': lambda: loader(kind=StatefulDataLoader, num_workers=2),
+    'stateful loader': lambda: loader(kind=stateful_loader),
+    'stateful loader with workers': lambda: loader(kind=stateful_loader, num_workers=2),
     'stateful at its end': StatefulAtItsEnd,
-    'stateful loader, batches': lambda: StatefulDataLoader(
+    'stateful loader, batches': lambda: stateful_loader(
         Items(size=17), 3, shuffle=True, num_workers=1, collate_fn=first
     ),
     'frozen': lambda: pt.data.take(loader(), 6, freeze=True),

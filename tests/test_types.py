@@ -38,6 +38,8 @@ def test_mypy_finds_each_planted_typo(tmp_path):
         assert found, right
         path.write_text(before + wrong + after)
         expected.add((f'padertrainer/train/{name}:{before.count(chr(10)) + 1}', code))
-    output = python('-m', 'mypy', status=1, cwd=tmp_path, env=None).stdout
+    output = python(
+        '-m', 'mypy', '--cache-dir', ROOT / '.mypy_cache', status=1, cwd=tmp_path, env=None
+    ).stdout
     errors = [line.split(': error: ') for line in output.splitlines() if ': error: ' in line]
     assert {(place, text.rpartition('[')[2][:-1]) for place, text in errors} == expected

@@ -1,5 +1,6 @@
 """Writing a checkpoint while training goes on."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,13 +9,21 @@ import torch
 
 
 def _form(tensor: torch.Tensor) -> Any:
-    return tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cuda
+
+
+def _buffer_like(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cuda:
+        with contextlib.suppress(RuntimeError):  # pinned memory can run out
+            return torch.empty_like(tensor, device='cpu', pin_memory=True)
+    return torch.empty_like(tensor, device='cpu')
 
 
 class Snapshots:
     """Copies tensors to the host, into the buffers of the previous snapshot.
 
-    Reused memory makes the copy several times faster than new memory does.
+    Reused memory makes the copy several times faster than new memory does. From a GPU, the
+    copies hold their values only after `finish`.
     """
 
     def __init__(self) -> None:
@@ -22,26 +31,28 @@ class Snapshots:
         self._copies: dict[Any, torch.Tensor] = {}
         self._originals: list[torch.Tensor] = []
 
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+    def copy(self, tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+        """`original` is `tensor`, or this rank's part of it, so that the whole need not be kept."""
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to('cpu', copy=True)
         form = _form(tensor)
-        identity = (tensor.device, tensor.data_ptr(), form)  # tied stays tied
+        identity = (tensor.device, original.data_ptr(), form)  # tied stays tied
         if identity not in self._copies:
             spare = self._spare.get(form)
-            buffer = spare.pop() if spare else torch.empty_like(tensor, device='cpu')
-            self._copies[identity] = buffer.copy_(tensor)
-            self._originals.append(tensor)  # or its address could be used again
+            buffer = spare.pop() if spare else _buffer_like(tensor)
+            self._copies[identity] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+            self._originals.append(original)  # or its address could be used again
         return self._copies[identity]
 
     def reserve(self, models: Iterable[torch.Tensor]) -> None:
         """Prepare one more buffer like each of `models`, for the next snapshot."""
         for model in models:
-            buffer = torch.empty_like(model, device='cpu', requires_grad=False).zero_()
-            self._spare.setdefault(_form(model), []).append(buffer)
+            self._spare.setdefault(_form(model), []).append(_buffer_like(model).zero_())
 
     def finish(self) -> None:
         """End a snapshot. Its buffers are overwritten by the next one."""
+        for device in {device for device, *_ in self._copies if device.type == 'cuda'}:
+            torch.cuda.current_stream(device).synchronize()
         self._spare = {}
         for identity, buffer in self._copies.items():
             self._spare.setdefault(identity[-1], []).append(buffer)

@@ -24,6 +24,7 @@ _CHECKPOINT = {
     'epoch': _NUMBER,
     'hooks?': dict,
     'run?': _RUN,
+    'on_device?': [str],
     'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str]},
 }
 

@@ -54,8 +54,9 @@ def _move(leaf: Any, device: torch.device | None) -> Any:
         if leaf.device == device:
             return leaf
         if device.type == 'cuda' and leaf.is_cpu and leaf.layout == torch.strided:
-            dense = leaf.contiguous() if 0 in leaf.stride() else leaf  # cannot pin an expanded one
-            return dense.pin_memory().to(device, non_blocking=True)
+            if not leaf.is_pinned():  # `pin_memory` would pin the gaps of a strided view too
+                leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+            return leaf.to(device, non_blocking=True)
         return leaf.to(device)
     movable = callable(getattr(leaf, 'to', None)) and not isinstance(leaf, type)
     return leaf.to(device) if movable else leaf

@@ -54,10 +54,13 @@ class _Transfer:
     def arrived(self) -> bool:
         return all(event.query() for event in self.events)
 
-    def deliver(self) -> None:
+    def wait(self) -> None:
         for event in self.events:
             if not event.query():
                 event.synchronize()
+
+    def deliver(self) -> None:
+        self.wait()
         for joined, items, shapes in self.copies:
             numbers, start = joined.tolist(), 0
             for item, shape in zip(items, shapes, strict=True):
@@ -78,7 +81,7 @@ class Readback:
         receiver(map_nested(_read, values))
 
     def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
-        """Hand `review` to `receiver`, possibly in two parts: its numbers may come late."""
+        """Hand `review` to `receiver`. If that happens late, its numbers have been read."""
         receiver(review)
 
     def poll(self) -> None:
@@ -107,9 +110,9 @@ class LateReadback(Readback):
         self._entries.append((map_nested(self._hold, values), receiver))
 
     def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
-        self.put({kind: review[kind] for kind in _NUMBERS if kind in review}, receiver)
-        if rest := {kind: review[kind] for kind in review if kind not in _NUMBERS}:
-            receiver(map_nested(_kept, rest))
+        rest = map_nested(_kept, {kind: review[kind] for kind in review if kind not in _NUMBERS})
+        numbers = {kind: review[kind] for kind in _NUMBERS if kind in review}
+        self.put(numbers, lambda read: receiver({**read, **rest}))
 
     def clear(self) -> None:
         self._entries, self._pending = [], []
@@ -130,6 +133,8 @@ class LateReadback(Readback):
 
     def drain(self) -> None:
         self._send()
+        if self._transfers:
+            self._transfers[-1].wait()  # the earlier ones arrive with it
         while self._transfers:
             self._transfers.popleft().deliver()
 

@@ -12,7 +12,7 @@ import torch
 from padertrainer import _console, _tensors
 from padertrainer._checks import flag, is_number, one_of
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
-from padertrainer.train.compute import devices, fusing
+from padertrainer.train.compute import devices, fusing, state_placement
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer']
 
@@ -95,11 +95,7 @@ class Optimizer:
         if device is None:
             return
         self.check_if_set()
-        for state in self.optimizer.state.values():
-            for key, value in state.items():
-                if key != 'step' and isinstance(value, torch.Tensor):
-                    state[key] = value.to(device)
-        fusing.place_steps(self.optimizer)
+        state_placement.move(self.optimizer, lambda value, parameter: value.to(device))
         fusing.forget(self.optimizer)
 
     def cpu(self) -> None:
@@ -119,7 +115,7 @@ class Optimizer:
         for group, fused in zip(self.optimizer.param_groups, kernels, strict=True):
             if 'fused' in group:  # the choice belongs to this process, not to the checkpoint
                 group['fused'] = fused
-        fusing.place_steps(self.optimizer)
+        state_placement.place_counts(self.optimizer)
         fusing.forget(self.optimizer)
 
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
 from padertrainer._types import (
@@ -57,10 +55,12 @@ def test_run(
     if virtual_minibatch_size is not None:
         window = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
     device = devices.resolve(trainer.device if device is None else device)
-    if device.type == 'cuda':
-        torch.cuda.init()  # or its generators would not be among those that are restored
     follow_model(trainer.optimizer, trainer.model)
-    with _folders(trainer, temporary_directory) as folders, _ranks.ending_all_on_error():
+    with (
+        devices.in_use(device) as device,
+        _folders(trainer, temporary_directory) as folders,
+        _ranks.ending_all_on_error(),
+    ):
         doctor = Examination(trainer, device, window, folders, test_with_known_iterator_length)
         try:
             with _random.preserved(), _console.silenced(), _as_assertion():

@@ -45,7 +45,15 @@ from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import checked_rollback
 from padertrainer.train.engine.routing import route_backward
 from padertrainer.train.faults import error_state
-from padertrainer.train.optimizer import Adam, bind, by_name, follow_model, with_rates
+from padertrainer.train.hooks.waits import WaitFinder
+from padertrainer.train.optimizer import (
+    Adam,
+    bind,
+    by_name,
+    follow_model,
+    replace_parameters,
+    with_rates,
+)
 
 __all__ = ['ContextTimerDict', 'Trainer']
 
@@ -288,6 +296,8 @@ class Trainer(Configurable):
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
+        if target.type == 'cuda':
+            own_hooks.append(WaitFinder())
         self.__engine.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
 
     def test_run(
@@ -537,8 +547,13 @@ class Trainer(Configurable):
         """Move the model and the optimizer's state; None does nothing."""
         if device is not None:
             self.device = devices.resolve(device)
-            self.model.to(self.device)
+            before = dict(self.model.named_parameters())
+            self.model.to(self.device)  # under some settings of torch, it makes new parameters
+            after = dict(self.model.named_parameters())
+            new = {old: after[key] for key, old in before.items() if after.get(key, old) is not old}
             for optimizer in by_name(self.optimizer).values():
+                if new:
+                    replace_parameters(optimizer, new)
                 optimizer.to(self.device)
 
     def cpu(self) -> None:

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from tests.helpers import ROOT, assert_equal, load, script
 from tests.ranks.launch import free_port
@@ -71,8 +70,7 @@ def test_a_failing_rank_ends_the_job_with_its_traceback(tmp_path):
     assert statuses == [1] and "KeyError: 'the real cause'" in output
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason='needs two GPUs')
+@pytest.mark.cuda(cards=2, simulated=False)
 @pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
 def test_two_gpus(tmp_path, mode):
     path = script(tmp_path / 'train.py', SCRIPT)

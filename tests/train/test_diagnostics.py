@@ -90,6 +90,7 @@ def test_gradient_statistics_equal_their_formulas(tmp_path, window, noise):
         assert seen == pytest.approx(expected, rel=1e-6, abs=1e-10)
 
 
+@pytest.mark.any_device
 def test_diagnostics_change_nothing_and_resume_exactly(tmp_path):
     def train(name, stops, diagnose=True):
         lines = []
@@ -185,3 +186,15 @@ def test_emissions_with_the_real_codecarbon(tmp_path, monkeypatch):
     seen = curves(tmp_path)['x_emissions/emissions']
     assert [step for step, _ in seen] == [1, 2] and seen[-1][1] > 0
     assert 'DEU' in (tmp_path / 'emissions.csv').read_text()
+
+
+@pytest.mark.parametrize(('delay', 'advice'), [(0.02, 1), (0, 0)])
+def test_slow_loading_is_named_once(tmp_path, capsys, delay, advice):
+    class Slow(list):
+        def __iter__(self):
+            for example in super().__iter__():
+                time.sleep(delay)
+                yield example
+
+    make(tmp_path, stop=45).train(Slow(examples(15)))
+    assert capsys.readouterr().out.count('Loading data takes') == advice

@@ -19,6 +19,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.any_device
 def test_from_a_checkpoint_and_back(tmp_path):
     trainer, scores = make(tmp_path, Scored([3, 1, 2] + [0] * 9), stop=2), []
     trainer.register_validation_hook(examples(2), 'score')
@@ -57,6 +58,7 @@ def test_a_wrong_checkpoint(tmp_path, checkpoint, message):
         make(tmp_path).test(examples(1), checkpoint=checkpoint)
 
 
+@pytest.mark.any_device
 def test_a_hook_may_evaluate_without_changing_the_run(tmp_path):
     trainer, results = make(tmp_path / 'a'), []
     trainer.register_hook(
@@ -89,6 +91,7 @@ def test_take(freeze):
     assert (len(part), len(list(part)), list(part) == list(part)) == (3, 3, freeze)
 
 
+@pytest.mark.any_device
 def test_several_optimizers_by_hand(tmp_path):
     class Alternating(Net):
         def manual_step(self, trainer, example):

@@ -89,6 +89,7 @@ def test_training(tmp_path):
     ]  # fmt: skip
 
 
+@pytest.mark.any_device
 def test_training_with_validation_and_a_window(tmp_path):
     trainer, calls = watched(tmp_path, stop=2, virtual_minibatch_size=2)
     trainer.register_validation_hook(examples(1, 7))
@@ -147,6 +148,7 @@ def test_the_first_failing_close_is_raised_after_all_ran(tmp_path):
     assert calls[-3:] == END
 
 
+@pytest.mark.any_device
 def test_manual(tmp_path):
     class Manual(Net):
         def manual_step(self, trainer, example):
@@ -220,6 +222,7 @@ def test_a_data_module(tmp_path):
 
 
 @pytest.mark.parametrize('stop', range(1, 9))
+@pytest.mark.any_device
 def test_a_data_module_resumes_exactly(tmp_path, stop):
     class Data(pt.DataModule):
         reload_every_n_epochs = 2
@@ -289,6 +292,7 @@ def test_unused_events_cost_nothing(tmp_path):
     assert used == {'pre_step', 'post_step', 'post_optimize', 'close', 'on_train_start'}
 
 
+@pytest.mark.any_device
 def test_log_progress_and_example_index(tmp_path):
     class Shows(Net):
         def review(self, example, output):

@@ -80,6 +80,7 @@ def test_a_nan_explains_itself(tmp_path, layer, message):
     assert trainer.model.norm.num_batches_tracked <= 2  # the second look left no trace
 
 
+@pytest.mark.any_device
 def test_dropped_updates_leave_everything_as_it_was(tmp_path):
     trainer = make(tmp_path / 'a', lambda: Spoiled([3], [6]), stop=9, max_skipped_updates=1)
     trainer.train(examples(9))
@@ -93,6 +94,7 @@ def test_dropped_updates_leave_everything_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize('fault', ['losses', 'gradients'])
+@pytest.mark.any_device
 def test_the_limit_ends_a_bad_run_also_across_a_resume(tmp_path, fault):
     def trainer(stop):
         return make(
@@ -106,6 +108,7 @@ def test_the_limit_ends_a_bad_run_also_across_a_resume(tmp_path, fault):
 
 
 @pytest.mark.parametrize('part', ['weights', 'buffer'])
+@pytest.mark.any_device
 def test_spoiled_state_is_not_saved(tmp_path, part):
     trainer = make(
         tmp_path, optimizer=pt.optimizer.SGD(lr=3e38 if part == 'weights' else 0.1), stop=1
@@ -121,6 +124,7 @@ def test_spoiled_state_is_not_saved(tmp_path, part):
 
 
 @pytest.mark.parametrize('fault', ['losses', 'gradients'])
+@pytest.mark.any_device
 def test_a_manual_step_is_dropped_whole(tmp_path, fault):
     class Manual(Spoiled):
         def manual_step(self, trainer, example):
@@ -143,6 +147,7 @@ def test_a_manual_step_is_dropped_whole(tmp_path, fault):
     assert_equal(train('a', examples(3)), train('b', examples(3)[::2]))
 
 
+@pytest.mark.any_device
 def test_an_interval_of_dropped_updates_spares_modify_summary(tmp_path):
     class Strict(Spoiled):
         def modify_summary(self, summary):

@@ -36,6 +36,7 @@ class Ignores(Frames):
 
 
 @pytest.mark.parametrize(('model', 'mean'), [(Frames, 1), (lambda: Frames(False), 3), (Ignores, 3)])
+@pytest.mark.any_device
 def test_weighted_means(tmp_path, model, mean):
     data = [torch.zeros(4, 2), torch.zeros(4, 2), torch.full((1, 2), 9.0)]
     metrics = make(tmp_path, model).evaluate(data)
@@ -91,6 +92,7 @@ def test_fp16_logs_and_clips_the_true_norm(tmp_path):
     assert (before - trainer.model.layer.weight).norm().item() == pytest.approx(1)
 
 
+@pytest.mark.any_device
 def test_fp16_overflows_stand_still_and_the_scale_is_resumed(tmp_path):
     for stop in (2, 3):
         trainer = make(tmp_path, Linear, stop=stop, precision='fp16')
@@ -111,6 +113,7 @@ def test_fp16_overflows_stand_still_and_the_scale_is_resumed(tmp_path):
 @pytest.mark.parametrize(
     ('precision', 'dtype'), [('bf16', torch.bfloat16), ('fp16', torch.float16)]
 )
+@pytest.mark.any_device
 def test_mixed_precision_resumes_exactly(tmp_path, precision, dtype):
     dtypes = set()
     for name, stop, seed in (('a', 14, 0), ('b', 1, 0), ('b', 8, 1), ('b', 14, 2)):

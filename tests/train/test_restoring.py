@@ -53,6 +53,7 @@ def of_the_trainable(folder, model, stop):
 
 
 @pytest.mark.parametrize('same_trainer', [False, True])
+@pytest.mark.any_device
 def test_what_a_hook_has_unfrozen_stays_so(tmp_path, capsys, same_trainer):
     for name, stop in (('a', 12), ('b', 7), ('b', 9), ('b', 12)):
         if same_trainer and stop == 9:
@@ -107,6 +108,7 @@ def add_schedule(trainer, name):
 
 
 @pytest.mark.parametrize('schedule', [None, 'annealing', 'plateau', *SCHEDULERS])
+@pytest.mark.any_device
 def test_an_added_group_survives_a_resume_and_a_back_off(tmp_path, schedule):
     def train(name, stops):
         scores, rates = iter([1, 2, 2, 0, 1, 0, 0]), []
@@ -244,6 +246,7 @@ def test_averaged_layers_keep_their_spectral_norm(tmp_path, norm):
         assert seen == pytest.approx([1] * 6, abs=0.05)
 
 
+@pytest.mark.any_device
 def test_lazy_batch_norm_with_fp16(tmp_path):
     def model():
         net = Net()

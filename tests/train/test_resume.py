@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padertrainer as pt
+from padertrainer import _random
 from padertrainer.train import hooks
+from padertrainer.train.compute import devices
 from tests import sources
 from tests.helpers import (
     Net,
@@ -167,6 +168,7 @@ def test_any_run_resumes_exactly(stops, setup):
 
 
 @pytest.mark.parametrize('schedule', SCHEDULES[1:])
+@pytest.mark.any_device
 def test_a_back_off_lowers_the_whole_schedule(schedule):
     def rates(**options):
         return [
@@ -182,7 +184,7 @@ def test_a_back_off_lowers_the_whole_schedule(schedule):
 
 
 @pytest.mark.parametrize('stop', [9, 10, 11])
-@pytest.mark.parametrize('kind', [list, lambda x: StatefulDataLoader(x, batch_size=None)])
+@pytest.mark.parametrize('kind', [list, lambda x: sources.stateful_loader(x, batch_size=None)])
 def test_no_epoch_end_is_lost_or_doubled(stop, kind):
     log, _ = run([stop], lambda: kind(examples(5)), stop=(4, 'epoch'))
     kinds = [entry[0] for entry in log]
@@ -253,6 +255,7 @@ def test_what_cannot_be_exact_gets_a_warning(tmp_path, source, stop, message):
     assert load(tmp_path)['iteration'] == 9
 
 
+@pytest.mark.any_device
 def test_persistent_workers_keep_their_order():
     def source():
         return sources.loader(dict, num_workers=1, persistent_workers=True)
@@ -262,6 +265,7 @@ def test_persistent_workers_keep_their_order():
         assert_same_run([3, 6, 8], source=source)
 
 
+@pytest.mark.any_device
 def test_an_example_that_cannot_be_stored_is_fetched_again():
     def source():
         return [{**item, 'function': print} for item in examples(6)]
@@ -269,6 +273,7 @@ def test_an_example_that_cannot_be_stored_is_fetched_again():
     assert_same_run([2, 8], source=source)
 
 
+@pytest.mark.any_device
 def test_a_hook_that_saves_in_the_round_and_within_an_update(tmp_path):
     def trainer_for(name, **events):
         trainer = make(tmp_path / name, Jumpy, stop=9, loss_weights={'fit': 1, 'size': 1})
@@ -308,6 +313,7 @@ def test_saving_again_after_training_keeps_the_position(tmp_path):
     assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
 
 
+@pytest.mark.any_device
 def test_curves_never_run_backwards(tmp_path):
     def train(stop, *own):
         trainer = make(tmp_path, stop=stop, summary_trigger=every(1), checkpoint_trigger=every(10))
@@ -414,6 +420,7 @@ def test_another_split_is_noticed_at_an_epochs_end(tmp_path):
         train(6, 1)
 
 
+@pytest.mark.any_device
 def test_a_resume_with_the_same_dataset_object():
     data = sources.SOURCES['own sampler']()
     assert run([3, 6, 8], source=lambda: data)[0] == run(source='own sampler')[0]
@@ -500,3 +507,15 @@ def test_data_that_refers_to_its_module_and_a_stateful_transform(tmp_path, worke
     assert data.count == 14
     assert load(tmp_path / 'a')['hooks'] == load(tmp_path / 'b')['hooks']
     assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
+
+
+def test_the_generator_of_any_accelerator_is_kept(monkeypatch):
+    generator, device = torch.Generator(), torch.device('mps', 0)
+    monkeypatch.setattr(torch.mps, 'get_rng_state', lambda device: generator.get_state())
+    monkeypatch.setattr(
+        torch.mps, 'set_rng_state', lambda state, device: generator.set_state(state)
+    )
+    with devices.in_use(device), _random.preserved():
+        first = torch.rand(3, generator=generator)
+    assert_equal(torch.rand(3, generator=generator), first)
+    assert 'mps:0' not in _random.get_state()

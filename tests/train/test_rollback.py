@@ -4,7 +4,6 @@ import pytest
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.compute import devices
 from padertrainer.train.trigger import EndTrigger
 from tests import sources
 from tests.helpers import (
@@ -83,6 +82,7 @@ def test_to_a_file_deletes_the_later_ones_and_the_data_moves_on(tmp_path, monkey
 
 
 @pytest.mark.parametrize('stop', [3, 4, 5])
+@pytest.mark.any_device
 def test_a_resume_after_it_is_exact(tmp_path, stop):
     def stopper(trainer):
         if rate(trainer) < 0.01 and trainer.iteration == until:
@@ -123,8 +123,8 @@ def test_back_to_the_best_and_stop(tmp_path):
     assert (trainer.iteration, link(tmp_path)) == (2, 'ckpt_2.pth')
 
 
-def test_it_drops_a_late_nan_and_frees_the_optimizer(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, 'reads_late', lambda device: True)
+@pytest.mark.cuda
+def test_it_drops_a_late_nan_and_frees_the_optimizer(tmp_path):
     trainer = make(tmp_path / 'a', lambda: Spoiled([3]), stop=4, checkpoint_trigger=every(2))
     trainer.register_hook(once('post_optimize', 3))
     trainer.train(examples(9))
@@ -134,6 +134,7 @@ def test_it_drops_a_late_nan_and_frees_the_optimizer(tmp_path, monkeypatch):
     assert all(math.isfinite(loss) for _, loss in curves(tmp_path / 'a')['training/loss'])
 
 
+@pytest.mark.any_device
 def test_it_resets_the_count_of_drops_in_a_row(tmp_path):
     trainer = make(tmp_path, lambda: Spoiled([1, 2]), stop=3, max_skipped_updates=1)
     trainer.register_hook(once('post_optimize', 1))

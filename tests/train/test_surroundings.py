@@ -2,7 +2,6 @@
 
 import errno
 import multiprocessing
-import multiprocessing
 import os
 import shutil
 import signal

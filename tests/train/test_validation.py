@@ -17,6 +17,7 @@ def scored(folder, scores, options=None, **validation):
     return trainer
 
 
+@pytest.mark.any_device
 def test_back_off_and_early_stopping(tmp_path):
     trainer = make(tmp_path, Scored([3, 2, 1, 0, 1, 1, 1, 1, 1, 1]), pt.optimizer.Adam(), stop=99)
     trainer.register_validation_hook(
@@ -198,6 +199,7 @@ def test_a_back_off_keeps_the_best_that_another_hook_returns_to(tmp_path):
     assert load(tmp_path, 'best_b_score')['iteration'] == 3
 
 
+@pytest.mark.any_device
 def test_a_scalar_logged_at_the_end_of_a_validation_can_rank(tmp_path):
     trainer = make(tmp_path, stop=2)
     trainer.register_validation_hook(examples(1), 'wer')

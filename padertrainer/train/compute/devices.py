@@ -1,8 +1,14 @@
 """Which device a run uses."""
 
+import contextlib
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+
 import torch
 
-from padertrainer import _ranks
+from padertrainer import _console, _random, _ranks
 from padertrainer._types import Device
 
 
@@ -36,6 +42,37 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
             "here. Check the installation and the job's resources, or pass device='cpu'."
         )
     return torch.device(result.type, index)
+
+
+@contextlib.contextmanager
+def in_use(device: torch.device) -> Iterator[torch.device]:
+    """Make `device`, or this rank's own card, the current one and yield it. All ranks call it."""
+    backend = getattr(torch, device.type, None)
+    with contextlib.ExitStack() as stack:
+        if device.index is not None and backend is not None and hasattr(backend, 'set_device'):
+            if _ranks.world_size() > 1:  # it stays current, as the process group is bound to it
+                device = _own_card(device, backend.device_count())
+                backend.set_device(device)
+            elif hasattr(backend, 'device'):
+                stack.enter_context(backend.device(device))
+        stack.enter_context(_random.including(device))
+        yield device
+
+
+def _own_card(device: torch.device, count: int) -> torch.device:
+    """A script for one GPU says `device=0`, which under torchrun is the same card for all."""
+    cards = (platform.node(), os.environ.get('CUDA_VISIBLE_DEVICES'))
+    here = [x for where, x in _ranks.gather((cards, device.index)) if where == cards]
+    if len(set(here)) == 1 and 1 < len(here) <= count:
+        _console.say(f'All ranks were given {device}. Each takes the card of its local rank.')
+        return torch.device(device.type, _ranks.local_rank() % count)
+    if here.count(device.index) > 1:
+        warnings.warn(
+            f'Several ranks share the device {device}, which NCCL refuses. Leave device out, and '
+            'start at most one rank for each card.',
+            stacklevel=2,
+        )
+    return device
 
 
 def reads_late(where: torch.device | torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 from padertrainer import _torch
 from padertrainer._tensors import is_sharded
 from padertrainer._types import Untyped
+from padertrainer.train.compute import state_placement
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _Group = dict[str, Untyped]
@@ -36,19 +37,6 @@ def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return b.layout is torch.strided and (
         a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
     )
-
-
-def place_steps(optimizer: Optimizer) -> None:
-    """Put step counts on the device for a fused kernel, and on the host for the others."""
-    for group in optimizer.param_groups:
-        on_device = group.get('fused') or group.get('capturable')
-        for parameter in group['params']:
-            state = optimizer.state.get(parameter, {})
-            if 'fused' in group and isinstance(state.get('step'), torch.Tensor):
-                step = state['step']
-                state['step'] = (
-                    step.to(parameter.device, torch.float32) if on_device else step.cpu()
-                )
 
 
 @dataclasses.dataclass
@@ -93,7 +81,7 @@ def choose(optimizer: Untyped, wish: bool | None, has_gradients: bool) -> None:
         all_fused = all_fused and fused
         if fused != bool(group['fused']):
             group['fused'] = fused or None  # None leaves torch its next best choice
-            place_steps(optimizer)
+            state_placement.place_counts(optimizer)
     optimizer.found_inf = notes.halted if all_fused else None
 
 

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Untyped
+from padertrainer.train.compute import state_placement
 from padertrainer.train.optimizer import Optimizer, replace_parameters
 
 #: A smaller block is not worth a gather of its own, and stays whole during the step.
@@ -66,13 +67,10 @@ class Sharding:
     def _swap(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
         for wrapper in self._optimizers:
             replace_parameters(wrapper, replacements)
-            for parameter, state in wrapper.optimizer.state.items():
-                for key, value in state.items():
-                    if torch.is_tensor(value) and key != 'step':
-                        state[key] = _tensors.placed_like(value, parameter)
             for group in wrapper.optimizer.param_groups:
                 if self._scalars and 'foreach' in group:  # no kernel takes both kinds at once
                     group.update(foreach=False, **({'fused': None} if 'fused' in group else {}))
+            state_placement.move(wrapper.optimizer, _tensors.placed_like)
 
     def _watch_use(self, module: nn.Module, inputs: object) -> None:
         """Called once FSDP has gathered the parameters of `module`, always in the same objects."""

@@ -10,7 +10,7 @@ import torch
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Checkpoint, Device, UserOptimizer
-from padertrainer.checkpoint import encoding, files, ranking
+from padertrainer.checkpoint import encoding, files, placement, ranking
 from padertrainer.checkpoint.background import Job, Snapshots
 from padertrainer.checkpoint.ranking import Ranker
 from padertrainer.checkpoint.retention import iteration_of
@@ -57,7 +57,7 @@ class Checkpointer:
         self._job: tuple[Job, Path] | None = None
         self._snapshots = Snapshots()
         self._check: StateCheck | None = None
-        self._is_large = False
+        self._is_large = self._is_on_device = False
         self._later_files_are_abandoned = False
         self._last_file: Path | None = None
 
@@ -69,6 +69,7 @@ class Checkpointer:
     def note_initial_weights(self, model: torch.nn.Module) -> StateCheck:
         tensors = [x for x in get_weights(model).values() if isinstance(x, torch.Tensor)]
         self._is_large = sum(x.numel() * x.element_size() for x in tensors) >= BACKGROUND_BYTES
+        self._is_on_device = not all(x.is_cpu for x in tensors)
         self._check = StateCheck(model)
         return self._check
 
@@ -89,8 +90,11 @@ class Checkpointer:
         check = self._check or self.note_initial_weights(model)
         wanted = retention.wanted(path.name) if retention else set()
         background = background and self._is_large
-        snapshots = self._snapshots if background else Snapshots()
-        state = encoding.encode(compose(), functools.partial(_on_host, snapshots, background))
+        snapshots = self._snapshots if background or self._is_on_device else Snapshots()
+        state = encoding.encode(compose())
+        if self._is_on_device:
+            placement.note(state)
+        state = encoding.encode(state, functools.partial(_on_host, snapshots, background))
         snapshots.finish()
         if in_store:
             abandons, self._later_files_are_abandoned = self._later_files_are_abandoned, False
@@ -220,9 +224,11 @@ def _coming_state(optimizer: UserOptimizer) -> list[torch.Tensor]:
 
 
 def _on_host(snapshots: Snapshots, always_copy: bool, tensor: torch.Tensor) -> torch.Tensor | None:
+    original = _tensors.local(tensor) if _tensors.is_sharded(tensor) else tensor
     tensor = _tensors.unsharded(tensor)
     if _ranks.rank() != 0:
         return None
     # torch.save would write all the memory behind a view, such as a whole dataset.
     is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
-    return snapshots.copy(tensor) if always_copy or is_view or not tensor.is_cpu else tensor
+    needs_copy = always_copy or is_view or not tensor.is_cpu
+    return snapshots.copy(tensor, original) if needs_copy else tensor

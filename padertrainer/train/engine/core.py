@@ -12,11 +12,12 @@ import torch
 
 from padertrainer import _ranks, _streams
 from padertrainer._types import Checkpoint, Dataset, Device, UserHook, UserOptimizer, UserValue
-from padertrainer.checkpoint import encoding, formats
+from padertrainer.checkpoint import encoding, formats, placement
 from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import DataModule, prepare_once
 from padertrainer.summary.readback import Readback
+from padertrainer.train.compute import devices
 from padertrainer.train.compute.parallel import Replicated, Sharded, Single
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.engine import listeners, state
@@ -69,10 +70,10 @@ class Engine(Services):
         replay: bool,
         device: torch.device,
     ) -> None:
-        self.run = Run(self, data, own_hooks, replay)
         try:
-            with _streams.forgiving():
-                self.run.execute(resume, device)
+            with _streams.forgiving(), devices.in_use(device) as device:
+                self.run = Run(self, data, own_hooks, replay, device)
+                self.run.execute(resume)
         finally:
             self.run = self.built_run = None
 
@@ -194,8 +195,6 @@ class Engine(Services):
         trainer, has_peers = self.trainer, _ranks.world_size() > 1
         if has_peers:
             _ranks.connect()
-            if device.type == 'cuda':
-                torch.cuda.set_device(device)
         options = (trainer.model, trainer.compile, trainer.virtual_minibatch_size > 1)
         if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
             mode: Single = Sharded(*options, device, by_name(trainer.optimizer).values())
@@ -301,7 +300,8 @@ class Engine(Services):
 
     def apply(self, encoded: Checkpoint) -> Checkpoint | None:
         """Load a checkpoint into the trainer, and return its 'run' entry."""
-        checkpoint = formats.migrated(encoding.decode(encoded))
+        device = self.trainer.device if self.run is None else self.run.device
+        checkpoint = formats.migrated(encoding.decode(placement.restored(encoded, device)))
         self.events().on_load_checkpoint(checkpoint)
         self.trainer.load_state_dict(checkpoint)
         state.set_triggers(self.trainer.hooks, checkpoint.get('run', {}).get('triggers', {}))

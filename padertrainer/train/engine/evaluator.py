@@ -17,12 +17,13 @@ from padertrainer._types import Checkpoint, Dataset, Device, Example, Output, Pa
 from padertrainer.data import occasion
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.accumulate import take_means
-from padertrainer.summary.readback import Readback
+from padertrainer.summary.readback import LateReadback, Readback
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.parallel import Results
 from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.engine import lending
+from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.engine.scope import Scope, never
 from padertrainer.train.engine.signals import CutShort
 from padertrainer.train.hooks import Phase
@@ -148,6 +149,17 @@ class Evaluator:
         finally:
             repeating.reset(token)
 
+    def _may_read_late(self, collector: Collector, scope: Scope) -> bool:
+        """Whoever gets to see the reviews is promised floats, unless it accepts tensors."""
+        trainer = self._trainer
+        steps = (trainer.validate, trainer.validation_step)
+        return (
+            devices.reads_late(torch.device(trainer.device or 'cpu'))
+            and all(getattr(x, '__module__', '').startswith('padertrainer.') for x in steps)
+            and bool(roles_of([collector]).accept_tensors)
+            and not scope.events.needing_floats('on_evaluation_batch_end')
+        )
+
     def _measure(
         self,
         collector: Collector,
@@ -166,12 +178,15 @@ class Evaluator:
         with self._evaluating(self._engine.scope) as scope, _snapshot_of_the_first(model):
             scope.collector, scope.is_cut = collector, is_cut or never
             scope.events.on_evaluation_start(name)
+            if self._may_read_late(collector, scope):
+                scope.readback = LateReadback()
             reviews = iter(trainer.validate(dataset))
             try:
                 for index, result in enumerate(self._with_bar(reviews, dataset)):
                     if not index:
                         model.create_snapshot = False
-                    collector.update_summary(result[-1])
+                    scope.readback.put_review(result[-1], collector.update_summary)
+                    scope.readback.poll()
                     if leaves_early():
                         break
             except Exception:
@@ -182,6 +197,8 @@ class Evaluator:
             if is_cut and _ranks.anyone(is_cut()):
                 trainer.validate_timer.clear()
                 raise CutShort
+            scope.readback.drain()
+            scope.readback = Readback()
             with torch.no_grad():
                 collector.finalize_summary(trainer)
             metrics = {key: float(value) for key, value in collector.summary['scalars'].items()}
@@ -212,6 +229,7 @@ class Evaluator:
             if not is_placed:
                 target = devices.resolve(trainer.device if device is None else device)
                 stack.enter_context(_ranks.ending_all_on_error())
+                target = stack.enter_context(devices.in_use(target))
                 engine.agree_on_seed()
             scope = stack.enter_context(engine.stage(stage, [data]))
             if path is not None:

@@ -115,6 +115,11 @@ class Events:
 
         return cast('Callable[P, None]', call if methods else _nothing)
 
+    def needing_floats(self, event: str) -> list[UserHook]:
+        """Return the listeners of `event` that have not said that they accept tensors."""
+        patient = set(map(id, self.roles.accept_tensors))
+        return [hook for hook, _ in self.table[event] if id(hook) not in patient]
+
     def _forgive_log(self, error: Exception) -> None:
         """A logger's full disk or lost connection must not end the run."""
         if not isinstance(error, OSError):

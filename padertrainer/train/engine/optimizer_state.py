@@ -7,6 +7,7 @@ import torch
 from padertrainer import _console, _tensors
 from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.live_parts import with_live_parts
+from padertrainer.train.compute.state_placement import keep_on_host
 from padertrainer.train.engine import script
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
 
@@ -49,6 +50,7 @@ def load(
                 _regroup(wrapper, model, theirs)
             elif not is_same_script:
                 state = _for_other_groups(wrapper, own, state, theirs)
+        keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
         _load_one(wrapper, state, then if reports else None)
 
 

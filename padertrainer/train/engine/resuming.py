@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from padertrainer import _console, _ranks
+from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, UserOptimizer
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data import occasion
@@ -28,6 +28,7 @@ def position(run: Run) -> Checkpoint:
     """Return all that the next update depends on, besides the trainer's `state_dict`."""
     own = {
         'random': run.round.random_state(),
+        'device': str(run.device),
         'feed': run.feed.state_dict(),
         'validation': {uid: data.state_dict() for uid, data in _held_out(run).items()},
     }
@@ -91,7 +92,10 @@ def continue_position(run: Run) -> None:
 
 
 def _continue(run: Run, saved: Checkpoint, own: Checkpoint) -> None:
-    trainer = run.trainer
+    trainer, device = run.trainer, str(run.device)
+    then = own.get('device', device)
+    if then != device and then.startswith(run.device.type):  # another card of the same kind
+        own = _random.for_other_device(own, then, device)
     run.feed.load_state_dict(own['feed'])
     for uid, data in _held_out(run).items():
         with occasion.evaluating():

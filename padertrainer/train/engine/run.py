@@ -31,7 +31,7 @@ from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.round import Round
 from padertrainer.train.engine.signals import Signals, interruption
 from padertrainer.train.engine.update import Update
-from padertrainer.train.faults.guard import Guard, drops_bad_updates
+from padertrainer.train.faults.guard import Guard
 from padertrainer.train.hooks import Hook, Phase
 
 if TYPE_CHECKING:
@@ -51,9 +51,14 @@ class Run:
     update: Update
 
     def __init__(
-        self, engine: Engine, data: Dataset, own_hooks: list[UserHook], replay: bool
+        self,
+        engine: Engine,
+        data: Dataset,
+        own_hooks: list[UserHook],
+        replay: bool,
+        device: torch.device,
     ) -> None:
-        self.engine, self.trainer = engine, engine.trainer
+        self.engine, self.trainer, self.device = engine, engine.trainer, device
         self.phase = Phase.OPENING
         self.clock = triggers.Clock()
         self.requests = Requests(self.clock)
@@ -82,7 +87,7 @@ class Run:
 
     # From start to end
 
-    def execute(self, resume: bool | str, device: torch.device) -> None:
+    def execute(self, resume: bool | str) -> None:
         trainer, engine = self.trainer, self.engine
         with self._resources as outer:
             outer.enter_context(self.signals)
@@ -101,7 +106,7 @@ class Run:
                 if resumes:
                     resuming.continue_position(self)
                 opening.set_train_mode(trainer.model)
-                inner.enter_context(engine.placed(device, self._readback_on(device), training=True))
+                inner.enter_context(engine.placed(self.device, self._readback(), training=True))
                 self._build_update(resumes)
                 inner.enter_context(self._writing(trainer.iteration + 1 if resumes else 0))
                 self._train()
@@ -145,14 +150,16 @@ class Run:
                 if isinstance(part, triggers.IntervalTrigger):
                     part.use_clock(self.clock)
 
-    def _readback_on(self, device: torch.device) -> Readback:
-        """A user's `post_step` is promised floats, and dropping an update needs its norm."""
-        patient = set(map(id, self.events.roles.accept_tensors))
-        if (
-            devices.reads_late(device)
-            and all(id(hook) in patient for hook, _ in self.events.table['post_step'])
-            and not drops_bad_updates(self.trainer.max_skipped_updates, self.engine.precision)
-        ):
+    def _readback(self) -> Readback:
+        if not devices.reads_late(self.device):
+            return self.readback
+        if impatient := self.events.needing_floats('post_step'):
+            _console.say(
+                f'{", ".join(type(hook).__name__ for hook in impatient)} makes the host wait for '
+                'the device in every update, as post_step is promised floats. If it can take '
+                'tensors, add the hook to roles.accept_tensors in its register_roles.'
+            )
+        else:
             self.readback = LateReadback()
         return self.readback
 

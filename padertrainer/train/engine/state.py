@@ -13,6 +13,7 @@ from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import trigger as triggers
+from padertrainer.train.compute.state_placement import keys_on_host
 from padertrainer.train.engine import optimizer_state, script
 from padertrainer.train.engine.listeners import by_uid
 from padertrainer.train.hooks import Phase
@@ -48,6 +49,9 @@ def get_state(engine: Engine) -> Checkpoint:
         'script': (engine.script or script.Setup(trainer, engine.roles)).state_dict(),
         'trainable': script.trainable(trainer.model),
         'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
+        'on_host': {
+            name: keys_on_host(one.optimizer) for name, one in by_name(trainer.optimizer).items()
+        },
     }
     config = getattr(trainer.model, 'config', None)
     if isinstance(config, Mapping) and 'factory' in config:

@@ -55,7 +55,8 @@ class Guard:
     ) -> None:
         self._model, self._limit, self._precision = model, limit, precision
         self._readback, self._fail, self._show_loss = readback, fail, show_loss
-        self.drops_bad_updates = drops_bad_updates(limit, precision)
+        #: Whether updates can be dropped, which takes a decision on the host before each step.
+        self.drops_bad_updates = limit > 0 or precision.scales
         self.skipped = self._skipped_in_a_row = 0
         #: Whether the current update, or else the last one, is dropped.
         self.dropped = False
@@ -64,6 +65,8 @@ class Guard:
         self._halted: torch.Tensor | None = None
         self._halted_optimizers: list[torch.optim.Optimizer] = []
         self._bad_loss = self._overflow = False
+        #: Losses that are still on the device, each with its example.
+        self._unread: list[tuple[torch.Tensor, list[Example]]] = []
         self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
 
     def state_dict(self) -> tuple[int, int]:
@@ -96,15 +99,21 @@ class Guard:
     def check_loss(self, loss: float | torch.Tensor, model_out: Output, review: Review) -> None:
         if type(loss) is float and math.isfinite(loss):
             self._show_loss(loss)
-        elif self._readback.is_late:
+        elif not self._readback.is_late:
+            evidence = {'model_out': model_out, 'review': review}
+            self._judge_loss(float(loss), self._examples[-1:], evidence)
+        elif self.drops_bad_updates:  # it is read together with the norm
+            self._unread.append((torch.as_tensor(loss).clone(), self._examples[-1:]))
+        else:
             self._check_later('loss', loss, self._examples[-1:])
-        elif math.isfinite(loss):
-            self._show_loss(float(loss))
+
+    def _judge_loss(self, loss: float, examples: list[Example], evidence: Review) -> None:
+        if math.isfinite(loss):
+            self._show_loss(loss)
         elif self._skipped_in_a_row < self._limit:
             self._bad_loss = True
         else:
-            evidence = {'model_out': model_out, 'review': review}
-            self._fail(Fault(f'loss ({loss})', self._examples[-1:], evidence=evidence))
+            self._fail(Fault(f'loss ({loss})', examples, evidence=evidence))
 
     def check_norm(
         self, norm: torch.Tensor, summary: Summary, wrappers: Iterable[Optimizer]
@@ -132,12 +141,14 @@ class Guard:
 
     def admits(self, gradients: list[torch.Tensor]) -> bool:
         """Decide, with all ranks, whether to step. Fails once too many updates are dropped."""
-        norm = _tensors.total_norm(gradients).item()
-        spoiled = self._bad_loss or not all(
-            _tensors.is_finite(getattr(module, name)) or not _tensors.is_finite(before)
-            for module, name, before in self._buffers
+        unread, self._unread = self._unread, []
+        norm, spoiled, *losses = _tensors.read(
+            [_tensors.total_norm(gradients), self._spoils_buffers(), *(x for x, _ in unread)]
         )
-        spoiled, bad_norm = map(any, _ranks.columns(spoiled, not math.isfinite(norm)))
+        for loss, (_, examples) in zip(losses, unread, strict=True):
+            self._judge_loss(loss, examples, {})
+        flags = _ranks.columns(spoiled or self._bad_loss, not math.isfinite(norm))
+        spoiled, bad_norm = map(any, flags)
         if not (spoiled or bad_norm):
             return True
         if not spoiled and self._precision.scales and self._precision.scale > _SMALLEST_SCALE:
@@ -149,10 +160,20 @@ class Guard:
         self.dropped = True
         return False
 
+    def _spoils_buffers(self) -> torch.Tensor:
+        """Whether a buffer that was finite before this update no longer is."""
+        pairs = [(getattr(module, name), before) for module, name, before in self._buffers]
+        pairs = [pair for pair in pairs if all(map(_tensors.can_be_infinite, pair))]
+        now, before = (_tensors.norms([x[i] for x in pairs], math.inf).isfinite() for i in (0, 1))
+        return (before & ~now).any()
+
     def end_update(self) -> None:
         self._examples = []
         if not self.drops_bad_updates:
             return
+        unread, self._unread = self._unread, []  # a manual step gives its loss after its step
+        for loss, examples in () if self.dropped and self._limit else unread:
+            self._check_later('loss', loss, examples)
         if self.dropped:
             self.skipped += 1
             self._skipped_in_a_row += not self._overflow
@@ -172,8 +193,3 @@ class Guard:
         grad = {name: parameter.grad for name, parameter in self._model.named_parameters()}
         evidence = {'grad': grad, 'optimizer_summary': summary}
         self._fail(Fault(f'grad_norm ({norm})', self._examples, evidence=evidence))
-
-
-def drops_bad_updates(limit: int, precision: Precision) -> bool:
-    """Whether updates can be dropped, which takes a decision on the host before each step."""
-    return limit > 0 or precision.scales

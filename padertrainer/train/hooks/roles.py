@@ -71,7 +71,8 @@ class Roles:
     shows_progress: bool = False
     #: More than one is an error.
     hooks_that_back_off: int = 0
-    #: Hooks whose `post_step` accepts tensors for floats. If all do, a GPU's values are read late.
+    #: Hooks whose `post_step` and `on_evaluation_batch_end` accept a review with tensors for
+    #: floats. If all do, a GPU's values are read late, and the host need not wait for them.
     accept_tensors: list[UserHook] = dataclasses.field(default_factory=list)
     #: Each returns a context in which the model has the weights to evaluate.
     evaluation_weights: list[Callable[[Trainer], AbstractContextManager[None]]] = dataclasses.field(

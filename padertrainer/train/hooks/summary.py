@@ -61,7 +61,14 @@ class SummaryHook(TriggeredHook):
     def register_roles(self, roles: Roles) -> None:
         roles.summaries.append(self)
         roles.restarts.append(self._restart)
-        if type(self) is SummaryHook:  # a subclass may look at the values
+        self._accept_tensors(roles)
+
+    def _accept_tensors(self, roles: Roles) -> None:
+        """Unless an override is there, which may look at the values."""
+        own: list[object] = [SummaryHook.post_step, SummaryHook.update_summary]
+        own += [Hook.post_step, Hook.on_evaluation_batch_end]
+        methods = (self.post_step, self.update_summary, self.on_evaluation_batch_end)
+        if all(getattr(method, '__func__', None) in own for method in methods):
             roles.accept_tensors.append(self)
 
     def _restart(self) -> None:
@@ -137,6 +144,7 @@ class SummaryHook(TriggeredHook):
 
     def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) and trainer.iteration != 0:
+            services_of(trainer).readback.drain()  # an override may look before it calls super
             self.finalize_summary(trainer)
             self.dump_summary(trainer)
         if self.create_snapshot:
@@ -150,12 +158,16 @@ class SummaryHook(TriggeredHook):
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        loss = review.get('scalars', review).get('loss')  # if not finite, its update is dropped
         services = services_of(trainer)
-        if type(loss) is not float or math.isfinite(loss) or services.phase is Phase.IDLE:
-            services.readback.put_review(review, self.update_summary)
+        receiver = self.update_summary if services.phase is Phase.IDLE else self._add_if_finite
+        services.readback.put_review(review, receiver)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False
+
+    def _add_if_finite(self, review: Review) -> None:
+        loss = review.get('scalars', review).get('loss')  # if not finite, its update is dropped
+        if type(loss) is not float or math.isfinite(loss):
+            self.update_summary(review)
 
     def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
         if summary:
@@ -166,11 +178,11 @@ class SummaryHook(TriggeredHook):
         failed = services.phase is Phase.FAILED
         if failed and (_ranks.world_size() > 1 or services.readback.is_late):
             return self.reset_summary()  # the other ranks or the device may not answer
+        services.readback.drain()
         if services.phase is Phase.IDLE or trainer.iteration != self._written_at:
             self.finalize_summary(trainer)
             return self.dump_summary(trainer)
         # This step has its summary. Add only what was logged since, under new tags.
-        services.readback.drain()
         scalars, known = self._summary['scalars'], self._written_keys
         self.reset_summary()
         if known is not None and not failed and scalars.keys() - known:

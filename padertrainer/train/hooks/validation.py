@@ -116,6 +116,7 @@ class ValidationHook(SummaryHook):
         roles.validations.append(self)
         roles.save_triggers.append(self.trigger)
         roles.restarts.append(self._restart)
+        self._accept_tensors(roles)
         if self.validate_at_end:
             roles.final_validations.append(self._validate_final_weights)
 

@@ -1,0 +1,61 @@
+"""Checks on two ranks with a card each. A process that has used a GPU cannot fork them."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import padertrainer as pt
+from tests import simulated_gpu
+from tests.helpers import Net, assert_equal, examples, load, make, on
+from tests.ranks.launch import all_succeed
+
+FOLDER = Path(sys.argv[1])
+MODES = ['ddp', 'fsdp'] if torch.__version__ >= '2.13' else ['ddp']
+
+
+def check_that_each_rank_takes_its_own_card(rank):
+    trainer = make(FOLDER / 'own')
+    trainer.train(pt.data.shard(examples(8)), device=0)
+    assert trainer.device.index == torch.cuda.current_device() == rank
+
+
+def check_that_a_shared_card_is_named(rank):
+    torch.cuda.device_count = lambda: 1
+    with pytest.warns(UserWarning, match='Several ranks share the device cuda:0'):
+        make(FOLDER / 'shared').evaluate(pt.data.shard(examples(2)), device=0)
+
+
+def check_that_the_resume_is_exact(rank):
+    for mode in MODES:
+        for name, stop, seed in (('a', 6, 0), ('b', 3, 0), ('b', 6, 2)):
+            trainer = make(FOLDER / mode / name, stop=stop, seed=seed + rank, parallel=mode)
+            trainer.register_validation_hook(pt.data.shard(examples(3)))
+            trainer.train(pt.data.shard(examples(10)), resume='auto')
+        assert_equal(load(FOLDER / mode / 'a')['model'], load(FOLDER / mode / 'b')['model'])
+
+
+def check_that_gathered_tensors_leave_the_card_one_by_one(rank):
+    if simulated_gpu.library is None or 'fsdp' not in MODES:
+        return
+    from tests.simulated_gpu.runtime import memory
+
+    def start(trainer, checkpoint):
+        memory.peak = memory.live
+        before.append(memory.live)
+
+    model, before, extra = Net(width=64), [], []
+    model.norm = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12)))
+    trainer = make(FOLDER / 'memory', model, stop=1, parallel='fsdp')
+    trainer.register_hook(
+        on(on_save_checkpoint=start, on_train_end=lambda t: extra.append(memory.peak - before[-1]))
+    )
+    trainer.train(pt.data.shard(examples(4)))
+    assert 0 < extra[0] <= 3 * model.norm[0].weight.nbytes, extra
+
+
+if __name__ == '__main__':
+    for name, check in list(globals().items()):
+        if name.startswith('check_'):
+            all_succeed(2, check)
