@@ -6,7 +6,7 @@ from typing import Any
 from padertrainer import base, configurable, data, io, summary, train, utils
 from padertrainer._random import seed_everything
 from padertrainer.base import Model, Module, torch_dataclass
-from padertrainer.compat import absent
+from padertrainer.compat import forwarding
 from padertrainer.configurable import Configurable
 from padertrainer.data.module import DataModule
 from padertrainer.train import optimizer, trainer
@@ -38,8 +38,8 @@ __all__ = [
 # So that `from padertrainer.optimizer import Adam` works too.
 sys.modules[f'{__name__}.optimizer'] = optimizer
 sys.modules[f'{__name__}.trainer'] = trainer
-absent.install()
+forwarding.install()
 
 
 def __getattr__(name: str) -> Any:
-    raise AttributeError(absent.remedy(f'{__name__}.{name}'))
+    return forwarding.attribute(__name__, name)

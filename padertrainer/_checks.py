@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,15 @@ def suggestion(word: Any, choices: Iterable[Any], list_all: bool = True) -> str:
     nearest = difflib.get_close_matches(str(word), names, n=1)
     guess = f'Did you mean {nearest[0]!r}? ' if nearest else ''
     return f'{guess}Choose from {names}.' if list_all else guess.strip()
+
+
+def plain(value: Any) -> Any:
+    """Return Hydra's lists and dicts as Python's, with their interpolations resolved."""
+    if not type(value).__module__.startswith('omegaconf.'):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(value[key]) for key in value}
+    return [plain(item) for item in value] if isinstance(value, Iterable) else value
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from padertrainer import _console
 from padertrainer._checks import suggestion
-from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint import encoding, files, slim
 from padertrainer.checkpoint.weights import plain_key, set_weights
 from padertrainer.configurable import Configurable
 from padertrainer.configurable.dogmatic import merged
@@ -85,9 +85,14 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         `strict`, so are the keys that one side lacks or whose shapes differ.
         Whatever is left out is printed.
         """
-        saved = _select(
-            _read(checkpoint_path, map_location, in_checkpoint_path or ''), in_checkpoint_path or ''
-        )
+        where = in_checkpoint_path or ''
+        checkpoint = _read(checkpoint_path, map_location, where)
+        entry, _, part = where.partition('.')
+        prefix = f'{part}.' if part else ''
+        left = slim.left_out(checkpoint) if entry in slim.WEIGHTS else {}
+        frozen = {key[len(prefix) :]: x for key, x in left.items() if key.startswith(prefix)}
+        is_all_frozen = frozen and not any(key.startswith(prefix) for key in checkpoint[entry])
+        saved = {} if is_all_frozen else _select(checkpoint, where)
         own = {plain_key(key): value for key, value in self.state_dict(keep_vars=True).items()}
         left_out = {}
         for pattern in [ignore] if isinstance(ignore, str) else ignore:
@@ -96,6 +101,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
                 hint = suggestion(pattern, own, list_all=False)
                 raise ValueError(f'ignore={pattern!r} matches no key. {hint}')
             left_out.update(dict.fromkeys(keys, 'ignored'))
+        needed = {k: x for k, x in frozen.items() if k not in left_out and (strict or k in own)}
+        saved.update(slim.base_values(needed, self, {}))
         if not strict:
             for key in {**own, **saved}:
                 if key not in own or key not in saved:
@@ -216,6 +223,7 @@ class Model(Module):
         if not trusted:
             refuse_foreign_code(config)
         model = cls.from_config(cls.get_config(merged(config, updates or {})))
+        checkpoint = slim.filled(checkpoint, model, {})
         if hasattr(model, 'on_load_checkpoint'):
             checkpoint = encoding.decode(checkpoint)
             model.on_load_checkpoint(None, checkpoint)  # type: ignore[operator]

@@ -80,6 +80,22 @@ def test_spoken_digits(tmp_path, tones, ranks):
     )
 
 
+def test_whisper(tmp_path, tones):
+    hub = pytest.importorskip('huggingface_hub')
+    try:
+        hub.hf_hub_download('openai/whisper-tiny', 'model.safetensors')
+    except OSError as error:
+        pytest.skip(f'whisper-tiny cannot be fetched: {error}')
+    for path in tones.iterdir():
+        if not re.fullmatch(r'[12]_a_(0|5|10)\.wav', path.name):
+            path.unlink()
+    result = python(EGS / 'whisper/train.py', tones, '--storage-dir', tmp_path, '--updates', 3)
+    assert 'Word error rate: untuned' in result.stdout and 'UserWarning' not in result.stderr
+    (_, first), (_, last) = curves(tmp_path)['validation/loss']
+    assert last < first and (tmp_path / 'checkpoints/ckpt_3.pth').stat().st_size < 15e6
+    assert (tmp_path / 'lora.safetensors').exists()
+
+
 @pytest.mark.skipif('FSDD' not in os.environ, reason='FSDD does not name a folder of recordings')
 def test_both_speech_recipes_on_real_recordings(tmp_path):
     folder, masks, digits = Path(os.environ['FSDD']), tmp_path / 'masks', tmp_path / 'digits'

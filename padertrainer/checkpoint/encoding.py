@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from padertrainer import _random
+from padertrainer._checks import plain
 
 TAG = '__padertrainer__'
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
@@ -50,6 +51,8 @@ def encode(value: Any, tensor: Callable[[Any], Any] = lambda x: x, path: str = '
         content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         shape = None if isinstance(value, np.generic) else value.shape
         return {TAG: 'array', 'value': (content, value.dtype.str, shape)}
+    if (converted := plain(value)) is not value:
+        return encode(converted, tensor, path)
     name, parts = _describe(value, path)
     return {TAG: name, 'value': encode(parts, tensor, path)}
 

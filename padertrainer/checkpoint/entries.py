@@ -24,6 +24,8 @@ _CHECKPOINT = {
     'epoch': _NUMBER,
     'hooks?': dict,
     'run?': _RUN,
+    'frozen?': {'checksums': dict, 'bases': dict},
+    'provenance?': {'command': [str], 'git': dict, 'versions': dict, 'settings': dict},
     'on_device?': [str],
     'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str]},
 }

@@ -14,7 +14,7 @@ from padertrainer._tensors import is_sharded
 from padertrainer._types import Checkpoint, Device, UserValue
 
 _FOLLOWS_PARAMETERS = re.compile(
-    r"\['(averaged_)?model'\](?!.*_extra_state')|\['optimizer'\](?!.*\['param_groups'\])"
+    r"\['(model|averaged_model|training_weights)'\](?!.*_extra_state')|\['optimizer'\](?!.*\['param_groups'\])"
 )
 
 

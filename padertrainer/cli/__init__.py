@@ -1,11 +1,12 @@
 """The command line. It reads run folders, and needs none of the code that wrote them."""
 
 import argparse
+import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from padertrainer.cli import plot, status
+from padertrainer.cli import export, plot, status
 from padertrainer.cli.folder import RunFolder, printable
 
 
@@ -20,6 +21,12 @@ def _parser() -> argparse.ArgumentParser:
     picture = commands.add_parser('plot', help='training and validation curves')
     picture.add_argument('-o', '--output', type=Path, default='curves.png', help='an image file')
     picture.add_argument('--metrics', nargs='+', metavar='KEY', help='default: all that validate')
+    weights = commands.add_parser('export', help='the weights as a plain file')
+    weights.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
+    weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
+    weights.add_argument(
+        '--checkpoint', metavar='best|latest|average|FILE', help='default: best, or else latest'
+    )
     for command in (table, picture):
         command.add_argument('runs', nargs='+', type=Path, metavar='RUN', help='a storage_dir')
     return parser
@@ -28,6 +35,21 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0, or 1 after one line for each wrong path or damaged file."""
     options = _parser().parse_args(arguments)
+    problems = _export(options) if options.command == 'export' else _look(options)
+    for problem in problems:
+        print(f'padertrainer: {printable(problem)}', file=sys.stderr)
+    return int(bool(problems))
+
+
+def _export(options: argparse.Namespace) -> list[str]:
+    try:
+        export.export(options.run, options.output, options.checkpoint)
+    except (OSError, ValueError, RuntimeError, ImportError, pickle.UnpicklingError) as error:
+        return [str(error).splitlines()[0]]
+    return []
+
+
+def _look(options: argparse.Namespace) -> list[str]:
     runs, problems = [], []
     for path in options.runs:
         try:
@@ -44,6 +66,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f'Wrote {output}')
         except (OSError, ValueError, ImportError) as error:
             problems.append(str(error))
-    for problem in problems:
-        print(f'padertrainer: {printable(problem)}', file=sys.stderr)
-    return int(bool(problems))
+    return problems

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ def describe(run: RunFolder) -> dict[str, Any]:
         'learning_rates': [float(decode(rate)) for rate in rates],
         'updates_per_second': 1 / timing[1] if timing and timing[1] else None,
         'back_offs': run.back_offs,
+        'provenance': run.checkpoint.get('provenance'),
         'problems': run.problems,
     }
     return map_nested(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, facts)
@@ -67,8 +69,28 @@ def show(runs: Sequence[RunFolder], as_json: bool) -> None:
         print(json.dumps(described, indent=2))
     elif runs:
         header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
-        rows = [header.split(), *(row for facts in described for row in _rows(facts))]
-        cells = [[printable(_text(cell)) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            print('  '.join(map(str.ljust, row, widths)).rstrip())
+        _print_table([header.split(), *(row for facts in described for row in _rows(facts))])
+        _show_provenance({x['run']: x['provenance'] for x in described if x['provenance']})
+
+
+def _print_table(rows: list[list[Any]]) -> None:
+    cells = [[printable(_text(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print('  '.join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show_provenance(runs: dict[str, Any]) -> None:
+    """Of one run all the settings, and of several those in which they differ."""
+    for name, facts in runs.items():
+        commit = str(facts['git'].get('commit') or 'none')[:12]
+        changed = ', changed' if facts['git'].get('changed') else ''
+        versions = ', '.join(f'{key} {value}' for key, value in facts['versions'].items())
+        print('\n' + printable(f'{name}: {shlex.join(facts["command"])}'))
+        print(printable(f'  commit {commit}{changed}; {versions}'))
+    settings = [facts['settings'] for facts in runs.values()]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    rows = [[key, *(str(own.get(key, '-')) for own in settings)] for key in keys]
+    if rows := [row for row in rows if len(runs) == 1 or len(set(row[1:])) > 1]:
+        print()
+        _print_table([['SETTING', *runs], *rows])

@@ -1,1 +1,1 @@
-"""All that is there for the sake of padertorch, which is never imported. Internal."""
+"""All that is there for the sake of padertorch, which only a forwarded name imports. Internal."""

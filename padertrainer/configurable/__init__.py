@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from padertrainer._checks import suggestion
+from padertrainer._checks import plain, suggestion
 from padertrainer.configurable import text
-from padertrainer.configurable.dogmatic import DogmaticConfig, normalized
+from padertrainer.configurable.dogmatic import DogmaticConfig, dataclass_to_config, normalized
 from padertrainer.configurable.instantiate import config_to_instance
 from padertrainer.configurable.paths import (
     class_to_str,
@@ -24,6 +24,7 @@ __all__ = [
     'Configurable',
     'class_to_str',
     'config_to_instance',
+    'dataclass_to_config',
     'import_class',
     'recursive_class_to_str',
     'resolve_main_python_path',
@@ -45,13 +46,13 @@ class Configurable:
 
     @classmethod
     def get_config(cls, updates: Any = None) -> dict[str, Any]:
-        """Fill `updates` with all defaults, in place, and return it."""
+        """Fill `updates` with all defaults, in place unless it is Hydra's, and return it."""
         if isinstance(updates, DogmaticConfig):
             raise ValueError(
                 'Do not call get_config in finalize_dogmatic_config: '
                 "assign {'factory': ...}, and the defaults follow."
             )
-        updates = {} if updates is None else updates
+        updates = {} if updates is None else plain(updates)
         given = normalized(updates)
         cls._check_factory(given.setdefault('factory', cls))
         config = DogmaticConfig([given], 'config').to_dict()

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from padertrainer._checks import plain
 from padertrainer.configurable.paths import (
     check_arguments,
     class_to_str,
@@ -24,6 +25,7 @@ from padertrainer.configurable.paths import (
 
 def normalized(value: Any) -> Any:
     """Return a copy of plain dicts and lists in which the factories are imported."""
+    value = plain(value)
     if isinstance(value, Mapping):
         result = {key: normalized(item) for key, item in value.items()}
         if type(value).__name__ == 'DogmaticDict':  # sacred holds the command line back
@@ -60,6 +62,36 @@ def _defaults(factory: Any) -> dict[str, Any]:
                 else:
                     defaults[field.name] = {'factory': make}
     return defaults
+
+
+def dataclass_to_config(
+    cls: Any, depth: int = 0, force_valid_config: bool = True
+) -> dict[str, Any]:
+    """Return the config of the dataclass `cls` with its fields' defaults, nested ones too.
+
+    Factories stay objects. With `force_valid_config`, a field without a default is an error.
+    `depth` is accepted for padertorch's sake.
+    """
+    if not (dataclasses.is_dataclass(cls) and inspect.isclass(cls)):
+        raise TypeError(f'cls={cls!r} is no dataclass. Give the class, not an instance.')
+    return _with_defaults({'factory': cls}, force_valid_config)
+
+
+def _with_defaults(given: dict[str, Any], complete: bool) -> dict[str, Any]:
+    cls: Any = given.get('factory')
+    if not hasattr(cls, '__dataclass_fields__'):
+        return given
+    config = {'factory': cls, **_defaults(cls)}
+    for field in dataclasses.fields(cls):
+        if type(config.get(field.name)) is dict and field.name not in given:
+            config[field.name] = _with_defaults(config[field.name], complete)
+    config.update(given)
+    if complete and (missing := [name for name in parameters(cls)[0] if name not in config]):
+        raise RuntimeError(
+            f'The fields {missing} of {cls} have no default. Give them one, or pass '
+            'force_valid_config=False.'
+        )
+    return config
 
 
 class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc, metaclass]

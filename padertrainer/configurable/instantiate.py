@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from padertrainer._checks import plain
 from padertrainer.configurable.dogmatic import DogmaticConfig
 from padertrainer.configurable.paths import check_arguments, import_class, parameters, special_key
 
@@ -23,6 +24,7 @@ def config_to_instance(config: Any, strict: bool = False) -> Any:
 
 
 def _build(config: Any, strict: bool, path: str = 'config') -> Any:
+    config = plain(config)
     if isinstance(config, (list, tuple)):
         items = [_build(item, strict, f'{path}[{i}]') for i, item in enumerate(config)]
         return items if isinstance(config, list) else tuple(items)

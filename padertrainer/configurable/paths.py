@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from padertrainer._checks import suggestion
+from padertrainer._checks import plain, suggestion
 
 # padertorch's trainer is replaced. Its layers and losses stay where they are.
 _REPLACED = re.compile(r'padertorch(?=\.(train|trainer|optimizer|Trainer)(\.|$))')
@@ -23,13 +23,18 @@ def resolve_main_python_path() -> str:
     main = sys.modules['__main__']
     if getattr(main, '__spec__', None) is not None:
         return main.__spec__.name  # type: ignore[union-attr]
-    script = Path(getattr(main, '__file__', None) or '/__main__').absolute()
-    names = [script.stem]
-    for folder in script.parents:
+    return _name_in_package(main) or '__main__'
+
+
+def _name_in_package(module: Any) -> str | None:
+    """Return the dotted name that the place of the module's file implies, if it is in a package."""
+    file = Path(getattr(module, '__file__', None) or '/__main__').absolute()
+    names = [file.stem]
+    for folder in file.parents:
         if not (folder / '__init__.py').is_file():
             break
         names.insert(0, folder.name)
-    return '.'.join(names) if len(names) > 1 else '__main__'
+    return '.'.join(names).removesuffix('.__init__') if len(names) > 1 else None
 
 
 def _longest_module(parts: list[str]) -> tuple[Any, list[str]]:
@@ -70,15 +75,20 @@ def import_class(name: Any) -> Any:
     return found
 
 
-def class_to_str(cls: Any) -> str:
-    """Return the dotted path of a class, function or class method."""
+def class_to_str(cls: Any, fix_module: bool = False) -> str:
+    """Return the dotted path of a class, function or class method.
+
+    With `fix_module`, a module that was imported without its package is named within it.
+    """
     cls = import_class(cls)
     if not hasattr(cls, '__qualname__'):
         raise TypeError(f'{cls!r} has no dotted path. Give a class or a function.')
     owner = getattr(cls, '__self__', None)
     if inspect.isclass(owner):
-        return f'{class_to_str(owner)}.{cls.__name__}'
+        return f'{class_to_str(owner, fix_module)}.{cls.__name__}'
     module = resolve_main_python_path() if cls.__module__ == '__main__' else cls.__module__
+    if fix_module and '.' not in module:
+        module = _name_in_package(sys.modules.get(module)) or module
     name = cls.__name__ if inspect.isbuiltin(cls) else cls.__qualname__
     path = name if module in ('__main__', 'builtins') else f'{module}.{name}'
     if '<locals>' in path and inspect.isclass(cls):  # only this process can find it again
@@ -118,6 +128,7 @@ def recursive_class_to_str(config: Any, sort: bool = False) -> Any:
 
     With `sort`, the top-level keys follow the signature of the factory.
     """
+    config = plain(config)
     if isinstance(config, Mapping):
         special = special_key(config)
         keys = list(config)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from padertrainer.compat import absent
+from padertrainer.compat import forwarding
 from padertrainer.data import batch, utils
 from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
 from padertrainer.data.loader import Loader
@@ -21,4 +21,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    raise AttributeError(absent.remedy(f'{__name__}.{name}'))
+    return forwarding.attribute(__name__, name)

@@ -3,20 +3,26 @@
 `fused=None` uses torch's fused kernels for each update at which they give the right
 result, True insists on them and False never uses them. `gradient_clipping` is the
 largest 2-norm of all gradients together; None only measures it.
+
+`groups` is a list such as ``[{'params': 'encoder.*', 'lr': 1e-5}]``. 'params' holds one shell
+pattern on the parameters' names, or a list of them. A parameter gets the settings of every entry
+that matches, later ones winning. A Trainer builds the groups.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from padertrainer import _console, _tensors
-from padertrainer._checks import flag, is_number, one_of
+from padertrainer import _tensors
+from padertrainer._checks import flag, is_number, plain
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
 from padertrainer.train.compute import devices, fusing, state_placement
+from padertrainer.train.compute.groups import Entry, checked
 
-__all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer']
+__all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer', 'wrap']
 
 _NO_LIMIT = 1e10
+Groups = Sequence[Mapping[str, UserValue]] | None
 
 
 class Optimizer:
@@ -27,6 +33,7 @@ class Optimizer:
     optimizer: Untyped = None
     parameters: Untyped = None
     fused: bool | None = None
+    _group_entries: list[Entry] | None = None
     _chooses_kernel = False  # not for a torch optimizer that the user has built
 
     def __init__(self, gradient_clipping: float | None, **kwargs: UserValue) -> None:
@@ -44,11 +51,13 @@ class Optimizer:
             raise ValueError(f'fused=True: {type(self).__name__} has no fused form. Pass None.')
         if isinstance(kwargs.get('lr'), str):
             raise ValueError(f'lr={kwargs["lr"]!r} is a string. Give a number.')
-        self.optimizer_kwargs = kwargs
+        self._group_entries = checked(kwargs.pop('groups', None))
+        self.optimizer_kwargs = {key: plain(value) for key, value in kwargs.items()}
 
     def set_parameters(self, parameters: Iterable[UserValue]) -> None:
-        self.parameters = tuple(parameters)
-        self.optimizer = self.optimizer_cls(self.parameters, **self.optimizer_kwargs)
+        """Build the torch optimizer. A Trainer keeps these parameters if they are its model's."""
+        self.optimizer = self.optimizer_cls(tuple(parameters), **self.optimizer_kwargs)
+        self.parameters = tuple(parameters_of(self))
         self._chooses_kernel = type(self.optimizer) in fusing.FUSABLE
         if self._chooses_kernel:
             fusing.prepare(self.optimizer, self.fused)
@@ -133,9 +142,10 @@ class Adam(Optimizer):
         weight_decay: float = 0,
         amsgrad: bool = False,
         fused: bool | None = None,
+        groups: Groups = None,
     ) -> None:
         options = {'betas': betas, 'eps': eps, 'weight_decay': weight_decay, 'amsgrad': amsgrad}
-        super().__init__(gradient_clipping, lr=lr, **options, fused=fused)
+        super().__init__(gradient_clipping, lr=lr, **options, fused=fused, groups=groups)
 
 
 class AdamW(Adam):
@@ -152,8 +162,9 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         fused: bool | None = None,
+        groups: Groups = None,
     ) -> None:
-        super().__init__(gradient_clipping, lr, betas, eps, weight_decay, amsgrad, fused)
+        super().__init__(gradient_clipping, lr, betas, eps, weight_decay, amsgrad, fused, groups)
 
 
 class SGD(Optimizer):
@@ -170,9 +181,12 @@ class SGD(Optimizer):
         weight_decay: float = 0,
         nesterov: bool = False,
         fused: bool | None = None,
+        groups: Groups = None,
     ) -> None:
         options = {'momentum': momentum, 'dampening': dampening, 'weight_decay': weight_decay}
-        super().__init__(gradient_clipping, lr=lr, **options, nesterov=nesterov, fused=fused)
+        super().__init__(
+            gradient_clipping, lr=lr, **options, nesterov=nesterov, fused=fused, groups=groups
+        )
 
 
 class Adadelta(Optimizer):
@@ -188,9 +202,32 @@ class Adadelta(Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 0,
         fused: bool | None = None,
+        groups: Groups = None,
     ) -> None:
         options = {'rho': rho, 'eps': eps, 'weight_decay': weight_decay}
-        super().__init__(gradient_clipping, lr=lr, **options, fused=fused)
+        super().__init__(gradient_clipping, lr=lr, **options, fused=fused, groups=groups)
+
+
+class Wrapped(Optimizer):
+    """What `wrap` returns."""
+
+
+def wrap(torch_optimizer: Untyped, gradient_clipping: float | None = None) -> Optimizer:
+    """Return a wrapper that clips the gradients, and steps `torch_optimizer` as it was built."""
+    if isinstance(torch_optimizer, type) or not hasattr(torch_optimizer, 'param_groups'):
+        raise TypeError(
+            f'torch_optimizer={torch_optimizer!r} is no torch optimizer. Give one that has its '
+            'parameters, such as torch.optim.RAdam(model.parameters()).'
+        )
+    wrapper = Wrapped(gradient_clipping)
+    wrapper.optimizer, wrapper.optimizer_cls = torch_optimizer, type(torch_optimizer)
+    wrapper.parameters = tuple(parameters_of(wrapper))
+    return wrapper
+
+
+def group_entries(wrapper: Optimizer) -> list[Entry] | None:
+    """Return the argument `groups`. A subclass may use that attribute for something else."""
+    return getattr(wrapper, '_group_entries', None)
 
 
 def parameters_of(wrapper: Optimizer) -> list[torch.Tensor]:
@@ -224,52 +261,6 @@ def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:
     return summary
 
 
-def report_settings(owner: str, asked: dict[str, UserValue], saved: dict[str, UserValue]) -> None:
-    """Name the script's settings that a checkpoint overrides."""
-    changes = [
-        f'{key}={saved[key]!r}, not {value!r}'
-        for key, value in asked.items()
-        if isinstance(value, (int, float)) and saved.get(key, value) != value
-    ]
-    if changes:
-        _console.say(f'The {owner} keeps its saved settings: {"; ".join(changes)}.')
-
-
-def bind(optimizer: UserOptimizer, model: torch.nn.Module) -> UserOptimizer:
-    """Return the Trainer's argument `optimizer` as wrappers that have their parameters."""
-    if not isinstance(optimizer, dict):
-        return _bind_one('optimizer', optimizer, model)
-    children = dict(getattr(model, '_orig_mod', model).named_children())
-    for name in optimizer:
-        one_of('The key of optimizer', name, children)
-    for name, child in children.items():
-        if name not in optimizer and any(p.requires_grad for p in child.parameters()):
-            raise ValueError(
-                f"optimizer has no entry for the model's child {name!r}. "
-                'Give it an optimizer, or None to leave it untrained.'
-            )
-    return {
-        name: _bind_one(f'optimizer[{name!r}]', one, children[name])
-        for name, one in optimizer.items()
-        if one is not None
-    }
-
-
-def _bind_one(name: str, optimizer: UserOptimizer, module: torch.nn.Module) -> UserOptimizer:
-    if isinstance(optimizer, torch.optim.Optimizer):  # runs as the user has built it
-        wrapper = Optimizer(None)
-        wrapper.optimizer, wrapper.optimizer_cls = optimizer, type(optimizer)
-        wrapper.parameters = tuple(parameters_of(wrapper))
-        return wrapper
-    if isinstance(optimizer, type) or not hasattr(optimizer, 'set_parameters'):
-        raise TypeError(
-            f'{name}={optimizer!r} is not an optimizer. Give an instance such as '
-            'pt.optimizer.Adam(), a torch optimizer, or a dict of them.'
-        )
-    optimizer.set_parameters(module.parameters())
-    return optimizer
-
-
 def replace_parameters(wrapper: Optimizer, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
     """Swap parameters inside the torch optimizer, whose state follows them."""
     state = wrapper.optimizer.state
@@ -279,20 +270,3 @@ def replace_parameters(wrapper: Optimizer, replacements: dict[torch.Tensor, torc
         state[replacements[old]] = state.pop(old)
     wrapper.parameters = tuple(parameters_of(wrapper))
     fusing.forget(wrapper.optimizer)
-
-
-def follow_model(optimizer: UserOptimizer, model: torch.nn.Module) -> None:
-    """Point the optimizers at a model that was assigned after the Trainer was built."""
-    own = set(model.parameters())
-    for name, wrapper in by_name(optimizer).items():
-        if own.isdisjoint(parameters_of(wrapper)):
-            groups = wrapper.optimizer.param_groups
-            if len(groups) > 1:
-                raise ValueError(
-                    "The optimizer holds none of trainer.model's parameters. "
-                    'Build the optimizer and the Trainer for this model.'
-                )
-            module = model if name is None else model.get_submodule(name)
-            wrapper.parameters = tuple(module.parameters())
-            groups[0]['params'][:] = wrapper.parameters
-            wrapper.optimizer.state.clear()

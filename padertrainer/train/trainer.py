@@ -11,7 +11,15 @@ from typing import IO
 import torch
 
 from padertrainer import _ranks
-from padertrainer._checks import flag, is_flag, one_of, warn_of_half_a_pair, whole, whole_or_none
+from padertrainer._checks import (
+    flag,
+    is_flag,
+    one_of,
+    plain,
+    warn_of_half_a_pair,
+    whole,
+    whole_or_none,
+)
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -39,18 +47,18 @@ from padertrainer.train.compute.parallel import checked_mode
 from padertrainer.train.compute.precision import DTYPES
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.engine import listeners, opening, state
+from padertrainer.train.engine import listeners, opening, planning, state
+from padertrainer.train.engine.binding import bind, follow_model
 from padertrainer.train.engine.core import Engine
 from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import checked_rollback
 from padertrainer.train.engine.routing import route_backward
 from padertrainer.train.faults import error_state
+from padertrainer.train.hooks.switching import OptimizerModes, with_modes
 from padertrainer.train.hooks.waits import WaitFinder
 from padertrainer.train.optimizer import (
     Adam,
-    bind,
     by_name,
-    follow_model,
     replace_parameters,
     with_rates,
 )
@@ -65,7 +73,8 @@ class Trainer(Configurable):
     before training.
 
     :param optimizer: A wrapper from :mod:`padertrainer.train.optimizer` or a torch optimizer;
-        or a dict from the names of the model's children to these, or to None.
+        or a dict from the names of the model's children to these, or to None. One that has
+        been given parameters of the model keeps them, and may have any name.
     :param loss_weights: A weight for each of the review's `losses`.
     :param virtual_minibatch_size: The number of examples per update.
     :param keep_last: Keep this many newest checkpoints besides the ranked ones. None keeps
@@ -76,6 +85,8 @@ class Trainer(Configurable):
     :param precision: 'fp32', 'bf16' or 'fp16'.
     :param compile: True, or a dict of arguments for :func:`torch.compile`.
     :param parallel: 'ddp' or 'fsdp'; matters only under torchrun.
+    :param save_frozen: If False, checkpoints hold only a checksum of each parameter that has
+        never been trainable, and loading takes its value from the script's model.
     """
 
     def __init__(
@@ -95,6 +106,7 @@ class Trainer(Configurable):
         precision: str = 'fp32',
         compile: bool | dict[str, UserValue] = False,
         parallel: str = 'ddp',
+        save_frozen: bool = True,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f'model={model!r} is no torch module. Give an instance of a pt.Model.')
@@ -105,7 +117,8 @@ class Trainer(Configurable):
                 f'storage_dir={str(storage_dir)!r} is a URL, but a run needs a file system. '
                 'Mount the bucket and give that path, or copy the folder there afterwards.'
             )
-        compile = bool(compile) if is_flag(compile) else compile
+        compile = bool(compile) if is_flag(compile) else plain(compile)
+        loss_weights = plain(loss_weights)
         if not isinstance(compile, (bool, Mapping)):
             raise TypeError(f"compile={compile!r} is not valid. Give True or {{'mode': ...}}.")
         if loss_weights is not None and (
@@ -122,12 +135,14 @@ class Trainer(Configurable):
         self.__engine = Engine(self, one_of('precision', precision, tuple(DTYPES)))
         self.compile = compile
         self.parallel = checked_mode(parallel)
+        self.save_frozen = flag('save_frozen', save_frozen)
         self.hooks: list[UserHook] = [
             _hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
             _hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),
             _hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
         ]
         self.optimizer = bind(optimizer, model)
+        self._see_to_optimizer_modes()
 
         self.iteration = self.epoch = -1
         self.device: Device = None
@@ -214,6 +229,7 @@ class Trainer(Configurable):
 
     def register_hook(self, hook: UserHook) -> None:
         """Append a hook, or a list or tuple of hooks, to `self.hooks`."""
+        hook = plain(hook)
         for one in hook if isinstance(hook, (list, tuple)) else [hook]:
             if isinstance(one, (list, tuple)):
                 self.register_hook(one)
@@ -223,6 +239,10 @@ class Trainer(Configurable):
             for check in listeners.roles_of([one]).checks:
                 check(self)
             self.hooks.append(one)
+
+    def _see_to_optimizer_modes(self) -> None:
+        if with_modes(self.optimizer) and OptimizerModes not in map(type, self.hooks):
+            self.hooks.append(OptimizerModes())
 
     def register_validation_hook(
         self,
@@ -260,6 +280,14 @@ class Trainer(Configurable):
 
     # Running
 
+    def planned_updates(self, train_dataset: Dataset) -> int:
+        """Return the number of updates that the stop trigger allows on this many ranks.
+
+        Of a trigger that also stops by the clock, it is the limit in iterations or epochs.
+        Where it cannot be known, a ValueError says why. All ranks must call it.
+        """
+        return planning.planned_updates(self, train_dataset)
+
     def train(
         self,
         train_dataset: Dataset,
@@ -289,6 +317,7 @@ class Trainer(Configurable):
             raise RuntimeError('train was called while this trainer is training.')
         opening.check_setup(self)
         follow_model(self.optimizer, self.model)
+        self._see_to_optimizer_modes()
         roles = self.__engine.roles
         listeners.check_roles(roles)
         own_hooks: list[UserHook] = []
@@ -296,6 +325,8 @@ class Trainer(Configurable):
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
+        if not self.save_frozen:
+            own_hooks.append(self.__engine.frozen)
         if target.type == 'cuda':
             own_hooks.append(WaitFinder())
         self.__engine.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
@@ -335,7 +366,8 @@ class Trainer(Configurable):
     ) -> dict[str, float]:
         """Return the scalars of a validation on `dataset`, over all ranks. No file is written.
 
-        `checkpoint` is 'best', 'latest' or a path; the trainer's own weights are back afterwards.
+        `checkpoint` is 'best', 'latest', 'average' (the mean of the first validation hook's
+        ranked files) or a path; the trainer's own weights are back afterwards.
         """
         return self._evaluate('validation', dataset, checkpoint, name, device)
 

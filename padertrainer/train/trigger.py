@@ -13,7 +13,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from padertrainer._checks import is_number, one_of, whole
+from padertrainer._checks import is_number, one_of, plain, whole
 from padertrainer._types import UserTrigger, UserValue
 from padertrainer.compat.objects import trigger_recipe
 
@@ -69,7 +69,7 @@ class Trigger:
     @classmethod
     def new(cls, interval_trigger: UserTrigger) -> UserTrigger:
         """Return a copy of a trigger, or one of this kind for `(period, unit)`."""
-        value = interval_trigger
+        value = plain(interval_trigger)
         if recipe := trigger_recipe(value):
             return globals()[recipe[0]](*recipe[1])
         if callable(value) and not isinstance(value, type):

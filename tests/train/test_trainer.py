@@ -394,13 +394,6 @@ def test_imports_are_lazy_and_layers_are_refused():
         'torch._dynamo',
     )
     python('-c', f'import sys, padertrainer; assert not set({heavy}) & set(sys.modules)')
-    for name in ('ops', 'modules', 'contrib'):
-        with pytest.raises(AttributeError, match='from padertorch'):
-            getattr(pt, name)
-        with pytest.raises(ImportError, match='from padertorch'):
-            __import__(f'padertrainer.{name}.anything')
-    with pytest.raises(ImportError, match='from padertorch'):
-        __import__('padertrainer.data.segment')
     from padertrainer.optimizer import Adam
     from padertrainer.trainer import Trainer
 

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import torch
 
 from padertrainer import _console, _random, _ranks
+from padertrainer._checks import plain
 from padertrainer._types import Device
 
 
 def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     """Return a device that exists. None is this rank's GPU if there is one, else the CPU."""
+    device = plain(device)
     if isinstance(device, (list, tuple)):
         if len(device) != 1:
             raise ValueError(

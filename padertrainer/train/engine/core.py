@@ -20,10 +20,11 @@ from padertrainer.summary.readback import Readback
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.parallel import Replicated, Sharded, Single
 from padertrainer.train.compute.precision import Precision
-from padertrainer.train.engine import listeners, state
+from padertrainer.train.engine import listeners, provenance, state
 from padertrainer.train.engine.checkpointer import Checkpointer, Retention
 from padertrainer.train.engine.evaluator import Evaluator
 from padertrainer.train.engine.events import Events
+from padertrainer.train.engine.frozen import Frozen
 from padertrainer.train.engine.requests import Rollback
 from padertrainer.train.engine.run import Run
 from padertrainer.train.engine.scope import Scope
@@ -50,6 +51,7 @@ class Engine(Services):
         self.trainer = trainer
         self.precision = Precision(precision)
         self.evaluator = Evaluator(self)
+        self.frozen = Frozen()
         self.run: Run | None = None
         #: The run, once all its parts exist.
         self.built_run: Run | None = None
@@ -286,6 +288,8 @@ class Engine(Services):
             if position is not None:
                 checkpoint['run'] = position
             self.events().on_save_checkpoint(checkpoint)
+            if not trainer.save_frozen:
+                self.frozen.leave_out(checkpoint, trainer.model)
             return checkpoint
 
         with self.all_optimizers():
@@ -302,6 +306,7 @@ class Engine(Services):
         """Load a checkpoint into the trainer, and return its 'run' entry."""
         device = self.trainer.device if self.run is None else self.run.device
         checkpoint = formats.migrated(encoding.decode(placement.restored(encoded, device)))
+        checkpoint = self.frozen.load(checkpoint, self.trainer.model, not self.trainer.save_frozen)
         self.events().on_load_checkpoint(checkpoint)
         self.trainer.load_state_dict(checkpoint)
         state.set_triggers(self.trainer.hooks, checkpoint.get('run', {}).get('triggers', {}))
@@ -316,6 +321,10 @@ class Engine(Services):
     @property
     def roles(self) -> Roles:
         return self._scopes[0].events.roles if self._scopes else listeners.roles_of(self.hooks())
+
+    @property
+    def provenance(self) -> Checkpoint:
+        return provenance.describe((self.script or Setup(self.trainer, self.roles)).all_settings)
 
     @property
     def readback(self) -> Readback:

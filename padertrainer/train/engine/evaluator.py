@@ -218,10 +218,10 @@ class Evaluator:
     ) -> Iterator[Dataset]:
         engine, trainer = self._engine, self._trainer
         check_iterable('dataset', data)
-        path: Path | None = None
+        paths: list[Path] = []
         if checkpoint is not None:
             roles = engine.roles
-            path = _ranks.on_first(
+            paths = _ranks.on_first(
                 lambda: lending.locate(trainer.checkpoint_dir, checkpoint, roles)
             )
         with contextlib.ExitStack() as stack:
@@ -232,8 +232,9 @@ class Evaluator:
                 target = stack.enter_context(devices.in_use(target))
                 engine.agree_on_seed()
             scope = stack.enter_context(engine.stage(stage, [data]))
-            if path is not None:
-                stack.enter_context(lending.weights_of(trainer.model, path, scope.events))
+            if paths:
+                bases = engine.frozen.bases
+                stack.enter_context(lending.weights_of(trainer.model, paths, scope.events, bases))
                 scope.has_chosen_weights = True
             if not is_placed:
                 stack.enter_context(engine.placed(target))

@@ -9,7 +9,7 @@ import torch
 
 from padertrainer._nested import map_nested
 from padertrainer._types import Checkpoint, PathLike, UserHook
-from padertrainer.checkpoint import encoding, files, formats
+from padertrainer.checkpoint import encoding, files, formats, mean, slim
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
@@ -18,8 +18,19 @@ from padertrainer.train.engine.events import Events
 from padertrainer.train.hooks import Roles
 
 
-def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
-    """Return the file that the argument `checkpoint` stands for."""
+def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> list[Path]:
+    """Return the files whose mean the argument `checkpoint` stands for."""
+    if checkpoint != 'average':
+        return [_locate_one(folder, checkpoint, roles)]
+    if ranked := mean.ranked_files(folder):
+        return ranked
+    raise ValueError(
+        f"checkpoint='average' needs ranked files, and the run in {folder.parent} has none. "
+        'Train with a validation hook, whose max_checkpoints is the number to average.'
+    )
+
+
+def _locate_one(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
     if checkpoint == 'latest':
         return Store(folder).newest()[0]
     if checkpoint == 'best':
@@ -38,7 +49,7 @@ def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
         or not Path(checkpoint).expanduser().is_file()
     ):
         raise FileNotFoundError(
-            f"checkpoint={checkpoint!r} is no file. Give 'best', 'latest' or a checkpoint's path."
+            f"checkpoint={checkpoint!r} is no file. Give 'best', 'latest', 'average' or a path."
         )
     return Path(checkpoint).expanduser()
 
@@ -61,11 +72,12 @@ def _unchanged(hook: UserHook) -> Iterator[None]:
             hook.load_state_dict(encoding.decode(state))
 
 
-def _read(model: torch.nn.Module, path: Path, events: Events) -> Checkpoint:
+def _read(model: torch.nn.Module, path: Path, events: Events, bases: Checkpoint) -> Checkpoint:
     """Return the weights to evaluate. What the file lacks, `on_load_checkpoint` may fill in."""
     checkpoint = files.load(path)
     if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get('model'), dict)):
         raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")
+    checkpoint = slim.filled(checkpoint, model, bases)
     entry = (
         events.roles.evaluation_entry if events.roles.evaluation_entry in checkpoint else 'model'
     )
@@ -80,11 +92,16 @@ def _read(model: torch.nn.Module, path: Path, events: Events) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def weights_of(model: torch.nn.Module, path: Path, events: Events) -> Iterator[None]:
-    """Within the block `model` has the weights from `path` that a validation would use."""
+def weights_of(
+    model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
+) -> Iterator[None]:
+    """Within the block `model` has the weights from `paths` that a validation would use.
+
+    `bases` are the first values of parameters that were frozen once.
+    """
     own = map_nested(host_copy, get_weights(model))
     try:
-        set_weights(model, _read(model, path, events))
+        set_weights(model, mean.mean(_read(model, path, events, bases) for path in paths))
         yield
     finally:
         set_weights(model, own)

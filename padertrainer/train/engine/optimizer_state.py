@@ -8,7 +8,7 @@ from padertrainer import _console, _tensors
 from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.live_parts import with_live_parts
 from padertrainer.train.compute.state_placement import keep_on_host
-from padertrainer.train.engine import script
+from padertrainer.train.engine import binding, script
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
 
 #: By optimizer, the names of the parameters in each group. None is one outside the model.
@@ -42,6 +42,10 @@ def load(
     for name, wrapper in wrappers.items():
         state, own = saved[name], own_layouts[name]
         _check_kind(wrapper, state)
+        if is_same_script and _drop_users_choice(
+            wrapper, binding.module_of(name, model), state, record
+        ):
+            own = layouts(optimizer, model)[name]
         then = record['script']['groups'].get(name, []) if record else []
         theirs = record['groups'].get(name) if record else None
         if theirs is not None and theirs != own and _sizes(theirs) == _saved_sizes(state):
@@ -52,6 +56,25 @@ def load(
                 state = _for_other_groups(wrapper, own, state, theirs)
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
         _load_one(wrapper, state, then if reports else None)
+
+
+def _drop_users_choice(
+    wrapper: Optimizer, module: torch.nn.Module | None, state: Checkpoint, record: Checkpoint | None
+) -> bool:
+    """Runs of format 1 were trained in one group, whatever `set_parameters` had been given."""
+    if module is None or not binding.holds_users_choice(wrapper):
+        return False
+    every, groups = list(map(id, module.parameters())), wrapper.optimizer.param_groups
+    differs = len(groups) > 1 or len(groups[0]['params']) != len(every)
+    is_reordered = record is None and list(map(id, groups[0]['params'])) != every
+    if _saved_sizes(state) != [len(every)] or not (differs or is_reordered):
+        return False
+    _console.say(
+        'The saved run has all parameters in one group, and goes on so. The choice given to '
+        'set_parameters holds only in a new folder.'
+    )
+    binding.hold_all(wrapper, module)
+    return True
 
 
 def _sizes(layout: list[list[str | None]]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _console
+from padertrainer._checks import plain
 from padertrainer._types import Checkpoint, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = (
     'virtual_minibatch_size', 'accumulation', 'precision', 'max_skipped_updates', 'keep_last',
-    'compile', 'parallel', 'loss_weights',
+    'compile', 'parallel', 'loss_weights', 'save_frozen',
 )  # fmt: skip
 # The rates have a line of their own, and the kernel is this process's choice.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}
@@ -35,6 +36,7 @@ def trainable(model: torch.nn.Module) -> list[str]:
 
 def _plain(value: UserValue) -> UserValue:
     """Return a setting in a form that compares alike after JSON, YAML or a checkpoint."""
+    value = plain(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -46,6 +48,22 @@ def _plain(value: UserValue) -> UserValue:
 
 def group_settings(groups: list[Checkpoint]) -> list[Checkpoint]:
     return [{k: _plain(v) for k, v in g.items() if k not in _NO_SETTINGS} for g in groups]
+
+
+def _optimizer_settings(label: str, optimizer: torch.optim.Optimizer) -> Checkpoint:
+    """Return the first group's settings, and of the others those that differ."""
+    groups = [
+        {'lr': _plain(group.get('initial_lr', group.get('lr'))), **settings}
+        for group, settings in zip(
+            optimizer.param_groups, group_settings(optimizer.param_groups), strict=True
+        )
+    ]
+    result = {label: type(optimizer).__name__}
+    result.update({f'{label}.{key}': value for key, value in groups[0].items()})
+    for index, group in enumerate(groups):
+        changes = {key: value for key, value in group.items() if value != groups[0].get(key)}
+        result.update({f'{label}.group_{index}.{key}': value for key, value in changes.items()})
+    return result
 
 
 class Setup:
@@ -62,6 +80,11 @@ class Setup:
                 value = _plain(getattr(wrapper, key, None))
                 settings[key if name is None else f'{name}.{key}'] = value
             self._groups[name] = group_settings(wrapper.optimizer.param_groups)
+        #: With those of the optimizers, whose saved values win on a resume.
+        self.all_settings = {**settings, 'ranks': trainer.world_size}
+        for name, wrapper in by_name(trainer.optimizer).items():
+            label = 'optimizer' if name is None else f'optimizer.{name}'
+            self.all_settings.update(_optimizer_settings(label, wrapper.optimizer))
         #: The trainable parameters now, and once `on_train_start` has had its say.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None

@@ -53,6 +53,7 @@ def get_state(engine: Engine) -> Checkpoint:
             name: keys_on_host(one.optimizer) for name, one in by_name(trainer.optimizer).items()
         },
     }
+    state['provenance'] = engine.provenance
     config = getattr(trainer.model, 'config', None)
     if isinstance(config, Mapping) and 'factory' in config:
         state['config'] = recursive_class_to_str(config)

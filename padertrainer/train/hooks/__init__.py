@@ -15,12 +15,14 @@ from padertrainer.train.hooks.diagnostics import EpochTimerHook, GradNormHook, W
 from padertrainer.train.hooks.emissions import EmissionsTrackerHook
 from padertrainer.train.hooks.gradient_statistics import GradientStatisticsHook
 from padertrainer.train.hooks.jsonl import JsonlLoggerHook
+from padertrainer.train.hooks.profiler import ProfilerHook
 from padertrainer.train.hooks.progress import ProgressBarHook
 from padertrainer.train.hooks.release import TensorReleaseHook
 from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.scheduler import LRSchedulerHook
 from padertrainer.train.hooks.services import Phase, Services, services_of
 from padertrainer.train.hooks.summary import SummaryHook
+from padertrainer.train.hooks.trackers import MLflowHook, WandbHook
 from padertrainer.train.hooks.validation import ValidationHook
 
 __all__ = [
@@ -36,9 +38,11 @@ __all__ = [
     'LRAnnealingHook',
     'LRSchedulerHook',
     'LossWeightAnnealingHook',
+    'MLflowHook',
     'ModelAttributeAnnealingHook',
     'Phase',
     'Priority',
+    'ProfilerHook',
     'ProgressBarHook',
     'Roles',
     'Services',
@@ -48,6 +52,7 @@ __all__ = [
     'TensorReleaseHook',
     'TriggeredHook',
     'ValidationHook',
+    'WandbHook',
     'WeightAveragingHook',
     'WeightNormHook',
     'services_of',

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from padertrainer import _torch
+from padertrainer import _console, _torch
 from padertrainer._types import (
     Untyped,
     UserHook,
@@ -22,7 +22,7 @@ from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
-from padertrainer.train.optimizer import Optimizer, param_groups, report_settings
+from padertrainer.train.optimizer import Optimizer, param_groups
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -150,7 +150,7 @@ class LRSchedulerHook(TriggeredHook):
         self._has_state = False
         if state is not None:
             if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
-                report_settings('scheduler', _settings(own or {}), state)
+                _report_settings(_settings(own or {}), state)
             self.load_state_dict(state)
 
     def set_last(self, iteration: int, epoch: int) -> None:
@@ -190,6 +190,17 @@ class LRSchedulerHook(TriggeredHook):
 
 def _settings(state: dict[str, UserValue]) -> dict[str, UserValue]:
     return {key: state[key] for key in _SETTINGS if key in state}
+
+
+def _report_settings(asked: dict[str, UserValue], saved: dict[str, UserValue]) -> None:
+    """Name the script's settings that a checkpoint overrides."""
+    changes = [
+        f'{key}={saved[key]!r}, not {value!r}'
+        for key, value in asked.items()
+        if isinstance(value, (int, float)) and saved.get(key, value) != value
+    ]
+    if changes:
+        _console.say(f'The scheduler keeps its saved settings: {"; ".join(changes)}.')
 
 
 def _groups_of(scheduler: Untyped) -> list[Untyped]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from padertrainer._types import UserHook, UserOptimizer
+from padertrainer._types import Checkpoint, UserHook, UserOptimizer
 from padertrainer.checkpoint import files
 from padertrainer.checkpoint.retention import LATEST
 from padertrainer.summary.readback import Readback
@@ -63,6 +63,11 @@ class Services:
     def roles(self) -> Roles:
         """What all hooks have registered. Do not change it."""
         return Roles()
+
+    @property
+    def provenance(self) -> Checkpoint:
+        """What checkpoints hold under this name: `command`, `git`, `versions` and `settings`."""
+        return {'command': [], 'git': {}, 'versions': {}, 'settings': {}}
 
     @property
     def readback(self) -> Readback:

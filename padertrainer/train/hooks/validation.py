@@ -155,6 +155,7 @@ class ValidationHook(SummaryHook):
             'n_degradations': self.n_degradations,
             'metric': self.metric,
             'maximize': self.maximize,
+            'max_checkpoints': self.max_checkpoints,
             'best': self._ranked.best,
             'early_stopping': (
                 self.early_stopping_metric,

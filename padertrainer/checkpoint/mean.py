@@ -1,0 +1,73 @@
+"""The mean of the weights of a run's ranked checkpoints. It needs no model."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from padertrainer import _tensors
+from padertrainer._types import Checkpoint
+from padertrainer.checkpoint.store import Store
+
+#: The left vector of a spectral norm, in torch's two forms; then its weight and its right vector.
+_SPECTRAL = ((r'(.*)_u', r'\1_orig', r'\1_v'), (r'(.*)\.(\d+)\._u', r'\1.original', r'\1.\2._v'))
+
+
+def ranked_files(folder: Path) -> list[Path]:
+    """Return the files that the first validation hook ranks, best first; none without one."""
+    path, newest = Store(folder).newest('meta')
+    for state in newest.get('hooks', {}).values():
+        if isinstance(state, dict) and state.get('ckpt_ranking'):
+            names = [Path(name).name for name, _ in state['ckpt_ranking']]
+            # The newest file stays in the ranking even if it is not among the best. Where the
+            # limit was not saved, only its last place shows that.
+            is_extra = len(names) > 1 and names[-1] == path.name
+            return [
+                folder / name for name in names[: state.get('max_checkpoints', -is_extra or None)]
+            ]
+    return []
+
+
+def mean(states: Iterable[Checkpoint]) -> Checkpoint:
+    """Return the mean of the floating tensors; all else is the first state's."""
+    others = iter(states)
+    first, count = next(others), 1
+    sums: dict[str, torch.Tensor] = {}
+    for state in others:
+        for key, value in first.items():
+            if _tensors.can_be_infinite(value) and not value.is_sparse:
+                value, other = (_tensors.unsharded(x).cpu() for x in (value, state.get(key, value)))
+                if key not in sums and not torch.equal(other, value):
+                    sums[key] = count * value.to(torch.promote_types(value.dtype, torch.float64))
+                if key in sums:
+                    sums[key] += other
+        count += 1
+    result = copy.copy(first)  # keeps the versions of a module's layers
+    result.update({key: (total / count).to(first[key].dtype) for key, total in sums.items()})
+    for key in sums:
+        for pattern, weight, right in _SPECTRAL:
+            match = re.fullmatch(pattern, key)
+            if match and {match.expand(weight), match.expand(right)} <= first.keys():
+                result.update(
+                    _fitted(first, result, match.expand(weight), key, match.expand(right))
+                )
+    return result
+
+
+def _fitted(
+    first: Checkpoint, averaged: Checkpoint, weight: str, left: str, right: str
+) -> Mapping[str, torch.Tensor]:
+    """Return the vectors of a spectral norm for the mean weight, which their own mean is not."""
+    u, v = first[left].float(), first[right].float()
+
+    def matrix(state: Checkpoint, dim: int) -> torch.Tensor:
+        return state[weight].float().movedim(dim, 0).flatten(1)
+
+    dims = [dim for dim, size in enumerate(first[weight].shape) if size == len(u)]
+    values = matrix(averaged, max(dims, key=lambda dim: u @ matrix(first, dim) @ v))
+    for _ in range(30):
+        v = torch.nn.functional.normalize(values.T @ u, dim=0)
+        u = torch.nn.functional.normalize(values @ v, dim=0)
+    return {left: u.to(first[left].dtype), right: v.to(first[right].dtype)}

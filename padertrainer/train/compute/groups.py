@@ -1,0 +1,78 @@
+"""Parameter groups from shell patterns on the parameters' names."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+
+from padertrainer._checks import plain, suggestion
+from padertrainer._types import UserValue
+
+Entry = dict[str, UserValue]
+
+
+def checked(groups: UserValue) -> list[Entry] | None:
+    """Return the argument `groups` with a list of patterns under each 'params'."""
+    groups = plain(groups)
+    if groups is None:
+        return None
+    example = "such as [{'params': 'encoder.*', 'lr': 1e-5}]"
+    if not isinstance(groups, (list, tuple)) or not all(isinstance(x, Mapping) for x in groups):
+        raise TypeError(f'groups={groups!r} is not valid. Give a list of dicts, {example}.')
+    entries = []
+    for index, entry in enumerate(groups):
+        patterns = entry.get('params')
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        if not (isinstance(patterns, (list, tuple)) and set(map(type, patterns)) == {str}):
+            raise TypeError(
+                f"groups[{index}]['params'] must be a pattern of names or a list of them, "
+                f'{example}. To give the parameters themselves, call set_parameters.'
+            )
+        entries.append({**entry, 'params': list(patterns)})
+    return entries
+
+
+def check_settings(entries: Sequence[Entry], defaults: Mapping[str, UserValue]) -> None:
+    for index, entry in enumerate(entries):
+        for key, value in entry.items():
+            if key != 'params' and key not in defaults:
+                raise ValueError(
+                    f'groups[{index}] sets {key!r}, which this optimizer does not have. '
+                    + suggestion(key, defaults)
+                )
+            if isinstance(value, str) and isinstance(defaults.get(key), (int, float)):
+                raise ValueError(f'groups[{index}][{key!r}]={value!r} is a string. Give a number.')
+
+
+def build(entries: Sequence[Entry], names: Mapping[torch.Tensor, Collection[str]]) -> list[Entry]:
+    """Return one torch group for each combination of entries that some parameter matches.
+
+    `names` holds all that each parameter is called. Those that match no entry come first.
+    """
+    matches: dict[torch.Tensor, set[int]] = {parameter: set() for parameter in names}
+    for index, entry in enumerate(entries):
+        for pattern in entry['params']:
+            found = [p for p, own in names.items() if any(fnmatchcase(x, pattern) for x in own)]
+            if not found:
+                raise ValueError(
+                    f'groups[{index}]: the pattern {pattern!r} matches no parameter. '
+                    f'The nearest names are {_nearest(pattern, names.values())}.'
+                )
+            for parameter in found:
+                matches[parameter].add(index)
+    groups: dict[tuple[int, ...], list[torch.Tensor]] = {}
+    for parameter, indices in matches.items():
+        groups.setdefault(tuple(sorted(indices)), []).append(parameter)
+    return [
+        {**{k: x for index in key for k, x in entries[index].items()}, 'params': groups[key]}
+        for key in sorted(groups)
+    ]
+
+
+def _nearest(pattern: str, names: Collection[Collection[str]]) -> list[str]:
+    def likeness(name: str) -> int:
+        matcher = difflib.SequenceMatcher(None, pattern.lower(), name.lower())
+        return sum(block.size**2 for block in matcher.get_matching_blocks())
+
+    return sorted((name for own in names for name in own), key=likeness, reverse=True)[:3]

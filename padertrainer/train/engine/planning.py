@@ -1,0 +1,70 @@
+"""How many updates a run will have, as far as its stop trigger tells."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from padertrainer import _random, _ranks
+from padertrainer._types import Dataset, UserTrigger
+from padertrainer.data.loader import Loader
+from padertrainer.data.module import DataModule, check_iterable, length, prepare_once
+from padertrainer.train.hooks import Phase, services_of
+from padertrainer.train.trigger import COUNTERS, AllTrigger, AnyTrigger, EndTrigger, Trigger
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+_REMEDY = "Stop by (n, 'iteration'), or give the scheduler a number of your own."
+
+
+def planned_updates(trainer: Trainer, data: Dataset) -> int:
+    check_iterable('train_dataset', data)
+    stops = [Trigger.new(trigger) for trigger in services_of(trainer).roles.stop_triggers]
+    per_epoch = functools.cache(lambda: _updates_per_epoch(trainer, data))
+    limit = min((_limit(stop, per_epoch) for stop in stops), default=math.inf)
+    if limit == math.inf:
+        raise ValueError(
+            f'The number of updates is unknown: stop_trigger={stops and stops[0]!r} sets no '
+            f'limit in iterations or epochs. {_REMEDY}'
+        )
+    return int(limit)
+
+
+def _limit(trigger: UserTrigger, per_epoch: Callable[[], int]) -> float:
+    if type(trigger) in (AnyTrigger, AllTrigger) and trigger.triggers:
+        combine = min if type(trigger) is AnyTrigger else max
+        return combine(_limit(part, per_epoch) for part in trigger.triggers)
+    if type(trigger) is EndTrigger and trigger.unit in COUNTERS:
+        return trigger.period * (per_epoch() if trigger.unit == 'epoch' else 1)
+    return math.inf
+
+
+def _updates_per_epoch(trainer: Trainer, data: Dataset) -> int:
+    count = _length_of_module(trainer, data) if isinstance(data, DataModule) else length(data)
+    if not isinstance(data, Loader):  # an epoch ends when the first rank runs out
+        count = int(min(_ranks.columns(count or 0)[0]))
+    if not count:
+        raise ValueError(
+            'The number of updates is unknown: the run stops by epochs, and train_dataset, '
+            f'a {type(data).__name__}, is empty or has no length. {_REMEDY}'
+        )
+    return math.ceil(count / trainer.virtual_minibatch_size)
+
+
+def _length_of_module(trainer: Trainer, module: DataModule) -> int | None:
+    if module.reload_every_n_epochs:
+        raise ValueError(
+            'The number of updates is unknown: the run stops by epochs, and with '
+            f'reload_every_n_epochs their lengths may differ. {_REMEDY}'
+        )
+    with _random.preserved():
+        prepare_once(module)
+        module.setup(trainer, 'train')
+        try:
+            return length(module.train_dataset())
+        finally:
+            if services_of(trainer).phase is Phase.IDLE:  # else the run will tear it down
+                module.teardown(trainer, 'train')
