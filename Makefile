@@ -9,7 +9,7 @@ CONDA ?= micromamba
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install -q --no-compile
 
-.PHONY: example test test-cpu test-simulated test-versions lint docs benchmark wheels gpu
+.PHONY: example test test-cpu test-simulated test-versions test-slurm lint docs benchmark wheels gpu
 
 example: $(VENV)/.example
 	$(BIN)/python egs/digits/train.py
@@ -27,6 +27,9 @@ test-simulated: $(VENV)/.test
 test-versions: $(ENVS)/oldest/.test $(ENVS)/newest/.test
 	$(ENVS)/oldest/bin/python -m pytest -q -n 2; status=$$?; \
 	$(ENVS)/newest/bin/python -m pytest -q -n 2 && exit $$status
+
+test-slurm: $(VENV)/.test
+	TEST_SLURM=1 $(BIN)/python -m pytest -q tests/slurm
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import tempfile
 import torch
 from contenders import floor, padertrainer
 from update import measure, quietly, ratio
-from workloads import Transformer, as_model
+from workloads import WORKLOADS, Transformer, as_model
 
 import padertrainer as pt
 
@@ -45,7 +45,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
     parser.add_argument('--rounds', type=int, default=11)
-    parser.add_argument('--updates', type=int, default=40)
+    parser.add_argument('--workloads', nargs='+', choices=WORKLOADS, default=['mlp', 'transformer'])
+    parser.add_argument('--scale', type=float, default=1, help='times the usual number of updates')
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.device == 'cuda':
@@ -53,19 +54,20 @@ def main():
     torch.distributed.init_process_group(
         'gloo' if options.device == 'cpu' else 'cpu:gloo,cuda:nccl'
     )
-    times = {ddp_by_hand: [], padertrainer: []}
-    for index in range(options.rounds):
-        for contender in list(times)[:: (-1) ** index]:
-            times[contender].append(
-                measure(contender, Transformer, options.updates, options.device)
-            )
-    sizes = [memory(parallel, options.device) for parallel in ('ddp', 'fsdp')]
-    if torch.distributed.get_rank() == 0:
+    lines = []
+    for name in options.workloads:
+        workload, times = WORKLOADS[name], {ddp_by_hand: [], padertrainer: []}
+        updates = max(2, round(min(workload.updates, 500) * options.scale))
+        for index in range(options.rounds):
+            for contender in list(times)[:: (-1) ** index]:
+                times[contender].append(measure(contender, workload, updates, options.device))
         hand, ours = times.values()
-        print(
-            f'by hand {1e3 * statistics.median(hand):.1f} ms/update; ratio {ratio(ours, hand):.3f}'
-        )
-        print(f'state per rank: DDP {sizes[0] / 1e6:.1f} MB; FSDP ratio {sizes[1] / sizes[0]:.3f}')
+        milliseconds = 1e3 * statistics.median(hand)
+        lines.append(f'{name}: by hand {milliseconds:.2f} ms/update; ratio {ratio(ours, hand):.3f}')
+    sizes = [memory(parallel, options.device) for parallel in ('ddp', 'fsdp')]
+    lines.append(f'state per rank: DDP {sizes[0] / 1e6:.1f} MB; FSDP {sizes[1] / sizes[0]:.3f}')
+    if torch.distributed.get_rank() == 0:
+        print('\n'.join(lines))
     torch.distributed.destroy_process_group()
 
 

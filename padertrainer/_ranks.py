@@ -4,13 +4,10 @@ Decisions travel over a gloo group of their own, so they never wait for a GPU.
 Every function also works in a single process.
 """
 
-import atexit
 import contextlib
-import datetime
-import itertools
 import os
+import re
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -18,18 +15,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from padertrainer import _connection
+
 T = TypeVar('T')
-_UNUSED_TAG = 7777
-_connections = itertools.count()
-_side_group: Any = None
+_collectives = 0
 
 
 class RankFailed(RuntimeError):
     """This rank is sound, but cannot go on without another."""
 
 
-def _started() -> bool:
-    return dist.is_available() and dist.is_initialized()
+class TimedOut(RuntimeError):
+    """Another rank has not come to a collective in time."""
 
 
 def _from_launcher(name: str, default: int) -> int:
@@ -38,61 +35,50 @@ def _from_launcher(name: str, default: int) -> int:
 
 
 def rank() -> int:
-    return dist.get_rank() if _started() else _from_launcher('RANK', 0)
+    return dist.get_rank() if _connection.is_started() else _from_launcher('RANK', 0)
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _started() else _from_launcher('WORLD_SIZE', 1)
+    return dist.get_world_size() if _connection.is_started() else _from_launcher('WORLD_SIZE', 1)
 
 
 def local_rank() -> int:
     return _from_launcher('LOCAL_RANK', rank())
 
 
-def connect() -> Any:
-    """Join the other ranks, unless the script has done so, and return the gloo group."""
-    global _side_group
-    if not _started():
-        store, index, size = next(dist.rendezvous('env://'))
-        # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
-        attempt = os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')
-        backend = 'cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo'
-        store = dist.PrefixStore(f'attempt{attempt}.{next(_connections)}', store)
-        dist.init_process_group(backend, store=store, rank=index, world_size=size)
-        atexit.register(disconnect)
-        _side_group = None
-    if _side_group is None:
-        _side_group = dist.new_group(backend='gloo')
-    return _side_group
+def hint_at_srun() -> str:
+    """Return what to say if SLURM has started several tasks that know nothing of each other."""
+    tasks = os.environ.get('SLURM_STEP_NUM_TASKS', '1')
+    if tasks == '1' or world_size() > 1:
+        return ''
+    return (
+        f'srun has started {tasks} tasks without torchrun, so each trains alone. To train one '
+        'model, start one task per node, and have it call torchrun.'
+    )
 
 
-def disconnect() -> None:
-    global _side_group
-    if _started():
-        # gloo's threads need the GIL to free their last tensors. Older torch (2.6, 2.7) holds
-        # it while it waits for them to end, and hangs unless they have had their turn.
-        time.sleep(0.1)
-        dist.destroy_process_group()
-    _side_group = None
-
-
-def _abandon() -> None:
-    """After an error, wake every rank that waits for this one, even if this process lives on."""
-    # gloo has no abort, but a receive that times out closes all connections of its group.
-    for group in (_side_group, dist.group.WORLD) if _started() else ():
-        with contextlib.suppress(RuntimeError, ValueError):
-            peer = (rank() + 1) % world_size()
-            work: Any = dist.irecv(torch.empty(1), peer, group=group, tag=_UNUSED_TAG)
-            work.wait(datetime.timedelta(milliseconds=1))
-    disconnect()
+def collectives() -> int:
+    """Return how often this process has talked to the others."""
+    return _collectives
 
 
 @contextlib.contextmanager
-def _talking() -> Iterator[Any]:
-    group = connect()
+def talking() -> Iterator[Any]:
+    """Yield the group for decisions. An error of the connection within the block is explained."""
+    global _collectives
+    _collectives += 1
+    group = _connection.group()
     try:
         yield group
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
+        if re.search('timed out', str(error), re.IGNORECASE):
+            raise TimedOut(
+                f'Rank {rank()} has waited {_connection.timeout()} for another, which is slow or '
+                'stuck. A WatchdogHook shows where. For more time, start the process group in '
+                'the script, with a longer timeout.'
+            ) from error
         raise RankFailed(
             f'Rank {rank()} stops because another rank has failed. See that traceback.'
         ) from error
@@ -103,7 +89,7 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    with _talking() as group:
+    with talking() as group:
         dist.all_gather_object(values, value, group=group)
     return values
 
@@ -115,13 +101,49 @@ def columns(*numbers: float) -> Sequence[Sequence[float]]:
         return [[number] for number in numbers]
     mine = torch.tensor(numbers, dtype=torch.float64)
     rows = [torch.empty_like(mine) for _ in range(size)]
-    with _talking() as group:
+    with talking() as group:
         dist.all_gather(rows, mine, group=group)
     return torch.stack(rows, dim=1).tolist()
 
 
+def _reduced(numbers: Sequence[float], operation: str) -> list[float]:
+    if world_size() == 1:
+        return list(numbers)
+    values = torch.tensor(numbers, dtype=torch.float64, device='cpu')
+    with talking() as group:
+        dist.all_reduce(values, getattr(dist.ReduceOp, operation), group=group)
+    return values.tolist()
+
+
+def sums(*numbers: float) -> list[float]:
+    """Unlike `columns`, the traffic of a reduction does not grow with the number of ranks."""
+    return _reduced(numbers, 'SUM')
+
+
+def maxima(*numbers: float) -> list[float]:
+    return _reduced(numbers, 'MAX')
+
+
 def anyone(flag: bool) -> bool:
-    return any(columns(flag)[0])
+    return bool(maxima(flag)[0])
+
+
+def to_first(value: T) -> list[T]:
+    """Return every rank's `value` on rank 0, and only their own on the others."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] | None = [None] * world_size() if rank() == 0 else None
+    with talking() as group:
+        dist.gather_object(value, values, 0, group=group)
+    return values or [value]
+
+
+def from_first(value: T) -> T:
+    box = [value]
+    if world_size() > 1:
+        with talking() as group:
+            dist.broadcast_object_list(box, 0, group=group)
+    return box[0]
 
 
 def on_first(function: Callable[[], T]) -> T:
@@ -134,7 +156,7 @@ def on_first(function: Callable[[], T]) -> T:
             result = function()
         except Exception as error:
             failure = error
-    result, shared_failure = gather((result, failure))[0]
+    result, shared_failure = from_first((result, failure))
     if shared_failure is not None:
         raise failure or shared_failure
     return result  # type: ignore[return-value]
@@ -150,5 +172,8 @@ def ending_all_on_error() -> Iterator[None]:
             if not isinstance(error, RankFailed):
                 # Now, as torchrun may end this process before Python has printed it.
                 print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
-            _abandon()
+            _connection.abandon()
+        raise
+    except BaseException:
+        _connection.note_failure()
         raise

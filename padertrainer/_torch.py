@@ -7,6 +7,7 @@ import torch
 # One kernel for a whole list of tensors. torch's own optimizers are built on these.
 foreach_add = torch._foreach_add
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
@@ -21,6 +22,11 @@ def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 
 def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return a number that each operation in place raises."""
+    return tensor._version
 
 
 def note_step(optimizer: object) -> None:

@@ -172,18 +172,21 @@ class Model(Module):
     """A module that a Trainer can train: `forward` computes, `review` judges.
 
     A model may define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`.
-    With `manual_step(trainer, example) -> review` it does its own optimisation.
+    With `manual_step(trainer, example) -> review` it does its own optimisation. With
+    `split_example(example) -> list` and `accumulation='mean'`, an example that runs out of
+    memory is done in parts.
     """
 
     #: True for the first example of each summary interval and of each validation.
     #: Compute images and audio only then.
     create_snapshot: bool = False
 
-    def review(self, inputs: Any, outputs: Any) -> Mapping[str, Any]:
+    def review(self, inputs: Any, outputs: Any) -> Mapping[str, Any] | None:
         """Called after each `forward`; return `loss` or `losses`, and what to log.
 
         The other keys are `scalars`, `histograms`, `images`, `audios`, `texts`, `figures`,
-        `buffers`, `snapshots`, `progress` (each a dict) and `weight` (a number).
+        `buffers`, `snapshots`, `progress` (each a dict) and `weight` (a number). None, or the
+        weight 0, leaves the example out of the gradient and the summary.
         """
         raise NotImplementedError(f'Define {type(self).__name__}.review(inputs, outputs).')
 

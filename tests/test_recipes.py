@@ -25,8 +25,9 @@ def test_digits_reaches_97_percent_and_runs_again(tmp_path):
     assert 'Resuming' in second.stdout and 'Warning' not in first.stderr + second.stderr
 
 
-def test_gan(tmp_path):
-    python(EGS / 'gan/train.py', tmp_path, 2)
+def test_gan_on_two_ranks(tmp_path):
+    statuses, output = torchrun(['--nproc-per-node=2', EGS / 'gan/train.py', tmp_path, 2])
+    assert statuses == [0] and 'UserWarning' not in output, output  # as of weights that differ
     assert 'training/samples' in tensorboard(tmp_path).Tags()['tensors']
     assert (tmp_path / 'samples.png').exists()
 

@@ -1,6 +1,7 @@
 """A small conditional GAN on scikit-learn's digits, with `manual_step`.
 
     python egs/gan/train.py [storage_dir] [epochs]
+    torchrun --nproc-per-node 2 egs/gan/train.py
 
 TensorBoard shows sample images, and the last ones are saved as samples.png.
 """
@@ -12,7 +13,7 @@ from matplotlib import pyplot
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import one_hot, softplus
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import padertrainer as pt
 
@@ -75,7 +76,7 @@ def main(storage_dir='runs/gan', epochs=150):
     pt.seed_everything(0)
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
-    data = DataLoader(digits, 64, shuffle=True)
+    data = pt.data.Loader(digits, 64)
     optimizers = {
         name: pt.optimizer.Adam(lr=1e-3, betas=(0.5, 0.999))
         for name in ('generator', 'discriminator')
@@ -89,8 +90,11 @@ def main(storage_dir='runs/gan', epochs=150):
         stop_trigger=(int(epochs), 'epoch'),
         keep_last=1,
     )
+    pt.seed_everything(trainer.rank)  # other noise on each rank; all start from rank 0's weights
     trainer.test_run(data, data)
     trainer.train(data, resume='auto')
+    if trainer.rank != 0:
+        return
     path = trainer.storage_dir / 'samples.png'
     picture = trainer.model.samples()[0].repeat_interleave(6, 0).repeat_interleave(6, 1)
     pyplot.imsave(path, picture, cmap='gray_r')

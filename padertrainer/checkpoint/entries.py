@@ -27,6 +27,7 @@ _CHECKPOINT = {
     'frozen?': {'checksums': dict, 'bases': dict},
     'provenance?': {'command': [str], 'git': dict, 'versions': dict, 'settings': dict},
     'on_device?': [str],
+    'hooks_by_rank?': [{'hooks': dict}],
     'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str]},
 }
 

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import struct
 import time
+import uuid
 import warnings
 import zipfile
 import zlib
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from padertrainer.checkpoint import parts
 from padertrainer.checkpoint.entries import check_size
 from padertrainer.checkpoint.formats import check_version
 from padertrainer.compat import old_files
@@ -29,7 +31,8 @@ class DamagedCheckpoint(RuntimeError):
 
 
 def temporary_name(path: Path) -> Path:
-    return path.with_name(f'.{path.name}.tmp')
+    """Return a name that no other writer has, on any machine."""
+    return path.with_name(f'.{path.name[:50]}.{uuid.uuid4().hex[:12]}.tmp')
 
 
 def sync_folder(folder: Path) -> None:
@@ -44,7 +47,6 @@ def sync_folder(folder: Path) -> None:
 def _replace(path: Path, create: Callable[[Path], None]) -> None:
     temporary = temporary_name(path)
     try:
-        temporary.unlink(missing_ok=True)
         create(temporary)
         os.replace(temporary, path)
     finally:
@@ -161,8 +163,21 @@ def _is_out_of_reach(error: BaseException) -> bool:
 
 
 def verify(path: Path) -> None:
-    """Raise DamagedCheckpoint unless every record of the file matches its checksum."""
+    """Raise DamagedCheckpoint unless each record and each part matches its checksum."""
     _read_patiently(path, lambda: _verify(path))
+    try:
+        content = peek(path)
+    except (pickle.UnpicklingError, RuntimeError, ValueError):  # `load` says what is wrong
+        return
+    _verify_parts(path, content)
+
+
+def _verify_parts(path: Path, content: Any) -> None:
+    def check() -> None:
+        if fault := parts.damage(path, content):
+            raise DamagedCheckpoint(f'{path} is damaged: {fault}')
+
+    _read_patiently(path, check)
 
 
 def _verify(path: Path) -> None:
@@ -206,7 +221,7 @@ def peek(path: Path) -> Any:
 
 def load(path: Path, map_location: Any = 'cpu') -> Any:
     """Return the verified, still encoded content of a checkpoint."""
-    verify(path)
+    _read_patiently(path, lambda: _verify(path))
     try:
         checkpoint = _read_patiently(path, lambda: _load(path, map_location))
     except DamagedCheckpoint:
@@ -218,6 +233,9 @@ def load(path: Path, map_location: Any = 'cpu') -> Any:
         )  # the file is sound: say what is not
     check_size(checkpoint, path)
     check_version(checkpoint, path)
+    _verify_parts(path, checkpoint)
+    if parts.name_in(checkpoint) and map_location != 'meta':
+        return parts.joined(path, checkpoint, map_location)
     return checkpoint
 
 

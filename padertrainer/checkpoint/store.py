@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from padertrainer.checkpoint import files, retention
+from padertrainer.checkpoint import files, parts, retention
 from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import LATEST, iteration_of
 
@@ -74,7 +74,7 @@ class Store:
                 (self.folder / name).unlink()
 
     def _remove_temporaries(self) -> None:
-        for path in self.folder.glob(files.temporary_name(Path('ckpt_*')).name):
+        for path in self.folder.glob('.ckpt_*.tmp'):
             with contextlib.suppress(OSError):
                 path.unlink()
 
@@ -211,6 +211,7 @@ class Store:
         self._links = {link: target for link, target in self._links.items() if target != name}
         self.link(plan['links'])
         self._delete(plan['delete'])
+        parts.sweep(self.folder, state, files.peek)
 
     def link(self, links: Mapping[str, str | None]) -> None:
         for name, target in links.items():

@@ -88,7 +88,7 @@ def draw(runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path) -
         if any(run.rankings() for run in runs):
             styles['best checkpoint'] = _BEST
         if any(run.back_offs for run in runs):
-            styles.update({'back-off to here': _BACK_OFF, 'abandoned': _ABANDONED})
+            styles.update({'rollback or back-off to here': _BACK_OFF, 'abandoned': _ABANDONED})
         handles = [Line2D([], [], color=f'C{index}', linewidth=4) for index in range(len(runs))]
         handles += [Line2D([], [], color='grey', **style) for style in styles.values()]
         labels = [f' {printable(label)}' for label in [*(run.name for run in runs), *styles]]

@@ -70,6 +70,9 @@ def show(runs: Sequence[RunFolder], as_json: bool) -> None:
     elif runs:
         header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
         _print_table([header.split(), *(row for facts in described for row in _rows(facts))])
+        for facts in filter(lambda facts: facts['back_offs'], described):
+            targets = ', '.join(map(str, facts['back_offs']))
+            print(printable(f'{facts["run"]}: rollbacks and back-offs to iteration {targets}'))
         _show_provenance({x['run']: x['provenance'] for x in described if x['provenance']})
 
 

@@ -50,6 +50,8 @@ def flat(value: Any, key: str) -> list[Any]:
 def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
     """Add `review`, keeping nothing that has a graph. `folds` suits only a weighted mean."""
     weight = review.get('weight')
+    if weight is not None and weight == 0:  # there was nothing to learn from its example
+        return
     for kind, entries in review.items():
         if kind == 'scalars' or kind == 'histograms':
             lists = summary[kind]

@@ -87,6 +87,7 @@ class Trainer(Configurable):
     :param parallel: 'ddp' or 'fsdp'; matters only under torchrun.
     :param save_frozen: If False, checkpoints hold only a checksum of each parameter that has
         never been trainable, and loading takes its value from the script's model.
+    :param sharded_checkpoints: Under FSDP, each rank writes its own part of a checkpoint.
     """
 
     def __init__(
@@ -107,6 +108,7 @@ class Trainer(Configurable):
         compile: bool | dict[str, UserValue] = False,
         parallel: str = 'ddp',
         save_frozen: bool = True,
+        sharded_checkpoints: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f'model={model!r} is no torch module. Give an instance of a pt.Model.')
@@ -136,6 +138,7 @@ class Trainer(Configurable):
         self.compile = compile
         self.parallel = checked_mode(parallel)
         self.save_frozen = flag('save_frozen', save_frozen)
+        self.sharded_checkpoints = flag('sharded_checkpoints', sharded_checkpoints)
         self.hooks: list[UserHook] = [
             _hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
             _hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),

@@ -122,8 +122,10 @@ def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(
             virtual_minibatch_size=2,
             parallel=mode,
         )
-        with torch.profiler.profile() as profile:
-            trainer.train(pt.data.shard(data))
+        profile = torch.profiler.profile()
+        start, stop = (lambda t: profile.start()), (lambda t: profile.stop())
+        trainer.register_hook(on(on_train_epoch_start=start, on_before_optimizer_step=stop))
+        trainer.train(pt.data.shard(data))
         return weights(trainer), sum(
             e.name.startswith(('c10d::allreduce', 'c10d::_reduce_scatter'))
             for e in profile.events()
@@ -136,7 +138,8 @@ def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(
     )
     single.train(data)
     torch.testing.assert_close(ours, weights(single))
-    assert exchanges == 2  # the gradients; and which are unused (DDP) or their norm (FSDP)
+    # The size of the first window, the gradients, and under FSDP which of them are unused.
+    assert exchanges == {'ddp': 2, 'fsdp': 3}[mode]
 
 
 def test_the_resume_is_exact(tmp_path, mode):
@@ -358,8 +361,10 @@ def test_refusals_and_the_warning_about_unsharded_data(tmp_path):
         with pytest.raises(FileExistsError):
             make(tmp_path).train(examples(2))
         manual = type('Manual', (Net,), {'manual_step': lambda *_: {}})
-        with pytest.raises(ValueError, match='manual_step cannot train with several ranks'):
-            make(tmp_path, manual).train(examples(2))
+        with pytest.raises(ValueError, match="manual_step cannot train with parallel='fsdp'"):
+            trainer = make(tmp_path, manual)
+            trainer.parallel = 'fsdp'
+            trainer.train(examples(2))
         torch.__version__ = type(torch.__version__)('2.7.1')  # in this process alone
         with pytest.raises(ValueError, match=r'needs torch 2\.13 or newer, not 2\.7\.1'):
             make(tmp_path, parallel='fsdp')

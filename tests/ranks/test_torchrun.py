@@ -78,3 +78,32 @@ def test_two_gpus(tmp_path, mode):
         ['--nproc-per-node=2', '--max-restarts=1', path, tmp_path, mode, 'killed']
     )
     assert statuses == [0] and load(tmp_path)['iteration'] == 8, output
+
+
+BUSY = """
+import os, signal, sys, time
+from tests.helpers import *
+
+folder = Path(sys.argv[1])
+is_first = not (folder / 'killed').exists()
+(folder / f'start_{os.getpid()}').touch()
+
+def strike(trainer, example):
+    if is_first and trainer.iteration == 3:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if trainer.rank == 1:
+            (folder / 'killed').touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)  # as under NCCL, which does not notice a dead peer
+
+trainer = make(folder / 'run', stop=6, checkpoint_trigger=every(2))
+trainer.register_hook(on(on_train_batch_start=strike))
+trainer.train(pt.data.shard(examples(20)), resume='auto')
+"""
+
+
+def test_agents_that_count_their_restarts_differently_need_one(tmp_path):
+    agent = ['--nnodes=2', '--max-restarts=3', '--rdzv-backend=c10d', '--rdzv-id=1']
+    agent += [f'--rdzv-endpoint=127.0.0.1:{free_port()}', script(tmp_path / 'a.py', BUSY), tmp_path]
+    statuses, output = torchrun(agent, agent)
+    assert statuses == [0, 0] and len(list(tmp_path.glob('start_*'))) == 4, output

@@ -164,7 +164,11 @@ def test_a_large_scalar_keeps_its_mean_and_is_folded_unless_a_hook_looks(tmp_pat
     class Large(Net):
         def review(self, example, output):
             scalars = {'frames': torch.full((4000,), float(example['id']))}
-            return {**super().review(example, output), 'scalars': scalars, 'weight': example['id']}
+            return {
+                **super().review(example, output),
+                'scalars': scalars,
+                'weight': example['id'] + 1,
+            }
 
     trainer, sizes = make(tmp_path, Large, stop=30), []
     collected = (lambda hook: hook.summary) if looks else (lambda hook: vars(hook)['_summary'])
@@ -172,5 +176,5 @@ def test_a_large_scalar_keeps_its_mean_and_is_folded_unless_a_hook_looks(tmp_pat
     trainer.register_hook(on(post_optimize=size))
     trainer.train(examples(30))
     assert max(sizes) == 120_000 if looks else max(sizes) < 40_000
-    mean = np.average(range(30), weights=range(30))
+    mean = np.average(range(30), weights=range(1, 31))
     assert curves(tmp_path)['training/frames'] == [(30, pytest.approx(mean))]

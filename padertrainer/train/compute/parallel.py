@@ -1,20 +1,22 @@
-"""How a step reaches the model: directly, compiled, through DDP or through FSDP2.
+"""How a step reaches the model: directly, compiled, replicated on all ranks or through FSDP2.
 
 The loss is computed in `review`, so wrapping the model alone would miss a parameter that
-only `review` uses. The wrappers hold a module whose forward is the whole step.
+only `review` uses. FSDP holds a module whose forward is the whole step.
 """
 
 import contextlib
-import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 
 from padertrainer import _ranks, _tensors, _torch
 from padertrainer._checks import one_of
+from padertrainer._nested import leaves
 from padertrainer._types import Dataset, Example, Untyped, UserModel, UserValue
+from padertrainer.train.compute.exchange import Exchange
+from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.optimizer import Optimizer
 
 T = TypeVar('T')
@@ -25,6 +27,8 @@ Step = Callable[[UserModel, Example], Results]
 #: The examples of one update, each with its index in the epoch.
 Window = Iterable[tuple[int, Example]]
 _END = object()
+#: What `exchange` can sum.
+MOST_NUMBERS = 7
 
 
 def checked_mode(parallel: str) -> str:
@@ -44,7 +48,7 @@ class Single:
     `compile` is the Trainer's option; `accumulates` says whether an update has several examples.
     """
 
-    #: Whether a rank can leave an evaluation without the others.
+    #: Whether a rank can leave an evaluation, or a forward or backward pass, without the others.
     may_leave_alone = True
 
     def __init__(
@@ -73,6 +77,9 @@ class Single:
     def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
         return step
 
+    def pad(self, evaluate: Callable[[Example], Results], example: Example) -> None:
+        """Called with the result of `evaluation`, for each example that does not count."""
+
     def mark_last(self, window: Window) -> Iterable[tuple[int, Example, bool]]:
         """Add to each example whether gradients are exchanged after it."""
         if type(window) is list:
@@ -95,17 +102,18 @@ class Single:
                 if parameter.grad is not None:  # the next replay overwrites the graph's memory
                     parameter.grad = parameter.grad.clone()
 
-    def mean(self, weight: float | torch.Tensor) -> float | torch.Tensor:
-        """Return the ranks' mean `weight`, or 1 where that is 0."""
-        if isinstance(weight, torch.Tensor):
-            return weight + (weight == 0)
-        return weight or 1.0
+    def expect_backward(self, is_last: bool) -> None:
+        """Called before each backward pass, and with False if one has failed."""
 
-    def reduce_gradients(self) -> None:
-        """Average what the wrapper has not."""
+    def exchange(
+        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
+    ) -> Sequence[float]:
+        """Average the gradients of `parameters` (None: all), and return the sums of `numbers`."""
+        return numbers
 
-    def share_buffers(self) -> None:
-        """Give all ranks the buffers of rank 0."""
+    def share_buffers(self, may_have_changed: bool = True) -> None:
+        """Give all ranks the buffers of rank 0. Unless `may_have_changed` since `exchange`, that
+        has shown whether there is any need."""
 
     def check_agreement(self) -> None:
         """Called before a save: warn if the ranks' copies of the weights differ."""
@@ -136,14 +144,24 @@ def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
 
 
 def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
-    by_type: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-    for tensor in tensors:
-        by_type.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
-    for group in by_type.values():
-        joined = torch.cat([tensor.reshape(-1) for tensor in group])
-        torch.distributed.broadcast(joined, 0)
-        for tensor, part in zip(group, joined.split([t.numel() for t in group]), strict=True):
-            tensor.copy_(part.view_as(tensor))
+    """One message for each device, whatever the dtypes. The widest come first, for alignment."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.itemsize):
+        by_device.setdefault(tensor.device, []).append(tensor.data)
+    for group in by_device.values():
+        joined = torch.cat([tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in group])
+        with _ranks.talking():
+            torch.distributed.broadcast(joined, 0)
+        if _ranks.rank() != 0:
+            for tensor, part in zip(group, joined.split([x.nbytes for x in group]), strict=True):
+                tensor.copy_(part.view(tensor.dtype).view_as(tensor))
+
+
+def _is_shareable(tensor: torch.Tensor | None) -> bool:
+    """An expanded constant cannot be written to."""
+    if tensor is None or not tensor.numel():
+        return False
+    return 0 not in tensor.stride() or tensor.numel() == 1
 
 
 class _Distributed(Single):
@@ -151,7 +169,8 @@ class _Distributed(Single):
         self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
     ) -> None:
         super().__init__(model, compile, accumulates)
-        self._buffers = [
+        # Not caches, whose size may differ between ranks.
+        self._buffer_names = [
             (module, name)
             for module in model.modules()
             for name in _torch.persistent_buffer_names(module)
@@ -161,63 +180,74 @@ class _Distributed(Single):
         examples = list(window)
         return [(index, example, index == examples[-1][0]) for index, example in examples]
 
-    def mean(self, weight: float | torch.Tensor) -> float:
-        if isinstance(weight, torch.Tensor):
-            weight = weight.item()
-        weights = _ranks.columns(weight)[0]
-        return sum(weights) / len(weights) or 1.0
+    def _buffers(self) -> list[torch.Tensor]:
+        buffers = [_torch.own_buffers(module)[name] for module, name in self._buffer_names]
+        return [buffer for buffer in buffers if buffer is not None and _is_shareable(buffer)]
 
-    def share_buffers(self) -> None:
-        # Not caches, whose size may differ between ranks, nor expanded constants.
-        buffers = [_torch.own_buffers(module)[name] for module, name in self._buffers]
-        _broadcast(x for x in buffers if x is not None and (0 not in x.stride() or x.numel() < 2))
+    def share_buffers(self, may_have_changed: bool = True) -> None:
+        _broadcast(self._buffers())
 
 
 class Replicated(_Distributed):
-    """Each rank holds the whole model."""
+    """Each rank holds the whole model, and takes part in one `Exchange` of gradients per step."""
 
     def __init__(
         self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
     ) -> None:
         super().__init__(model, compile, accumulates)
         self._parameters = list(model.parameters())
-        self._trainable: list[bool] = []
-        self._wrapper: Untyped = None
+        self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
+        #: By the ids of the trainable parameters; a manual step has one for each optimizer.
+        self._exchanges: dict[tuple[int, ...], Exchange] = {}
+        self._under_way: Exchange | None = None
+        #: Copies of the buffers as they were last shared, while they seem to be constants.
+        self._shared: list[torch.Tensor] | None = None
         self._warned = False
+        for parameter in filter(_is_shareable, self._parameters):  # one by one, to spare memory
+            _broadcast([parameter])
         self.share_buffers()
-        self._wrap()
+        if all(buffer.is_cpu for buffer in self._buffers()):  # on a GPU, comparing is a wait
+            self._shared = [buffer.clone() for buffer in self._buffers()]
 
-    def _wrap(self) -> None:
-        """DDP exchanges what was trainable when it was built, so unfreezing needs a new one."""
-        trainable = [parameter.requires_grad for parameter in self._parameters]
-        if trainable == self._trainable:
-            return
-        self.release()
-        ddp: Untyped = torch.nn.parallel.DistributedDataParallel
-        names = inspect.signature(ddp).parameters
-        buffers = 'forward_sync_buffers' if 'forward_sync_buffers' in names else 'broadcast_buffers'
-        whole = _WholeStep(self._model)
-        # `share_buffers` sees to the buffers. DDP has no public way to leave them alone.
-        ignore = ddp._set_params_and_buffers_to_ignore_for_model  # noqa: SLF001
-        ignore(whole, list(dict(whole.named_buffers())))
-        # Looking for unused parameters also keeps the buckets, and so the rounding, fixed.
-        options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True, buffers: False}
-        self._wrapper, self._trainable = ddp(whole, **options), trainable
+    def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Exchange:
+        trainable = [p for p in parameters or self._parameters if p.requires_grad]
+        key = tuple(map(id, trainable))
+        if key not in self._exchanges:
+            if parameters is None or len(self._exchanges) > 8:  # something was frozen or unfrozen
+                self.release()
+            self._exchanges[key] = Exchange(trainable, self._sparse, MOST_NUMBERS + 1)
+        return self._exchanges[key]
 
-    def training(self, step: Step) -> Callable[[Example, bool], Results]:
-        inner = super().training(step)
+    def expect_backward(self, is_last: bool) -> None:
+        if is_last:
+            self._under_way = self._under_way or self._exchange_for(None)
+            self._under_way.expect_last_backward()
+        elif self._under_way is not None:
+            self._under_way.expect_nothing()
 
-        def forward(example: Example, is_last: bool) -> Results:
-            self._wrap()
-            with contextlib.nullcontext() if is_last else self._wrapper.no_sync():
-                return _through(self._wrapper, lambda: inner(example, is_last))
+    def exchange(
+        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
+    ) -> Sequence[float]:
+        exchange, self._under_way = self._under_way or self._exchange_for(parameters), None
+        buffers, shared = self._buffers(), self._shared
+        differ = (
+            shared is None
+            or len(shared) != len(buffers)
+            or not all(map(torch.equal, shared, buffers))
+        )
+        differ, *sums = exchange.finish([differ, *numbers, *[0] * (MOST_NUMBERS - len(numbers))])  # type: ignore[assignment]
+        if differ:
+            self._shared = None
+        return sums[: len(numbers)]
 
-        return forward
+    def share_buffers(self, may_have_changed: bool = True) -> None:
+        if self._buffer_names and (may_have_changed or self._shared is None):
+            super().share_buffers()
 
     def check_agreement(self) -> None:
         checksum = _tensors.total_norm([p.detach() for p in self._parameters]).item()
-        values = _ranks.columns(checksum)[0]
-        if max(values) - min(values) > 1e-6 * max(values) and not self._warned:
+        highest, lowest = _ranks.maxima(checksum, -checksum)
+        if highest + lowest > 1e-6 * highest and not self._warned:
             self._warned = True
             warnings.warn(
                 "The ranks' weights have drifted apart, and rank 0's are saved. Look for a "
@@ -226,8 +256,24 @@ class Replicated(_Distributed):
             )
 
     def release(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper._remove_autograd_hooks()  # noqa: SLF001 (DDP has no public undo)
+        while self._exchanges:
+            self._exchanges.popitem()[1].close()
+
+
+class _Padding(BaseException):
+    """Leaves the step of an example that only keeps a rank in step."""
+
+
+def _refuse_padding(*arguments: object) -> None:
+    raise _Padding
+
+
+def _with_a_graph(results: Results) -> Results:
+    """Every backward pass needs all ranks, so an example that is left out gets a loss of 0."""
+    if not is_skipped(results[-1]):
+        return results
+    outputs = [x for _, x in leaves(results[2]) if torch.is_tensor(x) and x.requires_grad]
+    return (sum(x.reshape(-1)[:0].sum().abs() for x in outputs), *results[1:])
 
 
 class Sharded(_Distributed):
@@ -255,17 +301,32 @@ class Sharded(_Distributed):
 
         def forward(example: Example, is_last: bool) -> Results:
             self._root.set_requires_gradient_sync(is_last)
-            return _through(self._root, lambda: inner(example, is_last))
+            return _through(self._root, lambda: _with_a_graph(inner(example, is_last)))
 
         return forward
 
     def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
         def forward(example: Example) -> Results:
-            result = _through(self._root, lambda: (None, *step(example)))[1:]
+            def whole_step() -> Results:
+                with contextlib.suppress(_Padding):
+                    return (None, *step(example))
+                return (None,)
+
+            result = _through(self._root, whole_step)[1:]
             self._root.reshard()  # no backward pass follows that would
             return result
 
         return forward
+
+    def pad(self, evaluate: Callable[[Example], Results], example: Example) -> None:
+        """The step may be the user's own, so it runs, but only up to `review`."""
+        attributes: Untyped = vars(self._model)
+        before, attributes['review'] = attributes.get('review'), _refuse_padding
+        try:
+            evaluate(example)
+        finally:
+            del attributes['review']
+            attributes.update({} if before is None else {'review': before})
 
     def in_step(
         self, dataset: Dataset, is_cut: Callable[[], bool]
@@ -284,8 +345,10 @@ class Sharded(_Distributed):
                 spare = gift if spare is _END else spare
             yield spare, example is not _END
 
-    def reduce_gradients(self) -> None:
-        self._sharding.finish_gradients()
+    def exchange(
+        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
+    ) -> Sequence[float]:
+        return self._sharding.finish_gradients(numbers)
 
     def release(self) -> None:
         self._sharding.undo()

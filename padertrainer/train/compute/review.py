@@ -17,6 +17,8 @@ def split_review(
 
     Without `read` the logged losses stay tensors, so that the host does not wait.
     """
+    if review is None:
+        return None, {'weight': 0, 'scalars': {}}
     if type(review) is not dict and not isinstance(review, Mapping):
         raise ValueError(
             f"The review is a {type(review).__name__}. Return a dict such as {{'loss': loss}}."
@@ -24,7 +26,7 @@ def split_review(
     rest = dict(review)
     loss, losses = rest.pop('loss', None), rest.pop('losses', None)
     if rest:
-        _check_entries(rest)
+        _check_entries(rest, read)
     scalars = rest['scalars'] = dict(rest.get('scalars', ()))
     if losses is not None:
         if loss is not None:
@@ -49,19 +51,25 @@ def split_review(
             loss = next(iter(losses.values())) * 0
     if loss is not None:
         scalars['loss'] = _logged(loss, 'loss', read)
-    elif needs_loss:
+    elif needs_loss and not is_skipped(rest):
         raise ValueError(f"The review has no loss, only {list(review)}. Add 'loss' or 'losses'.")
     return loss, rest
 
 
-def _check_entries(review: Review) -> None:
+def is_skipped(review: Review | None) -> bool:
+    """Whether there is nothing to learn from its example. A weight on the device is not read."""
+    weight = 0 if review is None else review.get('weight')
+    return weight is not None and not isinstance(weight, torch.Tensor) and weight == 0
+
+
+def _check_entries(review: Review, read: bool) -> None:
     check_keys(review)
     for kind, entries in review.items():
         if kind != 'weight' and type(entries) is not dict and not isinstance(entries, Mapping):
             raise ValueError(f'review[{kind!r}] is a {type(entries).__name__}. Give a dict.')
     weight = review.get('weight', 1)
     if isinstance(weight, torch.Tensor) and weight.numel() == 1:
-        if not weight.is_cpu:
+        if not (read or weight.is_cpu):
             review['weight'] = weight.detach().reshape(())
             return
         weight = review['weight'] = weight.item()

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import distributed, nn
@@ -83,19 +83,24 @@ class Sharding:
     def _note(self, name: str, parameter: torch.Tensor) -> None:
         self._used.add(name)
 
-    def finish_gradients(self) -> None:
-        """Average what FSDP has left out; and what no rank has used gets None, not zeros."""
+    def finish_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
+        """Average what FSDP has left out, and return the sums of `numbers`.
+
+        What no rank has used gets None, not zeros.
+        """
         named = dict(self._root.named_parameters())
         used = [name in self._used if p.ndim else p.grad is not None for name, p in named.items()]
         self._used.clear()
-        for parameter, votes in zip(named.values(), _ranks.columns(*used), strict=True):
-            if not any(votes):
+        sums = _ranks.sums(*numbers, *used)
+        for parameter, votes in zip(named.values(), sums[len(numbers) :], strict=True):
+            if not votes:
                 parameter.grad = None
             elif parameter.ndim == 0:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 distributed.all_reduce(parameter.grad)
                 parameter.grad /= distributed.get_world_size()
+        return sums[: len(numbers)]
 
     def undo(self) -> None:
         """Gather the weights into the user's own parameter objects, on the CPU."""

@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +20,9 @@ from padertrainer.checkpoint.weights import get_weights
 from padertrainer.train.faults.finite_state import StateCheck
 from padertrainer.train.hooks import Roles
 from padertrainer.train.optimizer import by_name
+
+if TYPE_CHECKING:
+    from padertrainer.checkpoint.part_writer import PartWriter
 
 #: A model with fewer bytes of parameters and buffers is written at once: a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
@@ -46,7 +50,7 @@ class Retention:
 
 
 class Checkpointer:
-    """Owns the store and the write in the background. Only rank 0 touches the files.
+    """Owns the store and the write in the background. Only rank 0 commits and deletes.
 
     `on_saved` is called with the path of each file, in the training thread, once it is durable.
     """
@@ -84,8 +88,12 @@ class Checkpointer:
         in_store: bool,
         retention: Retention | None,
         background: bool,
+        in_parts: bool,
     ) -> None:
-        """Write what `compose` returns. Unless `in_store`, it is neither linked nor rotated."""
+        """Write what `compose` returns. Unless `in_store`, it is neither linked nor rotated.
+
+        With `in_parts`, each rank writes what it holds of the sharded tensors.
+        """
         self.wait()
         check = self._check or self.note_initial_weights(model)
         wanted = retention.wanted(path.name) if retention else set()
@@ -94,27 +102,46 @@ class Checkpointer:
         state = encoding.encode(compose())
         if self._is_on_device:
             placement.note(state)
-        state = encoding.encode(state, functools.partial(_on_host, snapshots, background))
+        writer = None
+        if in_parts:
+            from padertrainer.checkpoint.part_writer import PartWriter  # slow to import
+
+            writer = PartWriter(path)
+        state = encoding.encode(state, functools.partial(_on_host, snapshots, background, writer))
         snapshots.finish()
         if in_store:
             abandons, self._later_files_are_abandoned = self._later_files_are_abandoned, False
-        if _ranks.rank() != 0:
+        if _ranks.rank() != 0 and writer is None:
             return
-        if in_store:
+        if in_store and _ranks.rank() == 0:
             links = ranking.links(retention.roles.validations) if retention else {}
             keep_last = retention.newest_to_keep() if retention else None
             state['store'] = self.store.plan(path.name, links, wanted, keep_last, abandons)
         if background:
-            write = functools.partial(self._write, state, path, check, _coming_state(optimizer))
-            self._job = (Job(write), path)
+            coming = _coming_state(optimizer)
+            self._job = (Job(lambda: self._write(state, path, check, writer, coming)), path)
         else:
-            self._write(state, path, check, [])
+            self._write(state, path, check, writer, [])
+            self._announce(path)
+
+    def _announce(self, path: Path) -> None:
+        if _ranks.rank() == 0:
             self._on_saved(path)
 
     def _write(
-        self, state: Checkpoint, path: Path, check: StateCheck, coming: list[torch.Tensor]
+        self,
+        state: Checkpoint,
+        path: Path,
+        check: StateCheck,
+        writer: 'PartWriter | None',
+        coming: list[torch.Tensor],
     ) -> None:
-        check(state)
+        if writer is None:
+            check(state)
+        else:
+            state = writer.write(state, check)
+        if _ranks.rank() != 0:
+            return
         if 'store' in state:
             self.store.commit(state)
             self._last_file = path
@@ -131,7 +158,7 @@ class Checkpointer:
         if self._job is not None:
             (job, path), self._job = self._job, None
             job.result()
-            self._on_saved(path)
+            self._announce(path)
 
     def has_vanished(self) -> bool:
         """Whether the folder, or all in it, was deleted or moved since the last save."""
@@ -223,12 +250,18 @@ def _coming_state(optimizer: UserOptimizer) -> list[torch.Tensor]:
     ]
 
 
-def _on_host(snapshots: Snapshots, always_copy: bool, tensor: torch.Tensor) -> torch.Tensor | None:
-    original = _tensors.local(tensor) if _tensors.is_sharded(tensor) else tensor
+def _on_host(
+    snapshots: Snapshots, always_copy: bool, writer: 'PartWriter | None', tensor: torch.Tensor
+) -> torch.Tensor | None:
+    is_sharded = _tensors.is_sharded(tensor)
+    own = _tensors.local(tensor) if is_sharded else tensor
+    if is_sharded and writer is not None:
+        return writer.add(
+            tensor, snapshots.copy(own, own) if always_copy or not own.is_cpu else own
+        )
     tensor = _tensors.unsharded(tensor)
     if _ranks.rank() != 0:
         return None
     # torch.save would write all the memory behind a view, such as a whole dataset.
     is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
-    needs_copy = always_copy or is_view or not tensor.is_cpu
-    return snapshots.copy(tensor, original) if needs_copy else tensor
+    return snapshots.copy(tensor, own) if always_copy or is_view or not tensor.is_cpu else tensor

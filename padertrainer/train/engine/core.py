@@ -6,21 +6,23 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from padertrainer import _ranks, _streams
+from padertrainer import _connection, _ranks, _streams
+from padertrainer._tensors import is_sharded
 from padertrainer._types import Checkpoint, Dataset, Device, UserHook, UserOptimizer, UserValue
 from padertrainer.checkpoint import encoding, formats, placement
 from padertrainer.checkpoint.lock import locked
+from padertrainer.checkpoint.retention import LATEST
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import DataModule, prepare_once
 from padertrainer.summary.readback import Readback
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.parallel import Replicated, Sharded, Single
 from padertrainer.train.compute.precision import Precision
-from padertrainer.train.engine import listeners, provenance, state
+from padertrainer.train.engine import listeners, provenance, rank_states, state
 from padertrainer.train.engine.checkpointer import Checkpointer, Retention
 from padertrainer.train.engine.evaluator import Evaluator
 from padertrainer.train.engine.events import Events
@@ -32,6 +34,7 @@ from padertrainer.train.engine.script import Setup
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Rerun, diagnose
 from padertrainer.train.faults.guard import Fault, Guard, NotFinite
+from padertrainer.train.faults.tally import LATE_ZERO
 from padertrainer.train.hooks import Hook, Phase, Roles, Services, services_of
 from padertrainer.train.hooks.roles import Measurer
 from padertrainer.train.optimizer import by_name
@@ -82,7 +85,7 @@ class Engine(Services):
     def agree_on_seed(self) -> int:
         """Outside a run and at its start: take the seed of the last position, or else rank 0's."""
         saved = (self.position or {}).get('seed')
-        self.seed = _ranks.gather(torch.initial_seed())[0] if saved is None else saved
+        self.seed = _ranks.from_first(torch.initial_seed()) if saved is None else saved
         return self.seed
 
     def note_script(self, script: Setup) -> None:
@@ -196,7 +199,7 @@ class Engine(Services):
         """Put the model on `device` in the trainer's parallel mode, for the time of the block."""
         trainer, has_peers = self.trainer, _ranks.world_size() > 1
         if has_peers:
-            _ranks.connect()
+            _connection.group()
         options = (trainer.model, trainer.compile, trainer.virtual_minibatch_size > 1)
         if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
             mode: Single = Sharded(*options, device, by_name(trainer.optimizer).values())
@@ -231,14 +234,19 @@ class Engine(Services):
         limit = trainer.max_skipped_updates
         return Guard(trainer.model, limit, self.precision, readback, self._fail, show_loss)
 
-    def _fail(self, fault: Fault) -> NoReturn:
-        trainer = self.trainer
+    def _fail(self, fault: Fault) -> None:
+        trainer, run = self.trainer, self.built_run
+        iteration = trainer.iteration if fault.iteration is None else fault.iteration
+        rescuers = run.events.roles.rescuers if run else ()
+        if any(rescue(trainer, iteration, fault.what) for rescue in rescuers):
+            return
         rerun = Rerun(trainer.model, trainer.loss_weights, trainer.device, self.precision)
         example, finding = diagnose(fault, rerun)
-        iteration = trainer.iteration if fault.iteration is None else fault.iteration
         remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
         if trainer.max_skipped_updates:
             remedy = f'It follows max_skipped_updates={trainer.max_skipped_updates} dropped ones.'
+        if run and run.update.tally.has_late_weights:
+            remedy += f' {LATE_ZERO}'
         with self.all_optimizers():
             saved = error_state.dump(trainer, example=example, **fault.evidence)
         raise NotFinite(
@@ -288,13 +296,18 @@ class Engine(Services):
             if position is not None:
                 checkpoint['run'] = position
             self.events().on_save_checkpoint(checkpoint)
+            if position is not None and self.run is not None and _ranks.world_size() > 1:
+                rank_states.add(checkpoint)
             if not trainer.save_frozen:
                 self.frozen.leave_out(checkpoint, trainer.model)
             return checkpoint
 
         with self.all_optimizers():
             model, optimizer = trainer.model, trainer.optimizer
-            checkpointer.save(path, compose, model, optimizer, in_store, retention, background)
+            in_parts = in_store and trainer.sharded_checkpoints
+            in_parts = in_parts and any(map(is_sharded, model.parameters()))
+            options = (in_store, retention, background, in_parts)
+            checkpointer.save(path, compose, model, optimizer, *options)
 
     def load(self, map_location: Device) -> None:
         if self.run is not None:
@@ -305,7 +318,8 @@ class Engine(Services):
     def apply(self, encoded: Checkpoint) -> Checkpoint | None:
         """Load a checkpoint into the trainer, and return its 'run' entry."""
         device = self.trainer.device if self.run is None else self.run.device
-        checkpoint = formats.migrated(encoding.decode(placement.restored(encoded, device)))
+        encoded = rank_states.for_this_rank(placement.restored(encoded, device), device)
+        checkpoint = formats.migrated(encoding.decode(encoded))
         checkpoint = self.frozen.load(checkpoint, self.trainer.model, not self.trainer.save_frozen)
         self.events().on_load_checkpoint(checkpoint)
         self.trainer.load_state_dict(checkpoint)
@@ -382,13 +396,17 @@ class Engine(Services):
         else:
             self.run.keeper.save_now()
 
+    def request_rollback(self, to: str, lr_factor: float) -> None:
+        if self.run is not None:
+            self.run.keeper.request_rollback(Rollback(LATEST if to == 'latest' else to, lr_factor))
+
     def serve_rollback(self) -> bool:
         return self.run is not None and self.run.keeper.serve_rollback()
 
     def roll_back_now(self, to: str, lr_factor: float) -> bool:
         if self.run is None:
             return super().roll_back_now(to, lr_factor)
-        self.run.keeper.request_rollback(Rollback(to, lr_factor))
+        self.request_rollback(to, lr_factor)
         return self.serve_rollback()
 
 

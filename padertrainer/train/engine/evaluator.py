@@ -21,11 +21,13 @@ from padertrainer.summary.readback import LateReadback, Readback
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.parallel import Results
+from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.engine import lending
 from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.engine.scope import Scope, never
 from padertrainer.train.engine.signals import CutShort
+from padertrainer.train.faults import memory
 from padertrainer.train.hooks import Phase
 from padertrainer.train.hooks.roles import Collector, Measurer
 from padertrainer.train.trigger import repeating
@@ -66,25 +68,50 @@ class Evaluator:
         step = engine.precision.wrap(step, trainer.device)
         model, device, timings = trainer.model, trainer.device, trainer.validate_timer.timings
         compute = scope.parallel.evaluation(lambda example: step(model, example, device))
+        splits = scope.parallel.may_leave_alone and engine.scope.stage != 'predict'
+        splits = splits and memory.can_split(model, trainer.accumulation)
         index, start = -1, perf_counter()
         for example, counts in scope.parallel.in_step(dataset, scope.is_cut):
+            if not counts:
+                with (
+                    torch.no_grad(),
+                    engine.within(dataclasses.replace(engine.scope, collector=None)),
+                ):
+                    scope.parallel.pad(compute, example)
+                continue
             timings['time_per_data_loading'].append(perf_counter() - start)
             index += 1
-            grad_was_enabled = _torch.swap_grad_mode(False)
-            try:
-                if counts:
+            parts, is_announced = [memory.Part(example)], False
+            while parts:
+                grad_was_enabled = _torch.swap_grad_mode(False)
+                try:
                     engine.note_example(index)
-                    events.on_evaluation_batch_start(example)
-                result = compute(example)
-                if counts:
+                    if not is_announced:
+                        is_announced = True
+                        events.on_evaluation_batch_start(example)
+                    try:
+                        result = compute(parts[0].example)
+                    except torch.OutOfMemoryError as error:
+                        parts[:1] = self._split(error, parts[0], splits)
+                        continue
+                    del parts[0]
                     events.on_evaluation_batch_end(*result)
-            finally:
-                _torch.swap_grad_mode(grad_was_enabled)
-            timings['time_per_iteration'].append(perf_counter() - start)
-            if counts:
+                finally:
+                    _torch.swap_grad_mode(grad_was_enabled)
+                timings['time_per_iteration'].append(perf_counter() - start)
                 yield result
-            del example, result
-            start = perf_counter()
+                del result
+                start = perf_counter()
+            del example
+
+    def _split(self, error: Exception, part: memory.Part, splits: bool) -> list[memory.Part]:
+        memory.release(error)
+        if parts := splits and memory.split(self._trainer.model, part):
+            return parts
+        remedy = memory.remedy(splits, None)
+        if self._engine.scope.stage == 'predict' or not self._engine.scope.parallel.may_leave_alone:
+            remedy = "Make it smaller: predict and parallel='fsdp' split none."
+        raise memory.explained(error, part.example, remedy) from error
 
     def _lazily(self, steps: Iterator[Results], own: Scope) -> Iterator[Results]:
         """Yield from `steps` and hold nothing in between, as the caller may do anything there."""
@@ -182,8 +209,8 @@ class Evaluator:
                 scope.readback = LateReadback()
             reviews = iter(trainer.validate(dataset))
             try:
-                for index, result in enumerate(self._with_bar(reviews, dataset)):
-                    if not index:
+                for result in self._with_bar(reviews, dataset):
+                    if model.create_snapshot and not is_skipped(result[-1]):
                         model.create_snapshot = False
                     scope.readback.put_review(result[-1], collector.update_summary)
                     scope.readback.poll()
@@ -203,12 +230,12 @@ class Evaluator:
                 collector.finalize_summary(trainer)
             metrics = {key: float(value) for key, value in collector.summary['scalars'].items()}
             if self._engine.run is not None:  # `modify_summary` may round or draw differently
-                metrics = _ranks.gather(metrics)[0]
+                metrics = _ranks.from_first(metrics)
             write()
             scope.events.on_evaluation_end(name, dict(metrics))
             if _ranks.anyone(bool(collector.summary['scalars'])):  # logged in that event
                 late = take_means(collector.summary, weighted=False)['scalars']
-                metrics.update(_ranks.gather({key: float(x) for key, x in late.items()})[0])
+                metrics.update(_ranks.from_first({key: float(x) for key, x in late.items()}))
                 write()
         return metrics
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Protocol
 
+from torch.utils.data import IterableDataset
+
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.loader import Loader
@@ -49,6 +51,7 @@ class Feed:
         self._saved: Checkpoint | None = None  # where `seek` has yet to go
         self._left_out: list[int] = []
         self._reported = self._ranks_share_a_seed = False
+        self._sure_length, self._all_are_sure = 0, False
         self.in_epoch = False
         self._loading = self._training = 0.0  # seconds
         self._updates = 0
@@ -98,6 +101,7 @@ class Feed:
             self._build(self._circumstances(self._module))
         random = digest(_random.get_state()) if self._has_peers and passes == 0 else None
         self._cursor.begin()
+        self._note_length()
         self.in_epoch = True
         self._note_time(start)
         if random is not None:
@@ -167,16 +171,43 @@ class Feed:
     def window(self) -> Window:
         """Return the index and example for each part of one update.
 
-        With several ranks it is a list, of the same length on all of them.
+        With several ranks it is a list, of the same length on all unless a source fails.
         """
         size = self._counters.virtual_minibatch_size
         if not self._has_peers:
             cursor = self._cursor
             return self._take(size) if size > 1 else [(cursor.position, cursor.take())]
-        examples = list(self._take(size))
-        common = int(min(_ranks.columns(len(examples))[0])) if size > 1 else 1
+        is_promised, self._all_are_sure = self._all_are_sure, False
+        has_any = self._cursor.pending is not END and not self._source_has_stopped
+        examples = list(self._take(size)) if has_any else []
+        if is_promised and len(examples) < size and not self._source_has_stopped:
+            self._warn_of_wrong_length()
+        if is_promised or size == 1:
+            return examples
+        common = -int(_ranks.maxima(-len(examples))[0])
         self._left_out += [index for index, _ in examples[common:]]
         return examples[:common]
+
+    def is_sure_of_more(self) -> bool:
+        """Whether the source's length leaves a whole window after this one, and one to spare."""
+        return self._cursor.position + self._counters.virtual_minibatch_size < self._sure_length
+
+    def note_all_are_sure(self) -> None:
+        self._all_are_sure = True
+
+    def _note_length(self) -> None:
+        source = self._cursor.source  # torch calls the length of a stream an estimate
+        is_stream = isinstance(getattr(source, 'dataset', source), IterableDataset)
+        is_stream = is_stream or isinstance(source, IterableDataset)
+        self._sure_length = 0 if is_stream or not self._has_peers else length(source) or 0
+
+    def _warn_of_wrong_length(self) -> None:
+        self._sure_length = 0
+        warnings.warn(
+            'train_dataset has run out before its length, so the last update of the epoch lacks '
+            f'examples of rank {_ranks.rank()}. Give it a true length, or none.',
+            stacklevel=2,
+        )
 
     def fetch(self, mark: bool) -> bool:
         """Fetch the next example; return False if this rank has none."""
@@ -200,7 +231,7 @@ class Feed:
         if self._has_peers:
             self._report_left_out()
         self._cursor.finish()
-        self.in_epoch = False
+        self.in_epoch = self._all_are_sure = False
 
     def close(self) -> None:
         """Let a loader's workers go now, and not when the garbage collector finds the run."""
@@ -249,7 +280,7 @@ class Feed:
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))
         if 'length' in saved and (module is None or self._built is not None):
-            count = 0 if replay else int(max(_ranks.columns(self._cursor.replay_count(saved))[0]))
+            count = 0 if replay else int(_ranks.maxima(self._cursor.replay_count(saved))[0])
             self._cursor.load_state_dict(saved, tick, ends_pass=count > 0)
             if count:
                 self.in_epoch = False
@@ -260,7 +291,10 @@ class Feed:
                         'resumes exactly and at once.',
                         stacklevel=2,
                     )
-        self._saved = None
+        self._saved, ranks = None, _ranks.world_size()
+        dealt, among = saved.get('mark', {}).get('dealt', (0, ranks))
+        if among == ranks and dealt <= (self._cursor.position + 1) * ranks:
+            self._note_length()  # else other ranks have shared this epoch, and it says nothing
         if not (self.in_epoch and _ranks.anyone(self._cursor.pending is END)):
             return True
         self._cursor.finish()  # the data has shrunk, or there are now more ranks

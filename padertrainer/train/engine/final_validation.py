@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parameter import is_lazy
 
+from padertrainer import _ranks
 from padertrainer._checks import is_number
 from padertrainer._types import Checkpoint, UserHook
 from padertrainer.checkpoint.encoding import decode, encode
@@ -37,7 +38,9 @@ class FinalValidation:
         self.load_from(None)
 
     def load_from(self, position: Checkpoint | None) -> None:
-        notes = (position or {}).get('provisional') or {}
+        ranks = (position or {}).get('ranks', ())
+        own = ranks[_ranks.rank()] if len(ranks) == _ranks.world_size() else {}
+        notes = own.get('provisional', (position or {}).get('provisional')) or {}
         self.is_in_effect = bool(notes)
         #: By uid, the earlier state of the hooks that the validation has changed.
         self._earlier: Checkpoint = notes.get('hooks', {})

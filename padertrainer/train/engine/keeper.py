@@ -98,6 +98,7 @@ class Keeper:
 
     def serve(self, final: bool = False) -> None:
         """Carry out what the ranks have just agreed on. With `final` the run is about to end."""
+        self._look_for_late_faults()
         asked = self._requests.save
         rolled_back = self._requests.rollback is not None and self.roll_back_if_agreed()
         owed = final and not self.is_saved and self._run.events.roles.saves_at_end
@@ -118,7 +119,14 @@ class Keeper:
         if self._phase() is not Phase.BOUNDARY:
             return False
         self._requests.agree()
+        self._look_for_late_faults()
         return self.roll_back_if_agreed()
+
+    def _look_for_late_faults(self) -> None:
+        """A value that is still on its way from a GPU may cause a rollback, not a failed save."""
+        if self._run.events.roles.rescuers and self._run.readback.is_late:
+            self._run.readback.drain()
+            self._requests.agree()
 
     def serve_after_the_end(self) -> None:
         """Called after each closing event. No rank goes on before the files are there."""

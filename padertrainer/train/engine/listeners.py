@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 HOOKS_ONLY = ('pre_step', 'post_step', 'post_optimize', 'close')
 BRACKETS = ('setup', 'teardown')
 EVENTS = (*HOOKS_ONLY, *BRACKETS, *(name for name in vars(Hook) if name.startswith('on_')))
+_BUILT_IN = ('padertrainer.train.hooks.', 'padertrainer.train.engine.')
 _LIBRARIES = ('torch', 'padertrainer', 'padertorch', 'builtins')
 
 
@@ -75,6 +76,8 @@ def roles_of(hooks: Iterable[UserHook]) -> Roles:
         foreign.register_roles(hook, roles)
         if hasattr(hook, 'register_roles'):
             hook.register_roles(roles)
+        if type(hook).__module__.startswith(_BUILT_IN):  # a subclass may do anything
+            roles.alike_on_all_ranks.append(hook)
     return roles
 
 

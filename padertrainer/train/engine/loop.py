@@ -26,6 +26,7 @@ def loop(run: Run) -> None:
                 feed.announce_epoch()
                 events.on_train_epoch_start()
                 feed.begin_epoch()
+                run.update.tally.begin_epoch()
             run.update(feed.window(), trainer.iteration)
         except BaseException as error:
             _leave_before_the_update(run, error)
@@ -34,7 +35,8 @@ def loop(run: Run) -> None:
         run.count_update()
         has_more = feed.fetch(mark=run.may_save())  # only a fetch shows that the epoch is over
         run.report_update(perf_counter() - start)
-        if not run.requests.agree(has_more):
+        if not run.agreement.after_fetch(has_more):
+            run.update.tally.check_epoch(trainer.epoch)
             feed.end_epoch()
             _count_epoch(run)
 
@@ -59,6 +61,9 @@ def boundary(run: Run) -> bool:
 
 def _serve_requests(run: Run) -> bool:
     asked, keeper = run.requests, run.keeper
+    if not run.agreement.must_follow_round():
+        run.round.end()
+        return True
     # Mid-epoch, a save needs the random state from before the last fetch. Wait one update for it.
     if keeper.is_saved or asked.stop or not run.feed.in_epoch:
         run.heed_signal()

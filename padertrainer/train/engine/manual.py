@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from padertrainer.data.batch import example_to_device
 from padertrainer.train.compute.parallel import Window
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.engine.update import Update
+from padertrainer.train.faults import memory
 from padertrainer.train.faults.error_state import reraise
 from padertrainer.train.faults.guard import NotFinite
 from padertrainer.train.faults.stopping import StopTraining
@@ -38,9 +39,20 @@ class ManualUpdate(Update):
         step = self._precision.wrap(self._manual_step, steps.device, cache=False)
         for index, example in window:
             self._begin_example(index, example)
+            if self._statistics is not None:
+                self._statistics.remember()
             applications = self._applications
             try:
                 loss, example, review = step(example)
+            except torch.OutOfMemoryError as error:
+                memory.release(error)
+                # The other ranks would be waiting in `apply_gradients`.
+                if self._ranks > 1 or not guard.note_out_of_memory():
+                    remedy = 'In one process, max_skipped_updates drops such updates.'
+                    raise memory.explained(error, example, remedy) from error
+                steps.model.zero_grad()
+                completed += 1
+                continue
             except Exception as error:
                 self._absorb_stop(error)
                 if self._applications == applications:
@@ -60,6 +72,8 @@ class ManualUpdate(Update):
         if undo is not None and (guard.dropped or not guard.admits([])):
             undo()
         guard.end_update()
+        self.tally.epoch_counts = True
+        self._parallel.share_buffers()
 
     def _manual_step(self, example: Example) -> tuple[UserValue, Example, Review]:
         steps, model = self._steps, self._steps.model
@@ -135,10 +149,18 @@ class ManualUpdate(Update):
                 if closure is not None:
                     self._step_with_closure(closure)
                 else:
+                    self._average_gradients()
                     with self._precision.suspended(self._steps.device):
                         self._optimize(chosen)
         finally:
             self._chosen = None
+
+    def _average_gradients(self, *numbers: float) -> Sequence[float]:
+        if self._ranks == 1:
+            return numbers
+        wrappers = by_name(self._chosen).values()
+        unique = {p: None for wrapper in wrappers for p in parameters_of(wrapper)}
+        return self._parallel.exchange(numbers, list(unique))
 
     def _narrowed(self, step: Callable[[], T]) -> T:
         """Call an overridable step, to which `trainer.optimizer` is only the chosen one."""
@@ -164,6 +186,9 @@ class ManualUpdate(Update):
             wrappers[0].zero_grad()
             with self._routing(True):
                 loss = self._narrowed(closure)
+            if self._ranks > 1:  # a line search must decide alike on all ranks
+                own = torch.as_tensor(0.0 if loss is None else loss).detach()
+                loss = own.new_tensor(self._average_gradients(float(own))[0] / self._ranks)
             if not summaries:
                 self._events.on_before_optimizer_step()
             summary = self._narrowed(lambda: self._steps.clip_grad({}))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _console
+from padertrainer import _console, _ranks
 from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.store import Store
 from padertrainer.summary.tfevents import event_files, read_events
@@ -27,7 +27,7 @@ def check_setup(trainer: Trainer) -> None:
     model = trainer.model
     if hasattr(model, 'manual_step'):
         for given, what in (
-            (trainer.world_size > 1, 'several ranks'),
+            (trainer.world_size > 1 and trainer.parallel == 'fsdp', "parallel='fsdp'"),
             (trainer.accumulation == 'mean', "accumulation='mean'"),
             (trainer.compile is not False, 'compile (compile its submodules instead)'),
         ):
@@ -40,6 +40,8 @@ def check_setup(trainer: Trainer) -> None:
             f'The model, a {type(model).__name__}, has no review method. '
             'Derive it from pt.Model and define review(inputs, outputs).'
         )
+    if hint := _ranks.hint_at_srun():
+        _console.say(hint)
     if trainer.world_size > 1 and any(map(is_lazy, model.parameters())):
         raise ValueError(
             'Lazy layers need their shapes before ranks share them. Call the model once.'

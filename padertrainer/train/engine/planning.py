@@ -45,7 +45,7 @@ def _limit(trigger: UserTrigger, per_epoch: Callable[[], int]) -> float:
 def _updates_per_epoch(trainer: Trainer, data: Dataset) -> int:
     count = _length_of_module(trainer, data) if isinstance(data, DataModule) else length(data)
     if not isinstance(data, Loader):  # an epoch ends when the first rank runs out
-        count = int(min(_ranks.columns(count or 0)[0]))
+        count = -int(_ranks.maxima(-(count or 0))[0])
     if not count:
         raise ValueError(
             'The number of updates is unknown: the run stops by epochs, and train_dataset, '

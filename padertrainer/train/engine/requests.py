@@ -67,6 +67,10 @@ class Requests:
         self._clock = clock
         self._has_peers = _ranks.world_size() > 1
 
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.stop or self.save or self.signal or self.rollback or self._own_paths)
+
     def absorb(self, error: Exception) -> None:
         """Turn a StopTraining into a request; raise any other error again."""
         if not is_stop(error):
@@ -99,19 +103,20 @@ class Requests:
         if not self._has_peers:
             return has_more
         rare = self.rollback is not None or bool(self._own_paths)
-        more, loading, stop, save, signal, others, seconds = _ranks.columns(
-            has_more, loads, self.stop, self.save, self.signal, rare, self._clock.read()
-        )
-        if any(loading) and not all(loading):
+        ended, loading, not_loading, stop, save, signal, others, seconds = _ranks.maxima(
+            not has_more, loads, not loads, self.stop, self.save, self.signal, rare,
+            self._clock.read() * (_ranks.rank() == 0),
+        )  # fmt: skip
+        if loading and not_loading:
             raise RuntimeError(
                 'load_checkpoint acts at once here, so all ranks must call it. '
                 'To go back from one rank, call trainer.roll_back().'
             )
-        self.stop, self.save, self.signal = any(stop), any(save), int(max(signal))
-        self._clock.hold(seconds[0])
-        if any(others):
+        self.stop, self.save, self.signal = bool(stop), bool(save), int(signal)
+        self._clock.hold(seconds)
+        if others:
             self._share_rare_requests()
-        return all(more)
+        return not ended
 
     def _share_rare_requests(self) -> None:
         rollbacks, paths = zip(*_ranks.gather((self.rollback, self._own_paths)), strict=True)

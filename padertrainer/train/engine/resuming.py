@@ -26,15 +26,17 @@ def _held_out(run: Run) -> dict[str, HeldOut]:
 
 def position(run: Run) -> Checkpoint:
     """Return all that the next update depends on, besides the trainer's `state_dict`."""
-    own = {
+    own: Checkpoint = {
         'random': run.round.random_state(),
         'device': str(run.device),
         'feed': run.feed.state_dict(),
         'validation': {uid: data.state_dict() for uid, data in _held_out(run).items()},
     }
+    if _ranks.rank() != 0:
+        own['provisional'] = run.final_validation.state_dict()
     ranks = [own]
     if _ranks.world_size() > 1:  # without the memory behind views, and without a device
-        ranks = decode(_ranks.gather(encode(own, lambda tensor: tensor.to('cpu', copy=True))))
+        ranks = decode(_ranks.to_first(encode(own, lambda tensor: tensor.to('cpu', copy=True))))
     return {
         'iteration': run.trainer.iteration,
         'seed': run.engine.seed,
@@ -43,6 +45,7 @@ def position(run: Run) -> Checkpoint:
         'triggers': state.get_triggers(run.trainer.hooks),
         'create_snapshot': [summary.create_snapshot for summary in run.events.roles.summaries],
         'skipped': run.guard.state_dict(),
+        'tally': run.update.tally.state_dict(),
         'provisional': run.final_validation.state_dict(),
     }
 

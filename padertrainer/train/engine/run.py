@@ -20,6 +20,7 @@ from padertrainer.summary.readback import LateReadback, Readback
 from padertrainer.train import trigger as triggers
 from padertrainer.train.compute import devices
 from padertrainer.train.engine import opening, resuming, script
+from padertrainer.train.engine.agreement import Agreement
 from padertrainer.train.engine.events import Events
 from padertrainer.train.engine.feed import Feed
 from padertrainer.train.engine.final_validation import FinalValidation
@@ -30,8 +31,10 @@ from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.round import Round
 from padertrainer.train.engine.signals import Signals, interruption
+from padertrainer.train.engine.splitting import SplittingUpdate
 from padertrainer.train.engine.update import Update
 from padertrainer.train.faults.guard import Guard
+from padertrainer.train.faults.memory import can_split
 from padertrainer.train.hooks import Hook, Phase
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ class Run:
 
     events: Events
     feed: Feed
+    agreement: Agreement
     round: Round
     guard: Guard
     update: Update
@@ -139,6 +143,7 @@ class Run:
     def _build(self, events: Events) -> None:
         self.events = events
         self.feed = Feed(self._data, self.trainer, self.requests, self.signals)
+        self.agreement = Agreement(self.requests, self.feed, self.signals, self.clock, events)
         self._setup = script.Setup(self.trainer, events.roles)
         self.engine.note_script(self._setup)
         warn_of_rival_schedules(events.roles, self.trainer)
@@ -170,12 +175,19 @@ class Run:
         trainer.train_timer.clear()
         trainer.validate_timer.clear()
         self.guard = engine.new_guard(self.readback)
+        splits = can_split(trainer.model, trainer.accumulation)
+        if splits and not engine.scope.parallel.may_leave_alone:
+            _console.say("With parallel='fsdp', split_example is not used.")
+            splits = False
+        kind = ManualUpdate if hasattr(trainer.model, 'manual_step') else Update
+        parts = (self.guard, self.feed, self.requests, self.agreement)
+        self.update = (SplittingUpdate if splits else kind)(
+            trainer, engine.scope, engine.precision, *parts
+        )
         if resumes and engine.position:
             self.guard.load_state_dict(engine.position['skipped'])
-        kind = ManualUpdate if hasattr(trainer.model, 'manual_step') else Update
-        self.update = kind(
-            trainer, engine.scope, engine.precision, self.guard, self.feed, self.requests
-        )
+            if 'tally' in engine.position:
+                self.update.tally.load_state_dict(engine.position['tally'])
         engine.note_run_built()
 
     @contextlib.contextmanager
@@ -235,8 +247,13 @@ class Run:
         with contextlib.ExitStack() as stack:
             for hook in self.events.roles.validations:
                 stack.enter_context(self.held_out(hook).rewound())
-            tick = (lambda: None) if self._has_peers else self.signals.check
-            return self.feed.seek(self._replays, tick)
+            return self.feed.seek(self._replays, self._note_replayed)
+
+    def _note_replayed(self) -> None:
+        for listener in self.events.roles.replay_listeners:
+            listener()
+        if not self._has_peers:
+            self.signals.check()
 
     def heed_signal(self) -> None:
         """Turn a signal that has arrived into a request."""
@@ -244,6 +261,8 @@ class Run:
 
     def count_update(self) -> None:
         self.keeper.note_update()
+        if self.agreement.is_quiet:  # the time is rank 0's, and a signal waits for the next update
+            return
         self.clock.hold()
         if self.signals.received:
             self.heed_signal()
@@ -251,7 +270,7 @@ class Run:
     def may_save(self) -> bool:
         """Whether the coming round can save, as far as that can be foreseen."""
         asked = self.requests
-        if self._has_peers or asked.signal or asked.stop or asked.save or asked.rollback:
+        if asked.is_pending or (self._has_peers and not self.agreement.is_quiet):
             return True
         iteration, epoch = self.trainer.iteration, self.trainer.epoch
         for trigger in self._foretelling:  # noqa: SIM110 (faster than any)
@@ -264,10 +283,12 @@ class Run:
         if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
             self.readback.poll()
         self.keeper.poll(self.clock.read())
+        totals = self.update.tally.totals
         if self.guard.drops_bad_updates:
-            total = self.guard.skipped if self.trainer.rank == 0 else None
+            totals = {**totals, 'skipped_updates': self.guard.skipped}
+        for key, total in totals.items():
             for collector in self.events.roles.summaries:
-                accumulate.set_total(collector.summary, 'skipped_updates', total)
+                accumulate.set_total(collector.summary, key, None if self.trainer.rank else total)
         self.feed.watch(seconds)
 
     def settle(self) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = (
     'virtual_minibatch_size', 'accumulation', 'precision', 'max_skipped_updates', 'keep_last',
-    'compile', 'parallel', 'loss_weights', 'save_frozen',
+    'compile', 'parallel', 'loss_weights', 'save_frozen', 'sharded_checkpoints',
 )  # fmt: skip
 # The rates have a line of their own, and the kernel is this process's choice.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}

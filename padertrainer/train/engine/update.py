@@ -1,7 +1,7 @@
 """One update: from the examples of a window to changed weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Protocol
 
@@ -20,14 +20,18 @@ from padertrainer._types import (
 )
 from padertrainer.train.compute.parallel import Results, Window
 from padertrainer.train.compute.precision import Precision
+from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.engine.agreement import Agreement
 from padertrainer.train.engine.feed import Feed
 from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.scope import Scope
+from padertrainer.train.faults import memory
 from padertrainer.train.faults.error_state import Dumpable
 from padertrainer.train.faults.guard import Guard
 from padertrainer.train.faults.statistics import RunningStatistics
 from padertrainer.train.faults.stopping import StopTraining, is_stop
+from padertrainer.train.faults.tally import LATE_ZERO, Tally
 from padertrainer.train.optimizer import by_name, parameters_of
 
 
@@ -55,6 +59,10 @@ class Steps(Dumpable, Protocol):
     def optimizer_step(self) -> Summary: ...
 
 
+class _Stopped(Exception):
+    """The forward pass has raised StopTraining."""
+
+
 class Update:
     """Calls the trainer's steps and the events between them, and weights the examples.
 
@@ -70,10 +78,17 @@ class Update:
         guard: Guard,
         feed: Feed,
         requests: Requests,
+        agreement: Agreement,
     ) -> None:
         self._steps, self._scope, self._precision = steps, scope, precision
         self._events, self._parallel = scope.events, scope.parallel
         self._guard, self._feed, self._requests = guard, feed, requests
+        self._agreement, self._ranks = agreement, _ranks.world_size()
+        #: The examples that were left out or split.
+        self.tally = Tally()
+        self._iteration = 0
+        self._sums: Sequence[float] | None = None  # from `_exchange`, once the ranks have met
+        self._forget_examples()
         self._takes_mean = steps.accumulation == 'mean'
         step, device = precision.wrap(steps.train_step, steps.device), steps.device
         self._forward = self._parallel.training(lambda model, x: step(model, x, device))
@@ -96,56 +111,157 @@ class Update:
         self._untrained = [p for p in steps.model.parameters() if p not in trained]
 
     def __call__(self, window: Window, iteration: int) -> None:
+        self._iteration, self._sums = iteration, None
         self._guard.begin_update(iteration)
+        self._forget_examples()
+        is_made = True
         try:
-            total_weight = self._accumulate(window)
-            if total_weight is not None:
+            is_made = self._accumulate(window) or self._ranks > 1
+            if is_made:
                 with self._steps.train_timer['time_per_optimize']:
-                    if self._takes_mean:
-                        self.divisor = self._parallel.mean(total_weight)
-                    self._parallel.reduce_gradients()
-                    self._optimize(self._steps.optimizer)
+                    self._conclude()
         except Exception as error:  # from an override of `backward` or of the optimizer's steps
             self._absorb_stop(error)
             self._steps.model.zero_grad()
-            total_weight = 0.0
-        if total_weight is None:
+        if not is_made:
             raise StopTraining
         for parameter in self._untrained:
             parameter.grad = None
         self._guard.end_update()
-        self._parallel.share_buffers()
+        self._parallel.share_buffers(not self._agreement.is_quiet)
 
-    def _accumulate(self, window: Window) -> float | torch.Tensor | None:
-        """Add up the gradients. Return the examples' weight; None if not one was complete."""
-        events, statistics = self._events, self._statistics
-        total_weight: float | torch.Tensor | None = None
+    def _forget_examples(self) -> None:
+        self._counted, self._total_weight = 0, 0.0
+        self._late_weights: list[torch.Tensor] = []
+
+    def _accumulate(self, window: Window) -> bool:
+        """Add up the gradients. Return whether any example was complete."""
+        any_is_complete = False
         for index, example, is_last in self._parallel.mark_last(window):
             self._begin_example(index, example)
             try:
-                loss, example, output, review = self._forward(example, is_last)
-            except Exception as error:
-                self._absorb_stop(error)
+                self._learn_from(example, is_last)
+            except _Stopped:
                 self._give_back(example)
                 break
-            if statistics is not None:
-                statistics.forget()
+            any_is_complete = True
+            self._events.on_train_batch_end(example)
+        return any_is_complete
+
+    def _learn_from(self, example: Example, is_last: bool) -> None:
+        if (error := self._attempt(memory.Part(example), is_last)) is not None:
+            self._give_up(error, example, has_split=False)
+
+    def _attempt(self, part: memory.Part, is_last: bool) -> Exception | None:
+        """Add the gradient of `part`. Return the error if memory runs out, with all of it freed."""
+        if self._statistics is not None:
+            self._statistics.remember()
+        try:
+            loss, example, output, review = self._forward(part.example, is_last)
+        except torch.OutOfMemoryError as error:
+            memory.release(error)
+            return error
+        except Exception as error:
+            self._absorb_stop(error)
+            raise _Stopped from None
+        was_reported, part.is_reported = part.is_reported, True
+        if is_skipped(review):
+            self._leave_out(loss, was_reported)
+            return None
+        if self._statistics is not None:
+            self._statistics.forget()
+        self._weigh(review.get('weight', 1.0), was_reported)
+        if not was_reported:
             self._report(loss, example, output, review)
-            if self._takes_mean:
-                self.weight = review.get('weight', 1.0)
-            total_weight = self.weight if total_weight is None else total_weight + self.weight
-            del output, review
-            self.backward(loss)
+        del example, output, review
+        self._announce_backward(loss)
+        try:
+            self._parallel.expect_backward(is_last)
+            self._compute_gradients(loss)
+        except torch.OutOfMemoryError as error:
             del loss
-            events.on_train_batch_end(example)
-        return total_weight
+            self._parallel.expect_backward(False)
+            memory.release(error)
+            return error
+        if is_last and self._ranks > 1:
+            self._exchange()
+        self._events.on_after_backward()
+        return None
+
+    def _weigh(self, weight: float | torch.Tensor, was_reported: bool) -> None:
+        self._counted += 1
+        if not isinstance(weight, torch.Tensor):
+            self.weight = weight if self._takes_mean else 1.0
+            self._total_weight += self.weight
+            return
+        self.tally.has_late_weights = True
+        self.weight = weight if self._takes_mean else (weight != 0).float()
+        self._late_weights.append(self.weight)
+        if not was_reported:
+            self._scope.readback.put(weight, self._count_late_zero)
+
+    def _count_late_zero(self, weight: float) -> None:
+        self.tally.skipped += weight == 0
+
+    def _leave_out(self, loss: UserValue, was_reported: bool) -> None:
+        self.tally.skipped += not was_reported
+        if self._statistics is not None:
+            self._statistics.restore()
+        if not self._parallel.may_leave_alone:
+            loss.backward()
+
+    def _give_up(self, error: Exception, example: Example, has_split: bool) -> None:
+        """Have the update dropped for want of memory, or raise."""
+        if not self._parallel.may_leave_alone:
+            remedy = "With parallel='fsdp' it can be neither split nor dropped. Make it smaller."
+        elif self._guard.note_out_of_memory():
+            self._counted += 1
+            return self._steps.model.zero_grad()
+        else:
+            remedy = memory.remedy(has_split, self._steps.max_skipped_updates)
+        raise memory.explained(error, example, remedy) from error
+
+    def _exchange(self) -> Sequence[float]:
+        own = (self._counted, self._total_weight, len(self._late_weights), *self.tally.take())
+        if self._ranks == 1:
+            return own
+        *self._sums, wanting_a_word, seconds = self._parallel.exchange(
+            (*own, *self._agreement.news())
+        )
+        self._agreement.hear(wanting_a_word or not self._parallel.may_leave_alone, seconds)
+        return self._sums
+
+    def _conclude(self) -> None:
+        counted, total, late, skipped, split = self._sums or self._exchange()
+        if skipped or split:
+            self.tally.add(self._iteration, skipped, split)
+        if not counted:
+            self._guard.note_empty_update()
+            return self._stand_still(self._steps.optimizer)
+        self.tally.epoch_counts = True
+        weight = self._with_late_weights(total) if late else total
+        if self._takes_mean:
+            self.divisor = weight / self._ranks + (weight == 0)
+        self._optimize(self._steps.optimizer)
+
+    def _with_late_weights(self, total: float) -> torch.Tensor:
+        def check(weight: float, iteration: int = self._iteration) -> None:
+            if weight == 0:
+                raise ValueError(
+                    f'The update at iteration {iteration} has stepped although no example '
+                    f'counts. {LATE_ZERO} No checkpoint holds it.'
+                )
+
+        weights = sum(self._late_weights, torch.zeros((), device=self._steps.device))
+        if self._ranks > 1:
+            torch.distributed.all_reduce(weights)
+        self._scope.readback.put(weights + total, check)
+        return weights + total
 
     def _begin_example(self, index: int, example: Example) -> None:
         self._scope.example_index = index
         self._guard.note_example(example)
         self._events.on_train_batch_start(example)
-        if self._statistics is not None:
-            self._statistics.remember()
 
     def _absorb_stop(self, error: Exception) -> None:
         """Other ranks are waiting within this update, so there a StopTraining is an error too."""
@@ -169,14 +285,21 @@ class Update:
         self._scope.readback.put(dict(metrics), self._steps.progress_metrics.update)
 
     def backward(self, loss: torch.Tensor) -> None:
+        self._announce_backward(loss)
+        self._compute_gradients(loss)
+        self._events.on_after_backward()
+
+    def _announce_backward(self, loss: torch.Tensor) -> None:
         if not getattr(loss, 'requires_grad', False):
             raise ValueError(
                 f'The loss {loss!r} has no graph, so no parameter can learn from it. '
                 'Look for detach(), item(), NumPy or no_grad() on its way.'
             )
         self._events.on_before_backward(loss)
+
+    def _compute_gradients(self, loss: torch.Tensor) -> None:
         start = perf_counter()
-        if self._takes_mean or self._precision.scales:
+        if self._takes_mean or self._precision.scales or self.tally.has_late_weights:
             # On the gradient, so that hooks and an overridden `backward` see the true loss.
             factor = self.weight * self._precision.scale
             loss = loss.clone() if loss.is_leaf else loss
@@ -186,7 +309,6 @@ class Update:
             self._backward(loss)
         self._parallel.after_backward()
         self._steps.train_timer.timings['time_per_backward'].append(perf_counter() - start)
-        self._events.on_after_backward()
 
     def _optimize(self, optimizer: UserOptimizer) -> None:
         guard = self._guard
@@ -203,11 +325,14 @@ class Update:
             self._must_announce_zero_grad = True
             summary = self._step()
             self._must_announce_zero_grad = False
+            self._events.post_optimize(summary)
         else:
-            for wrapper in by_name(optimizer).values():
-                wrapper.zero_grad()
-            summary = {'scalars': {}, 'histograms': {}}
-        self._events.post_optimize(summary)
+            self._stand_still(optimizer)
+
+    def _stand_still(self, optimizer: UserOptimizer) -> None:
+        for wrapper in by_name(optimizer).values():
+            wrapper.zero_grad()
+        self._events.post_optimize({'scalars': {}, 'histograms': {}})
 
     def _step(self) -> Summary:
         return self._steps.optimizer_step()

@@ -91,7 +91,7 @@ def dump(source: Dumpable, **data: object) -> str:
 
 def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> NoReturn:
     """Save what a failed step had computed, and raise its error again."""
-    if not is_stop(error):
+    if not (is_stop(error) or isinstance(error, torch.OutOfMemoryError)):
         print(dump(source, **known))
     if isinstance(error, StopIteration):  # it would end some loop above without a word
         raise RuntimeError('The model raised StopIteration.') from error

@@ -7,16 +7,15 @@ updates later, but always before a summary, a validation or a save.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import NoReturn
 
 import torch
-from torch.nn.parameter import is_lazy
 
-from padertrainer import _ranks, _tensors
+from padertrainer import _console, _ranks, _tensors
 from padertrainer._types import Example, Output, Review, Summary, UserValue
 from padertrainer.summary.readback import Readback
 from padertrainer.train.compute import fusing
 from padertrainer.train.compute.precision import Precision
+from padertrainer.train.faults.buffers import BufferCopy
 from padertrainer.train.optimizer import Optimizer
 
 _SMALLEST_SCALE = 2.0**-8  # below it, an overflow is no matter of scaling
@@ -41,7 +40,8 @@ class Fault:
 class Guard:
     """Judges each update, counts those that it drops, and undoes what they did to the buffers.
 
-    Up to `limit` updates in a row are dropped. Then, or without a limit, it calls `fail`.
+    Up to `limit` updates in a row are dropped. Then, or without a limit, it calls `fail`,
+    which raises unless the run is going to roll back.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Guard:
         limit: int,
         precision: Precision,
         readback: Readback,
-        fail: Callable[[Fault], NoReturn],
+        fail: Callable[[Fault], None],
         show_loss: Callable[[float], None],
     ) -> None:
         self._model, self._limit, self._precision = model, limit, precision
@@ -64,10 +64,10 @@ class Guard:
         self._examples: list[Example] = []
         self._halted: torch.Tensor | None = None
         self._halted_optimizers: list[torch.optim.Optimizer] = []
-        self._bad_loss = self._overflow = False
+        self._bad_loss = self._ran_out = self._overflow = False
         #: Losses that are still on the device, each with its example.
         self._unread: list[tuple[torch.Tensor, list[Example]]] = []
-        self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
+        self._buffers: BufferCopy | None = None
 
     def state_dict(self) -> tuple[int, int]:
         return self.skipped, self._skipped_in_a_row
@@ -84,14 +84,10 @@ class Guard:
 
     def begin_update(self, iteration: int) -> None:
         self._iteration, self._examples = iteration, []
+        self.dropped = False
         if self.drops_bad_updates:
-            self.dropped = self._bad_loss = self._overflow = False
-            self._buffers = [
-                (module, name, buffer.detach().clone())
-                for module in self._model.modules()
-                for name, buffer in module.named_buffers(recurse=False)
-                if not is_lazy(buffer)
-            ]
+            self._bad_loss = self._ran_out = self._overflow = False
+            self._buffers = BufferCopy(self._model)
 
     def note_example(self, example: Example) -> None:
         self._examples.append(example)
@@ -141,35 +137,42 @@ class Guard:
 
     def admits(self, gradients: list[torch.Tensor]) -> bool:
         """Decide, with all ranks, whether to step. Fails once too many updates are dropped."""
+        assert self._buffers is not None
         unread, self._unread = self._unread, []
         norm, spoiled, *losses = _tensors.read(
-            [_tensors.total_norm(gradients), self._spoils_buffers(), *(x for x, _ in unread)]
+            [_tensors.total_norm(gradients), self._buffers.any_spoiled(), *(x for x, _ in unread)]
         )
         for loss, (_, examples) in zip(losses, unread, strict=True):
             self._judge_loss(loss, examples, {})
-        flags = _ranks.columns(spoiled or self._bad_loss, not math.isfinite(norm))
-        spoiled, bad_norm = map(any, flags)
+        spoiled, bad_norm, ran_out = _ranks.maxima(
+            spoiled or self._bad_loss or self._ran_out, not math.isfinite(norm), self._ran_out
+        )
         if not (spoiled or bad_norm):
             return True
+        if ran_out and not self.dropped:
+            _console.say(f'Iteration {self._iteration}: out of memory, so the update is dropped.')
         if not spoiled and self._precision.scales and self._precision.scale > _SMALLEST_SCALE:
             self._overflow = True
         elif self._skipped_in_a_row >= self._limit:
             if bad_norm:
                 self._fail_on_gradients(norm, {})
-            self._fail(Fault('state of the buffers', self._examples))
+            else:
+                self._fail(Fault('state of the buffers', self._examples))
         self.dropped = True
         return False
 
-    def _spoils_buffers(self) -> torch.Tensor:
-        """Whether a buffer that was finite before this update no longer is."""
-        pairs = [(getattr(module, name), before) for module, name, before in self._buffers]
-        pairs = [pair for pair in pairs if all(map(_tensors.can_be_infinite, pair))]
-        now, before = (_tensors.norms([x[i] for x in pairs], math.inf).isfinite() for i in (0, 1))
-        return (before & ~now).any()
+    def note_out_of_memory(self) -> bool:
+        """Return whether this update may be dropped for it, which it then will be."""
+        self._ran_out = self._skipped_in_a_row < self._limit
+        return self._ran_out
+
+    def note_empty_update(self) -> None:
+        """No example counts, so the update is neither made nor held against the run."""
+        self.dropped, self._buffers = True, None
 
     def end_update(self) -> None:
         self._examples = []
-        if not self.drops_bad_updates:
+        if self._buffers is None:
             return
         unread, self._unread = self._unread, []  # a manual step gives its loss after its step
         for loss, examples in () if self.dropped and self._limit else unread:
@@ -177,19 +180,14 @@ class Guard:
         if self.dropped:
             self.skipped += 1
             self._skipped_in_a_row += not self._overflow
-            for module, name, before in self._buffers:
-                buffer = getattr(module, name).data
-                if buffer.shape == before.shape:
-                    buffer.copy_(before)
-                else:
-                    setattr(module, name, before)
+            self._buffers.restore()
         else:
             self._skipped_in_a_row = 0
-        self._buffers = []
+        self._buffers = None
         if self._precision.scales:
             self._precision.adapt(self._overflow)
 
-    def _fail_on_gradients(self, norm: float, summary: Summary) -> NoReturn:
+    def _fail_on_gradients(self, norm: float, summary: Summary) -> None:
         grad = {name: parameter.grad for name, parameter in self._model.named_parameters()}
         evidence = {'grad': grad, 'optimizer_summary': summary}
         self._fail(Fault(f'grad_norm ({norm})', self._examples, evidence=evidence))

@@ -19,11 +19,13 @@ from padertrainer.train.hooks.profiler import ProfilerHook
 from padertrainer.train.hooks.progress import ProgressBarHook
 from padertrainer.train.hooks.release import TensorReleaseHook
 from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.rollback import RollbackHook
 from padertrainer.train.hooks.scheduler import LRSchedulerHook
 from padertrainer.train.hooks.services import Phase, Services, services_of
 from padertrainer.train.hooks.summary import SummaryHook
 from padertrainer.train.hooks.trackers import MLflowHook, WandbHook
 from padertrainer.train.hooks.validation import ValidationHook
+from padertrainer.train.hooks.watchdog import WatchdogHook
 
 __all__ = [
     'AnnealingHook',
@@ -45,6 +47,7 @@ __all__ = [
     'ProfilerHook',
     'ProgressBarHook',
     'Roles',
+    'RollbackHook',
     'Services',
     'StopTraining',
     'StopTrainingHook',
@@ -53,6 +56,7 @@ __all__ = [
     'TriggeredHook',
     'ValidationHook',
     'WandbHook',
+    'WatchdogHook',
     'WeightAveragingHook',
     'WeightNormHook',
     'services_of',

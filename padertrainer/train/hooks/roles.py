@@ -91,6 +91,14 @@ class Roles:
     final_validations: list[Callable[[Trainer], None]] = dataclasses.field(default_factory=list)
     #: Each has `name`, `targets(trainer)` and `overwrites`. Two rivals draw a warning.
     schedules: list[Schedule] = dataclasses.field(default_factory=list)
+    #: Called with the iteration and the name of a value that is not finite, before the run would
+    #: fail. One that has asked for a rollback returns True, and the run goes on until that.
+    rescuers: list[Callable[[Trainer, int, str], bool]] = dataclasses.field(default_factory=list)
+    #: Called for each example that a resume loads only to find its position.
+    replay_listeners: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    #: Hooks that ask for a stop, a save or a rollback only in a round in which the ranks talk
+    #: anyway, and leave the buffers alone. Any other costs ranks a collective in each update.
+    alike_on_all_ranks: list[UserHook] = dataclasses.field(default_factory=list)
     #: Called when the hook is registered, to warn if it does not fit the trainer.
     checks: list[Callable[[Trainer], None]] = dataclasses.field(default_factory=list)
     #: Called when a trainer that has run before starts again from iteration 0.

@@ -144,6 +144,9 @@ class Services:
         """Save now, a large state in the background. All ranks must call it in one `pre_step`."""
         self._trainer.save_checkpoint()
 
+    def request_rollback(self, to: str, lr_factor: float) -> None:
+        """Like `trainer.roll_back`, for the name of a file that rank 0 may still be writing."""
+
     def serve_rollback(self) -> bool:
         """Carry out a rollback that any rank has requested, and return whether there was one.
 

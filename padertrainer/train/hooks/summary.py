@@ -29,6 +29,8 @@ from padertrainer.train.hooks.services import Phase, services_of
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
+_REMEDIES = {'skipped_updates', 'skipped_examples'}
+
 
 class SummaryHook(TriggeredHook):
     """Collects the reviews of an interval and writes them under `summary_prefix`."""
@@ -106,7 +108,7 @@ class SummaryHook(TriggeredHook):
         self._check(summary)
         try:
             modify = getattr(trainer.model, 'modify_summary', None)
-            if 'skipped_updates' in summary['scalars'] and not self._has_review(summary):
+            if summary['scalars'].keys() & _REMEDIES and not self._has_review(summary):
                 modify = None
             result = modify(summary) if modify else accumulate.take_means(summary, weighted=True)
         except Exception:
@@ -124,7 +126,7 @@ class SummaryHook(TriggeredHook):
         self.summary = accumulate.take_means(result, weighted=False)
 
     def _has_review(self, summary: Summary) -> bool:
-        """False if the updates of the whole interval were dropped for their losses."""
+        """False if the updates of the whole interval were dropped, or had nothing to learn from."""
         return any(key == 'loss' or key.startswith('lr/') for key in summary['scalars'])
 
     def _check(self, summary: Summary) -> None:

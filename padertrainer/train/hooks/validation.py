@@ -243,7 +243,8 @@ class ValidationHook(SummaryHook):
         if not summary['scalars']:
             raise ValueError(
                 f'The {self.summary_prefix} dataset, a {type(self.iterator).__name__}, is empty. '
-                'Check its paths and filters; a generator is used up after one pass.'
+                'Check its paths and filters; a generator is used up after one pass. A review '
+                'of None, or with the weight 0, does not count.'
             )
 
     # Training reviews are not for this summary, and each validation is written when it ends.

@@ -1,0 +1,127 @@
+"""Joining the other ranks, and leaving them without ever hanging after an error."""
+
+import atexit
+import contextlib
+import datetime
+import signal
+import sys
+import threading
+import time
+import uuid
+
+import torch
+import torch.distributed as dist
+
+from padertrainer._types import Untyped
+
+_UNUSED_TAG = 7777
+_SECONDS_FOR_TEARDOWN, _SECONDS_FOR_EXIT = 2, 20
+#: Our gloo groups by their purpose, and the default group that they belong to.
+_groups: dict[str, Untyped] = {}
+_world: Untyped = None
+_has_failed = False
+_teardown: threading.Thread | None = None
+
+
+def is_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def group(purpose: str = 'decisions') -> Untyped:
+    """Return the gloo group for `purpose`. All ranks must make the first call together."""
+    global _world
+    if not is_started():
+        _start()
+    if _world is not dist.group.WORLD:
+        _world = dist.group.WORLD
+        _groups.clear()
+    if purpose not in _groups:
+        _groups[purpose] = dist.new_group(backend='gloo', timeout=timeout())
+    return _groups[purpose]
+
+
+def timeout() -> datetime.timedelta | None:
+    """Return that of the default group, which the script may have chosen."""
+    world: Untyped = dist.group.WORLD
+    for kind in ('cpu', 'cuda'):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return world._get_backend(torch.device(kind)).options._timeout  # noqa: SLF001 (no public way)
+    return None
+
+
+def _start() -> None:
+    global _has_failed
+    store, rank, size = next(dist.rendezvous('env://'))
+    store = dist.PrefixStore('padertrainer', store)
+    store = dist.PrefixStore(_name_of_this_attempt(store, rank, size), store)
+    backend = 'cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo'
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _has_failed = False
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+
+
+def _name_of_this_attempt(store: Untyped, rank: int, size: int) -> str:
+    """Return a name that only the processes now alive know, and all of them.
+
+    torchrun keeps its store over a restart, with the addresses of the dead ranks in it, and each
+    agent counts the restarts alone. So each rank asks under a new key, and rank 0 answers.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f'question/{rank}', own)
+        name = store.get(f'answer/{own}').decode()
+        store.set(f'{name}/heard/{rank}', '')
+        return name
+    deadline, waiting = time.monotonic() + store.timeout.total_seconds(), list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f'{own}/heard/{other}'])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f'The ranks {waiting} have not joined within {store.timeout}.')
+        for other in waiting:
+            if store.check([f'question/{other}']):  # it may be a dead rank's
+                store.set(f'answer/{store.get(f"question/{other}").decode()}', own)
+        time.sleep(0.01)
+    return own
+
+
+def _destroy() -> None:
+    if is_started():
+        # gloo's threads need the GIL to free their last tensors. Older torch (2.6, 2.7) holds
+        # it while it waits for them to end, and hangs unless they have had their turn.
+        time.sleep(0.1)
+        dist.destroy_process_group()
+
+
+def note_failure() -> None:
+    """The other ranks may be in a collective that this one will never join."""
+    global _has_failed
+    _has_failed = True
+
+
+def abandon() -> None:
+    """After an error, wake every rank that waits for this one, even if this process lives on."""
+    global _teardown
+    note_failure()
+    if not is_started() or (_teardown is not None and _teardown.is_alive()):
+        return
+    # gloo has no abort, but a receive that times out closes all connections of its group.
+    for one in (*_groups.values(), dist.group.WORLD):
+        with contextlib.suppress(RuntimeError, ValueError):
+            peer = (dist.get_rank() + 1) % dist.get_world_size()
+            work: Untyped = dist.irecv(torch.empty(1), peer, group=one, tag=_UNUSED_TAG)
+            work.wait(datetime.timedelta(milliseconds=1))
+    # NCCL's teardown can deadlock. It is done all the same, for a script that tries again.
+    _teardown = threading.Thread(target=_destroy, name='teardown', daemon=True)
+    _teardown.start()
+    _teardown.join(_SECONDS_FOR_TEARDOWN)
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if not (_has_failed or hasattr(sys, 'last_value')):  # that is an uncaught error
+        return _destroy()
+    abandon()
+    if _teardown is not None and _teardown.is_alive() and hasattr(signal, 'alarm'):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # a destructor may wait for it too
+        signal.alarm(_SECONDS_FOR_EXIT)

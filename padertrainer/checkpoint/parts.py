@@ -1,0 +1,140 @@
+"""Reading and tidying the parts of sharded checkpoints. It runs no code from them.
+
+The file `ckpt_<n>.pth` holds a marker for each sharded tensor, and under 'parts' the name of a
+folder in `parts/` with the checksums of its files. torch.distributed.checkpoint has written those.
+"""
+
+import contextlib
+import io
+import pickle
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from padertrainer._types import Checkpoint, Untyped, UserValue
+
+FOLDER = 'parts'
+MARKER = '__in_the_parts__'
+
+
+def new_name(file: str) -> str:
+    """A file can be saved again, and its earlier parts must last until that is done."""
+    return f'{file}.{uuid.uuid4().hex[:12]}'
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with open(path, 'rb') as file:
+        while block := file.read(1 << 16):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def name_in(checkpoint: object) -> str | None:
+    entry: Untyped = checkpoint.get('parts') if isinstance(checkpoint, dict) else None
+    is_ours = isinstance(entry, dict) and entry.keys() == {'folder', 'checksums'}
+    is_ours = is_ours and isinstance(entry['checksums'], dict)
+    return Path(str(entry['folder'])).name if is_ours else None
+
+
+def _folder(path: Path, checkpoint: Checkpoint) -> Path:
+    return path.resolve().parent / FOLDER / str(name_in(checkpoint))
+
+
+def damage(path: Path, checkpoint: Checkpoint) -> str | None:
+    """Return what is wrong with the parts of the file at `path`."""
+    for name, expected in checkpoint['parts']['checksums'].items() if name_in(checkpoint) else ():
+        part = _folder(path, checkpoint) / Path(str(name)).name
+        if not part.is_file():
+            return f'its part {part} is gone'
+        if checksum(part) != expected:
+            return f'its part {part} does not match its checksum'
+    return None
+
+
+class _Record:
+    """Stands for any class or function that the metadata names, and only keeps what it is given."""
+
+    def __new__(cls, *arguments: object) -> '_Record':
+        return super().__new__(cls)
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state: Untyped = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """torch reads `.metadata` with plain pickle, which would call whatever it names."""
+
+    def find_class(self, module: str, name: str) -> Untyped:
+        if (module, name) == ('torch', 'Size'):
+            return torch.Size
+        if module.split('.')[0] in ('torch', 'pathlib'):
+            return _Record
+        raise pickle.UnpicklingError(f'it names {module}.{name}, which could run code')
+
+
+def _read(folder: Path, checked: Checkpoint) -> dict[str, torch.Tensor]:
+    metadata = _Unpickler(io.BytesIO((folder / '.metadata').read_bytes())).load().state
+    tensors: dict[str, torch.Tensor] = {}
+    for index, place in metadata['storage_data'].items():
+        key, name = index.state['fqn'], Path(place.state['relative_path']).name
+        if name not in checked:
+            raise ValueError(f'it names the file {name}, which has no checksum')
+        with open(folder / name, 'rb') as file:
+            file.seek(place.state['offset'])
+            content = io.BytesIO(file.read(place.state['length']))
+        part = torch.load(content, weights_only=True, map_location='cpu')
+        if key not in tensors:
+            tensors[key] = part.new_zeros(metadata['state_dict_metadata'][key].state['size'])
+        spans = zip(index.state['offset'], part.shape, strict=True)
+        tensors[key][tuple(slice(start, start + size) for start, size in spans)] = part
+    return tensors
+
+
+def joined(path: Path, checkpoint: Checkpoint, map_location: Untyped) -> Checkpoint:
+    """Put the whole tensors in place of the markers in `checkpoint`, and return it."""
+    folder = _folder(path, checkpoint)
+    device = map_location if isinstance(map_location, (str, torch.device)) else 'cpu'
+
+    def fill(value: UserValue) -> UserValue:
+        if isinstance(value, dict) and MARKER in value:
+            return tensors[value[MARKER]].to(device)
+        if isinstance(value, dict):
+            value.update({key: fill(item) for key, item in value.items()})
+        return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
+
+    try:
+        tensors = _read(folder, checkpoint.pop('parts')['checksums'])
+        return fill(checkpoint)
+    except (pickle.UnpicklingError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f'{folder / ".metadata"} is refused: {error}') from error
+
+
+def sweep(checkpoints: Path, saved: Checkpoint, peek: Callable[[Path], Checkpoint]) -> None:
+    """After the commit of `saved`, delete the parts that no file in `checkpoints` needs."""
+    by_file: dict[str, set[str]] = {}
+    for folder in (checkpoints / FOLDER).glob('ckpt_*.pth.*'):
+        by_file.setdefault(folder.name.rpartition('.')[0], set()).add(folder.name)
+    if not by_file:
+        return
+    present = {path.name for path in checkpoints.glob('*.pth') if not path.is_symlink()}
+    just_saved = saved['store']['links']['ckpt_latest.pth']
+    needed = {name_in(saved)}
+    for name in present - {just_saved}:
+        if len(by_file.get(name, ())) == 1:
+            needed |= by_file[name]
+        elif name in by_file or not name.removeprefix('ckpt_').removesuffix('.pth').isdigit():
+            try:  # a killed save has left a second folder, or it is a copy under another name
+                needed.add(name_in(peek(checkpoints / name)))
+            except Exception:
+                needed |= by_file.get(name, set())
+    for name in set().union(*by_file.values()) - needed:
+        with contextlib.suppress(OSError):
+            shutil.rmtree(checkpoints / FOLDER / name)

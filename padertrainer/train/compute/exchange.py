@@ -1,0 +1,173 @@
+"""Averaging gradients over the ranks, with the ranks' decisions in the same message.
+
+Gradients travel in flat buckets of a fixed layout, so their rounding never depends on timing.
+A bucket is a copy, and `.grad` stays this rank's own until `finish`. So a rank can still skip an
+example or do its update again after buckets have left: all ranks then send theirs once more.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import distributed
+
+from padertrainer import _ranks, _torch
+from padertrainer._types import Untyped
+
+BUCKET_BYTES = 25 * 2**20
+
+
+class _Bucket:
+    def __init__(self, parameters: list[torch.Tensor], extra: int) -> None:
+        sizes = [parameter.numel() for parameter in parameters]
+        self.parameters, self.flat = parameters, parameters[0].new_zeros(sum(sizes) + extra)
+        *parts, self.extra = self.flat.split([*sizes, extra])
+        self.values = self.flat[: sum(sizes)]
+        layouts = [torch.empty_like(parameter, device='meta') for parameter in parameters]
+        self.views = [
+            x.as_strided(p.shape, p.stride()) for x, p in zip(parts, layouts, strict=True)
+        ]
+        self.sent: list[tuple[torch.Tensor | None, int]] = []
+        self.work: Untyped = None
+
+    def _gradients(self) -> list[tuple[torch.Tensor | None, int]]:
+        gradients = [parameter.grad for parameter in self.parameters]
+        return [(x, 0 if x is None else _torch.version(x)) for x in gradients]
+
+    def fill(self, ranks: int) -> None:
+        views, gradients = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            gradient = parameter.grad
+            if gradient is None:
+                view.zero_()
+                continue
+            if gradient.is_sparse or gradient.data_ptr() == view.data_ptr():  # zeroed in place
+                gradient = parameter.grad = gradient.to_dense().clone()
+            views.append(view)
+            gradients.append(gradient)
+        if views:
+            _torch.foreach_copy_(views, gradients)
+        self.values.div_(ranks)
+
+    def send(self) -> None:
+        self.work = distributed.all_reduce(self.flat, async_op=True)
+
+    def send_early(self, ranks: int) -> None:
+        self.fill(ranks)
+        self.sent = self._gradients()
+        self.send()
+
+    def is_stale(self) -> bool:
+        pairs = zip(self.sent, self._gradients() if self.sent else (), strict=True)
+        return any(then[0] is not now[0] or then[1] != now[1] for then, now in pairs)
+
+
+class Exchange:
+    """Averages the gradients of `parameters`, and sums `size` numbers of the host.
+
+    The gradients of the `sparse` ones stay sparse, and are sent one by one.
+    """
+
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], sparse: set[torch.Tensor], size: int
+    ) -> None:
+        self._parameters, self._ranks = list(parameters), _ranks.world_size()
+        self._sparse = [parameter for parameter in parameters if parameter in sparse]
+        lists = _by_bucket([parameter for parameter in parameters if parameter not in sparse])
+        # On a GPU the numbers take the host's own way, or reading them would make it wait.
+        self._rides = bool(lists) and lists[-1][0].is_cpu and lists[-1][0].dtype is torch.float32
+        extra = (1 + size + len(parameters)) * self._rides
+        self._buckets = [_Bucket(x, extra * (x is lists[-1])) for x in lists]
+        self._extra = self._buckets[-1].extra.numpy() if self._rides else None
+        self._missing: list[set[torch.Tensor]] = []
+        self._overlaps, self._left = True, 0
+        self._handles: list[Untyped] = []
+
+    def expect_last_backward(self) -> None:
+        """Send each bucket but the last as soon as the coming backward pass has filled it."""
+        if not self._handles:
+            self._handles = [
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, index))
+                for index, bucket in enumerate(self._buckets[:-1])
+                for parameter in bucket.parameters
+            ]
+        if self._overlaps and self._handles:
+            self._missing = [set(bucket.parameters) for bucket in self._buckets[:-1]]
+
+    def expect_nothing(self) -> None:
+        self._missing = []
+
+    def _note(self, index: int, parameter: torch.Tensor) -> None:
+        if self._missing:
+            self._missing[index].discard(parameter)
+            while self._left < len(self._missing) and not self._missing[self._left]:
+                with torch.no_grad(), _ranks.talking():  # in the same order on all ranks
+                    self._buckets[self._left].send_early(self._ranks)
+                self._left += 1
+
+    def finish(self, numbers: Sequence[float]) -> list[float]:
+        """Give each parameter the mean gradient, or None if no rank has one; return the sums."""
+        self.expect_nothing()
+        is_stale = any([bucket.is_stale() for bucket in self._buckets[: self._left]])
+        own = [is_stale, *numbers, *[parameter.grad is not None for parameter in self._parameters]]
+        grad_was_enabled = _torch.swap_grad_mode(False)
+        try:
+            stale, *sums = self._send(self._buckets[self._left :], own)
+            if stale:
+                self._send(self._buckets, own)
+            self._overlaps = not stale  # or what changes gradients late doubles each exchange
+            used = dict(zip(self._parameters, sums[len(numbers) :], strict=True))
+            for parameter in filter(used.get, self._sparse):
+                self._average_sparse(parameter)
+        finally:
+            _torch.swap_grad_mode(grad_was_enabled)
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                parameter.grad = view if used[parameter] else None
+        return sums[: len(numbers)]
+
+    def _send(self, buckets: list[_Bucket], own: list[float]) -> list[float]:
+        if self._extra is not None:
+            self._extra[:] = own
+        with _ranks.talking():
+            for bucket in buckets:
+                bucket.fill(self._ranks)
+                bucket.send()
+        # Before any wait for a GPU, as only gloo notices a rank that has failed.
+        sums = None if self._rides else _ranks.sums(*own)
+        with _ranks.talking():
+            for bucket in self._buckets:
+                bucket.work.wait()
+                bucket.sent = []
+        self._left = 0
+        return sums or self._buckets[-1].extra.tolist()
+
+    def _average_sparse(self, parameter: torch.Tensor) -> None:
+        gradient = parameter.grad
+        if gradient is None:
+            indices = torch.empty(1, 0, dtype=torch.long, device=parameter.device)
+            gradient = torch.sparse_coo_tensor(
+                indices, parameter.detach()[:0], parameter.shape, check_invariants=False
+            )
+        parameter.grad = (gradient if gradient.is_sparse else gradient.to_sparse(1)) / self._ranks
+        with _ranks.talking():
+            distributed.all_reduce(parameter.grad)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+def _by_bucket(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The last parameters come first, as a backward pass reaches them first."""
+    buckets: list[list[torch.Tensor]] = []
+    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+    for parameter in reversed(parameters):
+        kind = (parameter.dtype, parameter.device)
+        bucket, size = filling.get(kind, ([], BUCKET_BYTES))
+        if size >= BUCKET_BYTES:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(parameter)
+        filling[kind] = (bucket, size + parameter.nbytes)
+    return buckets

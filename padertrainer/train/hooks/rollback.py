@@ -1,0 +1,195 @@
+"""Going back by itself when a run has diverged."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _console, _ranks
+from padertrainer._checks import is_number, whole
+from padertrainer._types import Checkpoint, Summary, UserValue
+from padertrainer.checkpoint.retention import file_name
+from padertrainer.train.hooks.base import Hook, Priority
+from padertrainer.train.hooks.divergence import Series
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import Phase, services_of
+from padertrainer.train.trigger import may_fire
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+_LAG = 24  # updates, by when a GPU's values have arrived; so timing does not change the run
+_UPDATES_PER_COLLECTIVE = 8
+
+
+class RollbackHook(Hook):
+    """Rolls back when the loss or the gradient norm stays far above its history, or is not finite.
+
+    The run returns to the newest checkpoint that a trigger saved before the trouble began, which
+    this hook keeps, multiplies its rates by `lr_factor` and goes on with the data that follows.
+    After `max_rollbacks` it raises a RuntimeError with the history. It logs `rollbacks`.
+
+    :param window: The number of ordinary updates that make the history.
+    :param patience: The number of updates for which a value must stay high. It waits longer while
+        the value is falling back.
+    :param tolerance: High is this many robust standard deviations above the median. The norm must
+        also be ten times as large, and the loss must have risen by a tenth of its size and by a
+        fifth of what it had fallen.
+    """
+
+    def __init__(
+        self,
+        max_rollbacks: int = 3,
+        lr_factor: float = 1.0,
+        *,
+        window: int = 100,
+        patience: int = 40,
+        tolerance: float = 5.0,
+    ) -> None:
+        for name, value in (('lr_factor', lr_factor), ('tolerance', tolerance)):
+            if not (is_number(value) and 0 < value < math.inf):
+                raise ValueError(f'{name}={value!r} is not valid. Give a number above 0.')
+        self.max_rollbacks, self.lr_factor = whole('max_rollbacks', max_rollbacks), lr_factor
+        self._settings = (whole('window', window, 2), whole('patience', patience, 2), tolerance)
+        self._restart()
+
+    def _restart(self) -> None:
+        #: One line for each rollback so far.
+        self.history: list[str] = []
+        self._series = {
+            'loss': Series(*self._settings, None),
+            'gradient norm': Series(*self._settings, math.log(10)),  # of its logarithm
+        }
+        #: By iteration, the sum of the losses, their number and the squared norm, until judged.
+        self._values: dict[int, list[float]] = {}
+        self._judged = self._arrived = 0  # the first iteration that has not
+        self._saved: list[int] = []
+        self._cause: str | None = None
+
+    @property
+    def priority(self) -> int:
+        return Priority.SUMMARY + 50  # before a summary, a validation or a save of ruined weights
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.kept_files.append(lambda saving: map(file_name, self._saved))
+        roles.rescuers.append(self._rescue)
+        roles.restarts.append(self._restart)
+
+    def state_dict(self) -> Checkpoint:
+        series = {name: one.state_dict() for name, one in self._series.items()}
+        values = {iteration: list(row) for iteration, row in self._values.items()}
+        notes = {'judged': self._judged, 'saved': list(self._saved), 'history': list(self.history)}
+        return {'series': series, 'values': values, **notes}
+
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        for name, one in self._series.items():
+            one.load_state_dict(state_dict['series'][name])
+        self._values = {iteration: list(row) for iteration, row in state_dict['values'].items()}
+        self._judged, self._saved = state_dict['judged'], list(state_dict['saved'])
+        self.history = max(self.history, list(state_dict['history']), key=len)
+
+    def set_last(self, iteration: int, epoch: int) -> None:
+        """The file that was loaded may be from before this hook was registered."""
+        self._judged = self._arrived = iteration
+        self._values, self._saved = {}, [iteration]
+
+    # Watching
+
+    def _note(self, iteration: int, place: int, values: list[float]) -> None:
+        row = self._values.setdefault(iteration, [0.0, 0.0, 0.0])
+        if place == 0 and math.isfinite(values[0]):
+            row[0], row[1] = row[0] + values[0], row[1] + 1
+        elif place == 2:
+            row[2] += sum(norm * norm for norm in values)
+            self._arrived = iteration + 1
+
+    def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
+        note = functools.partial(self._note, trainer.iteration, 0)
+        services_of(trainer).readback.put([loss.detach().reshape(())], note)
+
+    def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
+        scalars = (summary or {}).get('scalars', {})
+        norms = [value for key, value in scalars.items() if key.endswith('grad_norm')]
+        services_of(trainer).readback.put(
+            norms, functools.partial(self._note, trainer.iteration, 2)
+        )
+        trainer.log('rollbacks', len(self.history))
+
+    def pre_step(self, trainer: Trainer) -> None:
+        services, now = services_of(trainer), trainer.iteration
+        end = now - _LAG * services.readback.is_late
+        if end > self._judged and (trainer.world_size == 1 or now % _UPDATES_PER_COLLECTIVE == 0):
+            if self._arrived < end:
+                services.readback.drain()
+            self._judge(trainer, end)
+            if trainer.world_size > 1 and services.serve_rollback():
+                return
+        # Not the save after a signal or a stop, which an uninterrupted run would lack.
+        if any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers):
+            self._saved = sorted({*self._saved, now})
+        oldest = self._target(self._judged)
+        self._saved = [iteration for iteration in self._saved if iteration >= (oldest or 0)]
+
+    def _judge(self, trainer: Trainer, end: int) -> None:
+        iterations, self._judged = range(self._judged, end), end
+        rows = [self._values.pop(iteration, [0.0] * 3) for iteration in iterations]
+        sums = iter(_ranks.sums(*(number for row in rows for number in row)))
+        for iteration, total, count, square in zip(iterations, sums, sums, sums, strict=True):
+            if not 0 < square < math.inf or self._cause is not None:  # the update was dropped
+                continue
+            norm = math.log(square / trainer.world_size) / 2
+            values = {'loss': total / count} if count else {}
+            for name, value in {**values, 'gradient norm': norm}.items():
+                series, shown = self._series[name], float if name == 'loss' else math.exp
+                if series.add(iteration, value) and self._cause is None:
+                    levels = f'{shown(series.recent()):.3g}, not {shown(series.usual):.3g}'
+                    self._go_back(trainer, iteration, f'the {name} stays at {levels}')
+
+    # Going back
+
+    def _target(self, iteration: int) -> int | None:
+        """The update before the first bad value may have done the harm, so its result is out."""
+        onset = min([iteration, *(x.onset for x in self._series.values() if x.onset is not None)])
+        return max((x for x in self._saved if x < onset), default=min(self._saved, default=None))
+
+    def _rescue(self, trainer: Trainer, iteration: int, what: str) -> bool:
+        if self._cause is None and services_of(trainer).phase is not Phase.ENDED and self._saved:
+            self._go_back(trainer, iteration, f'the {what} is not finite')
+        return self._cause is not None
+
+    def _go_back(self, trainer: Trainer, iteration: int, cause: str) -> None:
+        cause = f'At iteration {iteration} {cause}.'
+        if len(self.history) >= self.max_rollbacks:
+            raise RuntimeError(
+                '\n'.join(
+                    [
+                        f'The run has diverged after max_rollbacks={self.max_rollbacks}.',
+                        *self.history,
+                        cause,
+                    ]
+                )
+                + '\nLook at the data there, lower the learning rate, or pass an lr_factor below 1.'
+            )
+        target = self._target(iteration)
+        self._cause = cause
+        name = 'latest' if target is None else file_name(target)
+        services_of(trainer).request_rollback(name, self.lr_factor)
+
+    def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
+        causes, self._cause = _ranks.gather(self._cause), None
+        self._saved = [trainer.iteration]  # what was kept before it may be gone
+        if cause := next(filter(None, causes), None):
+            self.history.append(f'{cause} Rolled back to iteration {trainer.iteration}.')
+            _console.say(self.history[-1])
+
+    def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
+        if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
+            self._restart()
+        elif state is None:
+            history, cause = self.history, self._cause
+            self._restart()
+            self.history, self._cause = history, cause
+        super().restore_hook_state(trainer, state)

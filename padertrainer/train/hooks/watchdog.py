@@ -1,0 +1,105 @@
+"""Noticing a run that stands still."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import math
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from padertrainer._checks import flag, is_number
+from padertrainer._types import Example, Output, UserValue
+from padertrainer.train.hooks.base import Hook, Priority
+from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.services import Phase, services_of
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+#: Two real-time signals. The number of the second becomes the exit status.
+_SHOW_STACKS, _EXIT = 61, 62
+
+
+class WatchdogHook(Hook):
+    """Reports when no example has been finished for `seconds`, from `setup` to `teardown`.
+
+    Each rank then prints once what it is doing, and the stacks of all its threads. Validated and
+    replayed examples count as progress. With `exit`, the process ends with the status 62 and saves
+    nothing. A second process keeps the time, so it works while native code holds Python's lock.
+    It needs Linux.
+    """
+
+    def __init__(self, seconds: float = 600, exit: bool = False) -> None:
+        if not (is_number(seconds) and 0 < seconds < math.inf):
+            raise ValueError(f'seconds={seconds!r} is not valid. Give a number above 0.')
+        if sys.platform != 'linux':
+            raise RuntimeError('WatchdogHook needs Linux. Leave it out here.')
+        self.seconds, self.exit = seconds, flag('exit', exit)
+        self._progress = memoryview(bytearray(8)).cast('Q')
+        self._running = contextlib.ExitStack()
+
+    @property
+    def priority(self) -> int:
+        return Priority.SUMMARY + 200  # the other hooks' `setup` may stall too
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.replay_listeners.append(self._advance)
+        roles.accept_tensors.append(self)
+
+    def _advance(self) -> None:
+        self._progress[0] += 1
+
+    def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
+        self._advance()
+
+    def on_evaluation_batch_end(
+        self, trainer: Trainer, example: Example, model_output: Output, review: UserValue
+    ) -> None:
+        self._advance()
+
+    def _owns(self, trainer: Trainer, stage: str) -> bool:
+        return stage == 'train' or services_of(trainer).phase is Phase.IDLE
+
+    def setup(self, trainer: Trainer, stage: str) -> None:
+        if not self._owns(trainer, stage):  # a hook evaluates within a run
+            return
+        self._running.close()
+        stack = self._running
+        counter, stacks = (stack.enter_context(tempfile.TemporaryFile('a+b')) for _ in range(2))  # noqa: SIM115
+        counter.truncate(8)
+        self._progress = memoryview(mmap.mmap(counter.fileno(), 8)).cast('Q')
+        stack.callback(setattr, self, '_progress', memoryview(bytearray(8)).cast('Q'))
+        faulthandler.register(_SHOW_STACKS, stacks, all_threads=True)
+        stack.callback(faulthandler.unregister, _SHOW_STACKS)
+        # C's own `_exit` as the handler needs no Python, and takes the signal for the status.
+        libc = ctypes.CDLL(None)
+        libc.signal(_EXIT, libc['_exit'])
+        files = (counter.fileno(), stacks.fileno())
+        arguments = (
+            os.getpid(),
+            trainer.rank,
+            self.seconds,
+            *files,
+            _SHOW_STACKS,
+            _EXIT * self.exit,
+        )
+        script = Path(__file__).with_name('watchdog_process.py')
+        watcher = subprocess.Popen(
+            [sys.executable, '-I', '-S', script, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=files,
+        )
+        stack.callback(watcher.wait)
+        stack.callback(watcher.kill)
+
+    def teardown(self, trainer: Trainer, stage: str) -> None:
+        if self._owns(trainer, stage):
+            self._running.close()
