@@ -1,6 +1,6 @@
 """The digits recipe with poisoned batches, with and without a RollbackHook.
 
-Three batches in a row, at a random place in epochs 2 to 5, have pixels a million times too large
+Ten batches in a row, at a random place in epochs 2 to 5, have pixels a million times too large
 and wrong labels. The recipe's back-off is left out, as it is a remedy too. Accuracies are on the
 held-out digits: of the best checkpoint, as the recipe reports it, and of the last weights.
 """
@@ -46,7 +46,7 @@ def run(seed, is_poisoned, has_hook, epochs):
         trainer = pt.Trainer(recipe.Classifier(), folder, optimizer, stop_trigger=(epochs, 'epoch'))
         trainer.register_validation_hook(validation, early_stopping_patience=6)
         trainer.register_hook([hook] * has_hook)
-        trainer.train(Poisoned(train, range(first, first + 3 * is_poisoned)))
+        trainer.train(Poisoned(train, range(first, first + 10 * is_poisoned)))
         scores = [100 * trainer.test(test, checkpoint=x)['accuracy'] for x in ('best', None)]
     return *scores, len(hook.history)
 
