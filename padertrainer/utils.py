@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from padertrainer.compat import forwarding
+
 __all__ = ['to_list', 'to_numpy']
 
 
@@ -38,3 +40,7 @@ def to_list(x: Any, length: int | None = None) -> Sequence[Any]:
     if length is not None and len(items) != length:
         raise ValueError(f'x={items!r} has {len(items)} items. Give one value or {length}.')
     return items
+
+
+def __getattr__(name: str) -> Any:
+    return forwarding.attribute(__name__, name)

@@ -32,6 +32,8 @@ def test_layers_and_losses_are_padertorchs_own():
             with pytest.raises(AttributeError, match=f"Did you mean '{meant}'"):
                 getattr(pt, typo)
         assert not hasattr(pt, 'InteractiveTrainer')
+        assert pt.utils.normalize_axis is theirs.utils.normalize_axis
+        assert pt.trainer.StopTraining is hooks.StopTraining and hooks.IntervalTrigger
 
 
 def test_without_padertorch_the_error_says_where_they_are(monkeypatch):

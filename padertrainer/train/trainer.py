@@ -602,6 +602,13 @@ route_backward(Trainer)
 _FIRST_STDOUT = sys.stdout  # stands for the current one, which sacred and pytest replace
 
 
+def __getattr__(name: str) -> Untyped:
+    """padertorch's scripts find the hooks here too."""
+    if name in hooks.__all__:
+        return getattr(hooks, name)
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+
+
 def _writer(logdir: str) -> Untyped:
     from padertrainer.summary.writer import Writer  # tensorboardX is slow to import
 

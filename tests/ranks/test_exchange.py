@@ -315,3 +315,8 @@ def test_two_writers_of_one_file_do_not_mix(tmp_path):
 
     files.write_whole(tmp_path / 'file', write_slowly)
     assert (tmp_path / 'file').read_bytes() == b'first writer' and len(os.listdir(tmp_path)) == 1
+
+
+def test_models_that_differ_are_refused(tmp_path):
+    results = on_ranks(2, lambda rank: make(tmp_path, Net(width=4 + rank)).train(examples(2)))
+    assert all("ranks' models differ" in str(error) for error in results)

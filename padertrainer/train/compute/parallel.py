@@ -203,6 +203,11 @@ class Replicated(_Distributed):
         #: Copies of the buffers as they were last shared, while they seem to be constants.
         self._shared: list[torch.Tensor] | None = None
         self._warned = False
+        shapes = [(tuple(x.shape), x.dtype) for x in (*self._parameters, *self._buffers())]
+        if _ranks.anyone(shapes != _ranks.from_first(shapes)):
+            raise ValueError(
+                "The ranks' models differ in their parameters or buffers. Build the same on all."
+            )
         for parameter in filter(_is_shareable, self._parameters):  # one by one, to spare memory
             _broadcast([parameter])
         self.share_buffers()

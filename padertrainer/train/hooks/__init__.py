@@ -27,6 +27,9 @@ from padertrainer.train.hooks.trackers import MLflowHook, WandbHook
 from padertrainer.train.hooks.validation import ValidationHook
 from padertrainer.train.hooks.watchdog import WatchdogHook
 
+# padertorch's scripts find these here too.
+from padertrainer.train.trigger import EndTrigger, IntervalTrigger  # noqa: F401
+
 __all__ = [
     'AnnealingHook',
     'BackOffValidationHook',
