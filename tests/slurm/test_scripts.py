@@ -50,7 +50,10 @@ def until(condition, seconds=300):
 
 @pytest.fixture(scope='module', autouse=True)
 def cluster():
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv('SLURM_RUN', folder)
         patch.setenv('PATH', f'{Path(sys.executable).parent}:{os.environ["PATH"]}')
         patch.setenv('PYTHONPATH', str(ROOT))
@@ -61,6 +64,7 @@ def cluster():
             yield
         finally:
             slurm('scancel', '--partition=all')
+            until(lambda: not slurm('squeue', '-h'))
             slurm('stop')
 
 
@@ -107,14 +111,14 @@ def test_through_a_time_limit_a_requeue_and_a_scancel(tmp_path, text):
     until(lambda: job.has_started(0))
     slurm('scontrol', 'update', f'job={job.id}', 'timelimit=3')  # the signal is then soon due
     until(lambda: job.has_started(1))
-    at_the_limit = load(folder)['iteration']
+    at_the_limit = load(folder / 'run')['iteration']
     slurm('scancel', job.id)
     assert job.end() == 'CANCELLED', job.log()
     until(lambda: not slurm('squeue', '-h'))
-    assert 0 < at_the_limit < load(folder)['iteration'] < 600, job.log()
+    assert 0 < at_the_limit < load(folder / 'run')['iteration'] < 600, job.log()
     (folder / 'slow').unlink()
     assert Job(folder, text).end() == 'COMPLETED'
-    assert_equal(load(folder)['model'], load(tmp_path / 'whole')['model'])
+    assert_equal(load(folder / 'run')['model'], load(tmp_path / 'whole/run')['model'])
 
 
 def test_a_stall_is_requeued_a_bounded_number_of_times(tmp_path, text, monkeypatch):
