@@ -6,6 +6,7 @@ an undisturbed one. It needs Linux.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import random
@@ -60,6 +61,7 @@ class Memory(pt.train.hooks.Hook):
 
     def on_save_checkpoint(self, trainer, checkpoint):
         if not hasattr(self, 'before'):
+            ctypes.CDLL(None).malloc_trim(0)  # or the save would hide in memory that was freed
             Path('/proc/self/clear_refs').write_text('5')  # resets the peak
             self.before = resident('VmRSS')
 
