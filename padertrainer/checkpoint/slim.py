@@ -1,7 +1,8 @@
 """Slim checkpoints, which hold a checksum in place of each parameter that was never trainable.
 
 Their entry 'frozen' has 'checksums' by name, and under 'bases' the first values of parameters that
-earlier files have left out but that have been trained since.
+earlier files have left out but that have been trained since. A whole file after slim ones
+has their checksums under 'earlier'.
 """
 
 import copy

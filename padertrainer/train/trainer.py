@@ -328,7 +328,7 @@ class Trainer(Configurable):
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
-        if not self.save_frozen:
+        if resume or not self.save_frozen:
             own_hooks.append(self.__engine.frozen)
         if target.type == 'cuda':
             own_hooks.append(WaitFinder())

@@ -365,3 +365,53 @@ def test_a_wrong_export(tmp_path, capsys, monkeypatch, options, message):
     make(tmp_path).train(examples(4))
     monkeypatch.chdir(tmp_path)
     assert cli.main(['export', '.', *options]) == 1 and message in capsys.readouterr().err
+
+
+def test_edited_groups_never_get_each_others_state(tmp_path):
+    def train(name, stop, order):
+        pt.seed_everything(0)
+        model, optimizer = Net(), pt.optimizer.Adam(groups=[{'params': name, 'lr': 0.1}])
+        optimizer.set_parameters(list(model.parameters())[::order])
+        trainer = make(tmp_path / str(stop == 9), model, optimizer, min(stop, 6))
+        trainer.train(examples(9), resume='auto')
+        return weights(trainer)
+
+    train('first.*', 3, 1)
+    with pytest.raises(ValueError, match='group 0 now holds first.bias'):
+        train('last.*', 6, 1)
+    assert_equal(train('first.*', 6, -1), train('first.*', 9, 1))
+
+
+def test_a_script_may_switch_the_optimizers_mode_itself(tmp_path):
+    class Switches(Net):
+        def train(self, mode=True):
+            optimizer.train() if mode else optimizer.eval()
+            return super().train(mode)
+
+    pt.seed_everything(0)
+    model = Switches(norm=False)
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.1)
+    trainer = make(tmp_path / 'a', model, pt.optimizer.wrap(optimizer, 1), 9)
+    trainer.register_validation_hook(examples(2), trigger=every(2))
+    trainer.train(examples(30))
+    torch.testing.assert_close(weights(trainer), weights(schedule_free(tmp_path / 'b', 9)))
+
+
+def test_a_small_change_of_a_frozen_bf16_parameter_is_noticed(tmp_path):
+    def build():
+        model = Pretrained()
+        model.table = nn.Parameter(torch.ones(4001, dtype=torch.bfloat16)[1:], requires_grad=False)
+        return model
+
+    nudge = on(post_optimize=lambda t, _: t.model.table.data[0].add_(0.01))
+    with pytest.warns(UserWarning, match='table changed although'):
+        trained(tmp_path, 2, model=build, extra=[nudge])
+
+
+def test_slim_files_outlive_a_stage_with_whole_ones(tmp_path):
+    expected = trained(tmp_path, 2).predict(examples(1))
+    for stop in (3, 5, 6):
+        trainer = trained(tmp_path, stop, save_frozen=True, keep_last=9)
+    assert_equal(
+        trainer.predict(examples(1), checkpoint=tmp_path / 'checkpoints/ckpt_2.pth'), expected
+    )

@@ -149,3 +149,23 @@ def test_the_profiler_labels_the_phases_and_changes_nothing(tmp_path, capsys):
     names = [event['name'] for event in trace['traceEvents']]
     assert [names.count(x) for x in ('hooks', 'forward', 'backward', 'optimizer')] == [3] * 4
     assert 'loading' in names and 'backward' in capsys.readouterr().out
+
+
+def test_the_provenance_has_the_settings_that_hold(tmp_path):
+    for stop, lr in ((2, 0.01), (4, 0.5)):
+        make(tmp_path, optimizer=pt.optimizer.Adam(lr=lr), stop=stop).train(
+            examples(2), resume='auto'
+        )
+    assert load(tmp_path)['provenance']['settings']['optimizer.lr'] == 0.01
+
+
+@pytest.mark.filterwarnings('ignore::FutureWarning')
+def test_a_key_that_mlflow_refuses_blocks_no_other(tmp_path, mlflow):
+    uri = (tmp_path / 'store').as_uri()
+    trainer = make(tmp_path / 'a', summary_trigger=every(1))
+    log = on(post_optimize=lambda t, _: [t.log(key, 1) for key in ('acc', 'acc/top5')])
+    trainer.register_hook([hook := hooks.MLflowHook('trial', uri), log])
+    with pytest.warns(UserWarning, match='MLflow refuses training/acc'):
+        trainer.train(examples(9))
+    history = mlflow.MlflowClient(uri).get_metric_history(hook.run_id, 'training/loss')
+    assert {metric.step for metric in history} == {1, 2, 3, 4}

@@ -298,8 +298,7 @@ class Engine(Services):
             self.events().on_save_checkpoint(checkpoint)
             if position is not None and self.run is not None and _ranks.world_size() > 1:
                 rank_states.add(checkpoint)
-            if not trainer.save_frozen:
-                self.frozen.leave_out(checkpoint, trainer.model)
+            self.frozen.add_to(checkpoint, trainer.model, not trainer.save_frozen)
             return checkpoint
 
         with self.all_optimizers():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _tensors
+from padertrainer import _ranks, _tensors
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint import slim
 from padertrainer.checkpoint.weights import plain_key
@@ -24,16 +26,27 @@ def _parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {plain_key(name): p for name, p in named if not is_lazy(p)}
 
 
+def _sums_of_bits(tensors: list[torch.Tensor]) -> list[int]:
+    """A hint at any change, which unlike a checksum needs no copy to the host."""
+    sums = []
+    for tensor in tensors:
+        content = _tensors.local(tensor).contiguous().reshape(-1).view(torch.uint8)
+        if content.numel() and content.numel() % 4 == content.storage_offset() % 4 == 0:
+            content = content.view(torch.int32)
+        sums.append(content.sum(dtype=torch.int32))
+    return torch.stack([x.to(sums[0].device) for x in sums]).tolist() if sums else []
+
+
 class Frozen(Hook):
     """Owns their checksums, and the base values of those that have been trained since.
 
-    With `save_frozen=False` it also listens to the run, to copy a value before its first step.
+    It listens to a run that has slim files, or may have, to copy a value before its first step.
     """
 
     def __init__(self) -> None:
         self.bases: dict[str, torch.Tensor] = {}
         self._checksums: dict[str, str] | None = None
-        self._norms: dict[str, float] = {}  # when each checksum was last found right
+        self._sums: dict[str, int] = {}  # when each checksum was last found right
         self._watched: list[torch.Tensor] = []
 
     @property
@@ -47,6 +60,8 @@ class Frozen(Hook):
         return self._checksums
 
     def on_train_start(self, trainer: Trainer) -> None:
+        if trainer.save_frozen and self._checksums is None:
+            return
         parameters = _parameters(trainer.model)
         self._watched = [parameters[k] for k in self._known(trainer.model) if k in parameters]
 
@@ -66,18 +81,26 @@ class Frozen(Hook):
                 del checksums[name]
 
     def _forget_changed(self, model: torch.nn.Module) -> list[str]:
-        """A frozen parameter may change all the same, as a teacher's does. Its norm shows that."""
+        """A frozen parameter may change all the same, as a teacher's does."""
         checksums = self._known(model)
         watched = {k: p.detach() for k, p in _parameters(model).items() if k in checksums}
-        floats = {name: p for name, p in watched.items() if _tensors.can_be_infinite(p)}
-        norms = dict(zip(floats, _tensors.norms(list(floats.values())).tolist(), strict=False))
-        suspects = [k for k in watched if k not in norms or norms[k] != self._norms.get(k)]
+        sums = dict(zip(watched, _sums_of_bits(list(watched.values())), strict=True))
+        doubts: Sequence[float] = [sums[name] != self._sums.get(name) for name in watched]
+        if any(map(_tensors.is_sharded, watched.values())):  # all ranks must take the checksum
+            doubts = _ranks.maxima(*doubts)
+        suspects = itertools.compress(watched, doubts)
         changed = [name for name in suspects if slim.checksum(watched[name]) != checksums[name]]
         self._checksums = {name: checksums[name] for name in watched if name not in changed}
-        self._norms = norms
+        self._sums = sums
         return changed
 
-    def leave_out(self, checkpoint: Checkpoint, model: torch.nn.Module) -> None:
+    def add_to(self, checkpoint: Checkpoint, model: torch.nn.Module, is_slim: bool) -> None:
+        """Add the entry 'frozen' if this file or an earlier one is slim; slim this one down."""
+        if not is_slim:
+            if self._checksums is not None:
+                earlier = {'earlier': dict(self._checksums), 'bases': dict(self.bases)}
+                checkpoint['frozen'] = {'checksums': {}, **earlier}
+            return
         self._keep_bases(model)
         if changed := self._forget_changed(model):
             warnings.warn(
@@ -97,7 +120,10 @@ class Frozen(Hook):
         """Return `checkpoint` with all the weights, and go on from its knowledge."""
         whole = slim.filled(checkpoint, model, self.bases)
         if 'frozen' in checkpoint:
-            self._checksums = dict(slim.left_out(checkpoint))
+            self._checksums = {
+                **slim.left_out(checkpoint),
+                **checkpoint['frozen'].get('earlier', {}),
+            }
             self.bases = dict(checkpoint['frozen']['bases'])
         elif is_slim:  # leave out from now on what the script provides
             saved = checkpoint['model']

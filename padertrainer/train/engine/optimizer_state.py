@@ -54,6 +54,10 @@ def load(
                 _regroup(wrapper, model, theirs)
             elif not is_same_script:
                 state = _for_other_groups(wrapper, own, state, theirs)
+            elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(
+                script.parameters_by_name(model)
+            ):
+                state = _reordered(own, state, theirs)  # else the modules have been renamed
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
         _load_one(wrapper, state, then if reports else None)
 
@@ -79,6 +83,28 @@ def _drop_users_choice(
 
 def _sizes(layout: list[list[str | None]]) -> list[int]:
     return list(map(len, layout))
+
+
+def _names(layout: list[list[str | None]]) -> set[str | None]:
+    return {name for group in layout for name in group}
+
+
+def _reordered(
+    own: list[list[str | None]], state: Checkpoint, theirs: list[list[str | None]]
+) -> Checkpoint:
+    """torch goes by position, and would give each parameter another's state."""
+    groups = []
+    for index, (now, then, group) in enumerate(
+        zip(own, theirs, state['param_groups'], strict=True)
+    ):
+        if new := sorted(map(str, set(now) - set(then))):
+            raise ValueError(
+                f"The optimizer's group {index} now holds {new[0]}, unlike the checkpoint's. "
+                'Build it as the saved run did, or start in a new folder.'
+            )
+        places = dict(zip(then, group['params'], strict=True))
+        groups.append({**group, 'params': [places[name] for name in now]})
+    return {**state, 'param_groups': groups}
 
 
 def _saved_sizes(state: Checkpoint) -> list[int]:

@@ -13,7 +13,7 @@ from padertrainer._types import Checkpoint, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks import Roles
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, group_entries
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -85,6 +85,11 @@ class Setup:
         for name, wrapper in by_name(trainer.optimizer).items():
             label = 'optimizer' if name is None else f'optimizer.{name}'
             self.all_settings.update(_optimizer_settings(label, wrapper.optimizer))
+            if entries := group_entries(wrapper):
+                self.all_settings[f'{label}.groups'] = str(entries)
+        periods = [getattr(hook, 'trigger', None) for hook in roles.summaries]
+        if all(map(triggers.is_built_in, periods)):
+            self.all_settings['the summary trigger'] = ', '.join(map(repr, periods))
         #: The trainable parameters now, and once `on_train_start` has had its say.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None
@@ -105,6 +110,14 @@ class Setup:
         ]
         if changes:
             _console.say(f"The script's settings hold, not the saved ones: {'; '.join(changes)}.")
+
+    def note_saved_optimizers(self, trainer: Trainer, saved: Checkpoint | None) -> None:
+        """Their settings have won. A file of format 1 has no provenance to say what they were."""
+        for name, wrapper in by_name(trainer.optimizer).items() if saved is None else ():
+            label = 'optimizer' if name is None else f'optimizer.{name}'
+            self.all_settings.update(_optimizer_settings(label, wrapper.optimizer))
+        then = saved['settings'] if saved else {}
+        self.all_settings.update({k: x for k, x in then.items() if k.startswith('optimizer')})
 
     def note_started(self, model: torch.nn.Module) -> None:
         """Called after `on_train_start`. What is trainable by then is the script's choice."""

@@ -77,6 +77,8 @@ def set_state(engine: Engine, state: Mapping[str, UserValue]) -> None:
     optimizer_state.load(
         trainer.optimizer, trainer.model, state['optimizer'], record, is_same_script, resumes
     )
+    if is_same_script and engine.script is not None and engine.phase is Phase.OPENING:
+        engine.script.note_saved_optimizers(trainer, state.get('provenance'))
     trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
     if engine.precision.scales and 'loss_scale' in state:
         engine.precision.load_state_dict(state['loss_scale'])

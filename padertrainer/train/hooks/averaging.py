@@ -84,7 +84,7 @@ class WeightAveragingHook(TriggeredHook):
         self._count += 1
         if self._count == 1:
             self._average = {
-                key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+                key: _wide_copy(value)
                 for key, value in weights.items()
                 if _tensors.is_finite(_tensors.unsharded(value))  # a mask has no average
             }
@@ -121,5 +121,9 @@ class WeightAveragingHook(TriggeredHook):
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         keys = [key for key in state_dict['keys'] if key in self._average]
-        self._average = {key: self._average[key].clone() for key in keys}  # unties tied weights
+        self._average = {key: _wide_copy(self._average[key]) for key in keys}  # unties them too
         self._count = state_dict['count'] if keys else 0
+
+
+def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

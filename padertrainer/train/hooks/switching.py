@@ -51,8 +51,16 @@ class OptimizerModes(Hook):
         named = trainer.model.named_parameters(remove_duplicate=not tied)
         return {plain_key(name): p.detach() for name, p in named if p in held}
 
+    def _trains(self, trainer: Trainer) -> bool:
+        """The script may switch the mode too, which most such optimizers show in `train_mode`."""
+        optimizers = [wrapper.optimizer for wrapper in with_modes(trainer.optimizer).values()]
+        modes = [
+            x.param_groups[0].get('train_mode', getattr(x, 'train_mode', True)) for x in optimizers
+        ]
+        return self._is_training and all(modes)
+
     def _eval(self, trainer: Trainer) -> None:
-        if self._is_training:
+        if self._trains(trainer):
             self._kept = {name: p.clone() for name, p in self._parameters(trainer).items()}
             self._is_training = False
             for wrapper in with_modes(trainer.optimizer).values():
@@ -68,7 +76,7 @@ class OptimizerModes(Hook):
 
     @contextlib.contextmanager
     def _evaluating(self, trainer: Trainer) -> Iterator[None]:
-        was_training = self._is_training
+        was_training = self._trains(trainer)
         self._eval(trainer)
         try:
             yield

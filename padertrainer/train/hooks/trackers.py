@@ -138,6 +138,9 @@ class WandbHook(_Tracker):
             options = {'name': folder.name, 'dir': str(folder), 'resume': 'allow', **self._options}
             self._run, self._is_ours = self._library.init(**{**options, 'id': self.run_id}), True
         self.run_id = self._run.id
+        own = self._options.get('config') if self._is_ours else dict(self._run.config)
+        given = own if isinstance(own, Mapping) else getattr(own, '__dict__', ())
+        settings = {key: value for key, value in settings.items() if key not in given}
         self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric('*', step_metric='iteration')
 
@@ -155,8 +158,9 @@ class MLflowHook(_Tracker):
 
     The run is in `experiment`, at `tracking_uri` (None: MLflow's default). A resume continues it;
     settings that have changed become tags, as parameters cannot change. After a rollback the
-    steps repeat, and of two values at one step the later holds. A failure warns once, and what
-    was not sent is tried again.
+    steps repeat, and of two values at one step the later holds; a run that ends before it has
+    caught up keeps abandoned values at its highest steps. A failure warns once, and what was not
+    sent is tried again.
     """
 
     def __init__(
@@ -168,6 +172,7 @@ class MLflowHook(_Tracker):
         super().__init__('mlflow')
         self._experiment, self._uri, self._run_name = experiment, tracking_uri, run_name
         self._client: Untyped = None
+        self._refused: set[str] = set()
 
     def _open(self, trainer: Trainer, settings: Checkpoint) -> None:
         client = self._client = self._library.MlflowClient(self._uri and str(self._uri))
@@ -188,7 +193,17 @@ class MLflowHook(_Tracker):
     def _log(self, iteration: int, values: dict[str, float]) -> None:
         now, metric = round(time.time() * 1000), self._library.entities.Metric
         metrics = [metric(_key(key), value, now, iteration) for key, value in values.items()]
-        self._client.log_batch(self.run_id, metrics=metrics)
+        metrics = [one for one in metrics if one.key not in self._refused]
+        try:
+            self._client.log_batch(self.run_id, metrics=metrics)
+        except Exception:
+            self._client.log_batch(self.run_id, metrics=metrics[-1:])  # raises if nothing works
+            for one in metrics[:-1]:
+                try:
+                    self._client.log_batch(self.run_id, metrics=[one])
+                except Exception as error:
+                    self._refused.add(one.key)
+                    warnings.warn(f'MLflow refuses {one.key}: {error!r}. Rename it.', stacklevel=2)
 
     def _finish(self, failed: bool) -> None:
         self._client.set_terminated(self.run_id, 'FAILED' if failed else 'FINISHED')

@@ -67,9 +67,14 @@ class WaitFinder(Hook):
                     self._found[type(hook).__name__, where].add(self._updates)
                     break
 
-        self._watching.enter_context(warnings.catch_warnings())
+        def restore() -> None:
+            if warnings.showwarning is note:
+                warnings.showwarning = show
+
+        # These two filters stay: putting the list back would undo what others add meanwhile.
         warnings.filterwarnings('always', _WAIT)
         warnings.filterwarnings('ignore', 'Synchronization debug mode is a prototype')
         warnings.showwarning = note
+        self._watching.callback(restore)
         torch.cuda.set_sync_debug_mode('warn')
         self._watching.callback(torch.cuda.set_sync_debug_mode, 'default')
