@@ -2,6 +2,8 @@
 
 # ruff: noqa: SLF001
 
+from collections.abc import Callable
+
 import torch
 
 # One kernel for a whole list of tensors. torch's own optimizers are built on these.
@@ -27,6 +29,11 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
 def version(tensor: torch.Tensor) -> int:
     """Return a number that each operation in place raises."""
     return tensor._version
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """From within a backward pass: call `function` at its end, before it returns."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def note_step(optimizer: object) -> None:

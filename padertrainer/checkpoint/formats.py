@@ -28,6 +28,7 @@ def migrated(checkpoint: Checkpoint) -> Checkpoint:
             triggers = {uid: {'lasts': value} for uid, value in lasts.items()}
             ranks = [_with_old_paths(own) for own in checkpoint['run']['ranks']]
             checkpoint['run'] = {**checkpoint['run'], 'triggers': triggers, 'ranks': ranks}
+            checkpoint['run']['rounds_as_ddp'] = True  # torch's wrapper has trained it
     return checkpoint
 
 

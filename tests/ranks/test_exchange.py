@@ -20,6 +20,7 @@ from padertrainer.train.compute import exchange
 from tests.helpers import Net, Unsized, assert_equal, examples, load, make, on, stop_at, weights
 from tests.ranks.launch import all_succeed, on_ranks
 from tests.ranks.test_ranks import Awkward, lost_its_peer, mode  # noqa: F401
+from tests.train.test_healing import Picky
 
 
 def constant_buffer():
@@ -320,3 +321,113 @@ def test_two_writers_of_one_file_do_not_mix(tmp_path):
 def test_models_that_differ_are_refused(tmp_path):
     results = on_ranks(2, lambda rank: make(tmp_path, Net(width=4 + rank)).train(examples(2)))
     assert all("ranks' models differ" in str(error) for error in results)
+
+
+def test_hooks_on_one_rank_alone(tmp_path):
+    def train(rank):
+        trainer = make(tmp_path, stop=9)
+        trainer.register_hook([stop_at(3), on(post_optimize=lambda *_: None)] * rank)
+        trainer.train(pt.data.shard(examples(40)))
+        return trainer.iteration
+
+    assert all_succeed(2, train) == [3, 3]
+
+
+def test_an_override_of_backward_and_a_hook_see_the_mean(tmp_path):
+    class Clips(pt.Trainer):
+        def backward(self, loss):
+            torch.autograd.grad(loss, self.model.last.bias, retain_graph=True)
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+
+    def train(name, cls=pt.Trainer, empty=(), **events):
+        trainer = make(tmp_path / name, Picky(empty, norm=False), pt.optimizer.SGD(lr=1), cls=cls)
+        trainer.model.load_state_dict(initial)
+        trainer.register_hook(
+            [
+                on(**events),
+                hooks.GradientStatisticsHook(clean_loss=lambda m, x: m(x).sum(), batch_size=1),
+            ]
+        )
+        trainer.train(pt.data.shard(examples(8)))
+        return weights(trainer)
+
+    def clip(trainer):
+        nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.1)
+
+    def all_ways(rank):
+        assert_equal(train('a', Clips), train('b', on_before_optimizer_step=clip))
+        assert_equal(
+            train('c', empty={3}, on_after_backward=clip),
+            train('d', empty={3}, on_before_optimizer_step=clip),
+        )
+
+    initial = Picky(norm=False).state_dict()
+    all_succeed(2, all_ways)
+
+
+def test_a_manual_step_may_freeze_before_it_applies(tmp_path):
+    class Toggles(Net):
+        def manual_step(self, trainer, example):
+            trainer.backward(self.requires_grad_(True).review(example, self(example))['loss'])
+            self.first.requires_grad_(False)
+            trainer.apply_gradients()
+
+    def train(rank):
+        (trainer := make(tmp_path, Toggles)).train(pt.data.shard(examples(8)))
+        return weights(trainer)
+
+    assert_equal(*all_succeed(2, train))
+
+
+def test_review_may_call_a_block_on_uneven_data_and_an_empty_output_may_be_nan(tmp_path, mode):  # noqa: F811
+    class Judges(Awkward):
+        def forward(self, example):
+            return super().forward(example) / (example['id'] != 1)
+
+        def review(self, example, output):
+            review = super().review(example, self.dropout(output.expand(-1, 6))[:, :1])
+            return {**review, 'weight': int(example['id'] != 1)}
+
+    def run(name, window):
+        trainer = make(
+            tmp_path / name,
+            Judges,
+            stop=1,
+            parallel=mode,
+            accumulation='mean',
+            virtual_minibatch_size=window,
+        )
+        trainer.train(pt.data.shard(examples(2)))
+        return [trainer.evaluate(pt.data.shard(examples(count, 2))) for count in (3, 1)]
+
+    torch.testing.assert_close(all_succeed(2, lambda rank: run('two', 1))[1], run('one', 2))
+
+
+def test_a_run_of_format_1_goes_on_with_the_rounding_of_torchs_ddp(tmp_path):
+    def build():
+        pt.seed_everything(0)
+        model = Net(dropout=0, norm=False, width=520)
+        model.norm = nn.Sequential(nn.Linear(520, 520), nn.Linear(520, 520))
+        return model
+
+    def train(rank):
+        data = pt.data.example_to_device(examples(3, 10 * rank))
+        make(tmp_path, build, sgd := pt.optimizer.SGD(fused=False), 1).train(data)
+        model = build().load_checkpoint(path := tmp_path / 'checkpoints/ckpt_1.pth')
+        distributed.barrier()
+        if rank == 0:
+            saved = torch.load(path)
+            torch.save({**saved, 'run': {**saved['run'], 'rounds_as_ddp': True}}, path)
+        for stop in (2, 3):
+            (trainer := make(tmp_path, build, sgd, stop)).train(data, resume=True)
+        options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True}
+        wrapper = nn.parallel.DistributedDataParallel(model, **options)
+        optimizer = torch.optim.SGD(model.parameters())
+        for example in data[1:]:
+            model.review(example, wrapper(example))['loss'].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_equal(weights(trainer), model.state_dict())
+
+    all_succeed(3, train)

@@ -4,8 +4,6 @@ import json
 import math
 
 import pytest
-import safetensors.torch
-import schedulefree
 import torch
 from torch import nn
 
@@ -28,6 +26,8 @@ from tests.helpers import (
 )
 from tests.ranks.launch import all_succeed
 
+safetensors = pytest.importorskip('safetensors.torch')  # `make gpu` may lack these two
+schedulefree = pytest.importorskip('schedulefree')
 GROUPS = [
     {'params': 'first.*', 'lr': 1e-5, 'weight_decay': 0.5},
     {'params': ['*.bias', '*norm*'], 'weight_decay': 0},
@@ -301,7 +301,7 @@ def test_all_of_it_on_two_ranks(tmp_path, mode):
 
 def export(folder, name, *options):
     assert cli.main(['export', str(folder), '-o', str(folder / name), *options]) == 0
-    return (torch.load if name.endswith('.pth') else safetensors.torch.load_file)(folder / name)
+    return (torch.load if name.endswith('.pth') else safetensors.load_file)(folder / name)
 
 
 @pytest.mark.parametrize('name', ['model.safetensors', 'model.pth'])

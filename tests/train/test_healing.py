@@ -343,3 +343,26 @@ def test_ranks_roll_back_together(tmp_path):
     first, second = all_succeed(2, train)
     assert_equal(first[0], second[0])
     assert first[1] == second[1] and ['stays' in x for x in first[1]] == [True, False]
+
+
+def test_with_a_custom_trigger_and_an_optimizer_step_that_reports_nothing(tmp_path):
+    class Silent(pt.Trainer):
+        def optimizer_step(self):
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    trainer = make(
+        tmp_path, stop=100, cls=Silent, checkpoint_trigger=lambda i, e: i % 20 == 0, keep_last=1
+    )
+    trainer.register_hook([hook := hooks.RollbackHook(patience=12), ruin_at(75)])
+    trainer.train(examples(300))
+    assert len(hook.history) == 1 and 'to iteration 60' in hook.history[0]
+
+
+def test_what_an_example_logs_counts_once_after_a_split(tmp_path):
+    trainer = make(
+        tmp_path, lambda: Splits({1}), stop=1, virtual_minibatch_size=3, accumulation='mean'
+    )
+    trainer.model.register_forward_hook(lambda m, x, y: trainer.log('rows_seen', len(y)))
+    trainer.train(examples(3))
+    assert curves(tmp_path)['training/rows_seen'] == [(1, 2)]

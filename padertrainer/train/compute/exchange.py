@@ -47,7 +47,7 @@ class _Bucket:
             gradients.append(gradient)
         if views:
             _torch.foreach_copy_(views, gradients)
-        self.values.div_(ranks)
+        self.values.mul_(1 / ranks)
 
     def send(self) -> None:
         self.work = distributed.all_reduce(self.flat, async_op=True)
@@ -65,17 +65,19 @@ class _Bucket:
 class Exchange:
     """Averages the gradients of `parameters`, and sums `size` numbers of the host.
 
-    The gradients of the `sparse` ones stay sparse, and are sent one by one.
+    The gradients of the `sparse` ones stay sparse, and are sent one by one. With `rides`, the
+    numbers go in the last bucket where they can.
     """
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], sparse: set[torch.Tensor], size: int
+        self, parameters: Sequence[torch.Tensor], sparse: set[torch.Tensor], size: int, rides: bool
     ) -> None:
         self._parameters, self._ranks = list(parameters), _ranks.world_size()
         self._sparse = [parameter for parameter in parameters if parameter in sparse]
         lists = _by_bucket([parameter for parameter in parameters if parameter not in sparse])
         # On a GPU the numbers take the host's own way, or reading them would make it wait.
-        self._rides = bool(lists) and lists[-1][0].is_cpu and lists[-1][0].dtype is torch.float32
+        last = lists[-1][0] if lists and rides else None
+        self._rides = last is not None and last.is_cpu and last.dtype is torch.float32
         extra = (1 + size + len(parameters)) * self._rides
         self._buckets = [_Bucket(x, extra * (x is lists[-1])) for x in lists]
         self._extra = self._buckets[-1].extra.numpy() if self._rides else None
@@ -159,15 +161,18 @@ class Exchange:
 
 
 def _by_bucket(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The last parameters come first, as a backward pass reaches them first."""
+    """The last parameters leave first, as a backward pass reaches them first.
+
+    The first ones get a small bucket, which nothing can overlap. torch's DDP has the same layout.
+    """
     buckets: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
-    for parameter in reversed(parameters):
+    for parameter in parameters:
         kind = (parameter.dtype, parameter.device)
-        bucket, size = filling.get(kind, ([], BUCKET_BYTES))
-        if size >= BUCKET_BYTES:
-            bucket, size = [], 0
+        bucket, room = filling.get(kind, ([], 0))
+        if room <= 0:
+            bucket, room = [], BUCKET_BYTES if kind in filling else min(BUCKET_BYTES, 2**20)
             buckets.append(bucket)
         bucket.append(parameter)
-        filling[kind] = (bucket, size + parameter.nbytes)
-    return buckets
+        filling[kind] = (bucket, room - parameter.nbytes)
+    return buckets[::-1]

@@ -28,7 +28,7 @@ Step = Callable[[UserModel, Example], Results]
 Window = Iterable[tuple[int, Example]]
 _END = object()
 #: What `exchange` can sum.
-MOST_NUMBERS = 7
+MOST_NUMBERS = 9
 
 
 def checked_mode(parallel: str) -> str:
@@ -104,6 +104,12 @@ class Single:
 
     def expect_backward(self, is_last: bool) -> None:
         """Called before each backward pass, and with False if one has failed."""
+
+    def note_manual_backward(self) -> None:
+        """Called in its place in a manual step."""
+
+    def leave_out(self, loss: UserValue) -> None:
+        """Called in place of the backward pass of an example with nothing to learn from."""
 
     def exchange(
         self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
@@ -189,12 +195,22 @@ class _Distributed(Single):
 
 
 class Replicated(_Distributed):
-    """Each rank holds the whole model, and takes part in one `Exchange` of gradients per step."""
+    """Each rank holds the whole model, and takes part in one `Exchange` of gradients per step.
+
+    `rounds_as_ddp` is for runs of format 1. From three ranks on, a bucket's size decides the order
+    of its sums.
+    """
 
     def __init__(
-        self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
+        self,
+        model: UserModel,
+        compile: bool | Mapping[str, UserValue],
+        accumulates: bool,
+        rounds_as_ddp: bool,
     ) -> None:
         super().__init__(model, compile, accumulates)
+        self._rides = not rounds_as_ddp or _ranks.world_size() == 2
+        self._ever_trainable: set[torch.Tensor] = set()
         self._parameters = list(model.parameters())
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
         #: By the ids of the trainable parameters; a manual step has one for each optimizer.
@@ -215,13 +231,19 @@ class Replicated(_Distributed):
             self._shared = [buffer.clone() for buffer in self._buffers()]
 
     def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Exchange:
-        trainable = [p for p in parameters or self._parameters if p.requires_grad]
+        if parameters is None:
+            trainable = [p for p in self._parameters if p.requires_grad]
+        else:  # a manual step may have frozen some since its backward pass
+            trainable = [p for p in parameters if p in self._ever_trainable]
         key = tuple(map(id, trainable))
         if key not in self._exchanges:
             if parameters is None or len(self._exchanges) > 8:  # something was frozen or unfrozen
                 self.release()
-            self._exchanges[key] = Exchange(trainable, self._sparse, MOST_NUMBERS + 1)
+            self._exchanges[key] = Exchange(trainable, self._sparse, MOST_NUMBERS + 1, self._rides)
         return self._exchanges[key]
+
+    def note_manual_backward(self) -> None:
+        self._ever_trainable.update(p for p in self._parameters if p.requires_grad)
 
     def expect_backward(self, is_last: bool) -> None:
         if is_last:
@@ -233,6 +255,8 @@ class Replicated(_Distributed):
     def exchange(
         self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
     ) -> Sequence[float]:
+        if parameters is not None:
+            self.note_manual_backward()
         exchange, self._under_way = self._under_way or self._exchange_for(parameters), None
         buffers, shared = self._buffers(), self._shared
         differ = (
@@ -274,8 +298,8 @@ def _refuse_padding(*arguments: object) -> None:
 
 
 def _with_a_graph(results: Results) -> Results:
-    """Every backward pass needs all ranks, so an example that is left out gets a loss of 0."""
-    if not is_skipped(results[-1]):
+    """Every backward pass needs all ranks, so an example without a loss gets one of 0."""
+    if not is_skipped(results[-1]) or getattr(results[0], 'requires_grad', False):
         return results
     outputs = [x for _, x in leaves(results[2]) if torch.is_tensor(x) and x.requires_grad]
     return (sum(x.reshape(-1)[:0].sum().abs() for x in outputs), *results[1:])
@@ -305,6 +329,7 @@ class Sharded(_Distributed):
         inner = super().training(step)
 
         def forward(example: Example, is_last: bool) -> Results:
+            self._sharding.announces_blocks = False  # an evaluation may have been left early
             self._root.set_requires_gradient_sync(is_last)
             return _through(self._root, lambda: _with_a_graph(inner(example, is_last)))
 
@@ -313,9 +338,11 @@ class Sharded(_Distributed):
     def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
         def forward(example: Example) -> Results:
             def whole_step() -> Results:
+                results: Results = ()
                 with contextlib.suppress(_Padding):
-                    return (None, *step(example))
-                return (None,)
+                    results = step(example)
+                self._sharding.follow_the_others()
+                return (None, *results)
 
             result = _through(self._root, whole_step)[1:]
             self._root.reshard()  # no backward pass follows that would
@@ -342,8 +369,10 @@ class Sharded(_Distributed):
             example = next(examples, _END)
             spare = spare if example is _END else example
             busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, is_cut())
+            self._sharding.announces_blocks = False
             if not any(busy) or any(stop):
                 return
+            self._sharding.announces_blocks = not all(busy)
             if any(lacking):
                 donor = busy.index(1)
                 gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
@@ -354,6 +383,15 @@ class Sharded(_Distributed):
         self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
     ) -> Sequence[float]:
         return self._sharding.finish_gradients(numbers)
+
+    def leave_out(self, loss: UserValue) -> None:
+        if not torch.is_tensor(loss):
+            raise ValueError(
+                "With parallel='fsdp', an example that is left out still needs its forward pass, "
+                'as all ranks take part in it. Run the model, and return its output.'
+            )
+        with self._sharding.without_gradients():
+            loss.backward()
 
     def release(self) -> None:
         self._sharding.undo()

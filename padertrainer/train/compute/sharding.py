@@ -1,6 +1,7 @@
 """Putting a model under FSDP2, and making it a plain model again."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -55,10 +56,15 @@ class Sharding:
         self._prefixes = {module: name for name, module in root.named_modules()}
         self._watched: set[torch.Tensor] = set()
         self._used: set[str] = set()
-        for module in [*_blocks(root), root]:
+        #: While some rank evaluates an example that does not count, and so runs no `review`.
+        self.announces_blocks = False
+        self._blocks: list[Untyped] = list(_blocks(root))
+        for module in [*self._blocks, root]:
             sharded: Untyped = fully_shard(module, mesh=mesh, ignored_params=set(self._scalars))
             module.register_forward_pre_hook(self._watch_use)
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        for number, block in enumerate(self._blocks, 1):
+            block.register_forward_pre_hook(functools.partial(self._announce, number), prepend=True)
         self._swap({self._plain[name]: new for name, new in root.named_parameters()})
         for parameter in self._plain.values():
             if parameter.ndim:
@@ -71,6 +77,27 @@ class Sharding:
                 if self._scalars and 'foreach' in group:  # no kernel takes both kinds at once
                     group.update(foreach=False, **({'fused': None} if 'fused' in group else {}))
             state_placement.move(wrapper.optimizer, _tensors.placed_like)
+
+    def _announce(self, number: int, block: nn.Module, inputs: object) -> None:
+        if self.announces_blocks:
+            _ranks.maxima(number)
+
+    def follow_the_others(self) -> None:
+        """Called after this rank's step: join the gathers of the blocks that others still call."""
+        while self.announces_blocks and (number := int(_ranks.maxima(0)[0])):
+            self._blocks[number - 1].unshard()
+            self._blocks[number - 1].reshard()
+
+    @contextlib.contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        """A backward pass in the block adds zeros, even if its graph gives NaN."""
+        used = set(self._used)
+        with contextlib.ExitStack() as stack:
+            for parameter in (*self._watched, *self._scalars):
+                if parameter.requires_grad:
+                    stack.enter_context(parameter.register_hook(torch.zeros_like))
+            yield
+        self._used = used
 
     def _watch_use(self, module: nn.Module, inputs: object) -> None:
         """Called once FSDP has gathered the parameters of `module`, always in the same objects."""

@@ -30,8 +30,9 @@ class Agreement:
         def may_ask(event: str) -> bool:
             return any(id(hook) not in alike for hook, _ in events.table[event])
 
-        self._asks_in_update = any(map(may_ask, _AFTER_THE_EXCHANGE)) or bool(events.roles.rescuers)
-        self._asks_in_round = may_ask('pre_step')
+        in_update = any(map(may_ask, _AFTER_THE_EXCHANGE)) or bool(events.roles.rescuers)
+        # A hook may be registered on one rank alone.
+        self._asks_in_update, self._asks_in_round = _ranks.maxima(in_update, may_ask('pre_step'))
         #: Whether the ranks are silent after this update's fetch. In one process it stays False.
         self.is_quiet = False
         self._collectives: int | None = None  # how many there were when all was last agreed
@@ -63,4 +64,4 @@ class Agreement:
         if self._is_alone:
             return True
         collectives, self._collectives = self._collectives, None
-        return self._asks_in_round or collectives != _ranks.collectives()
+        return bool(self._asks_in_round) or collectives != _ranks.collectives()

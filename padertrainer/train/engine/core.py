@@ -205,7 +205,8 @@ class Engine(Services):
             mode: Single = Sharded(*options, device, by_name(trainer.optimizer).values())
         else:
             trainer.to(device)
-            mode = Replicated(*options) if has_peers and training else Single(*options)
+            as_ddp = self.run is not None and self.run.rounds_as_ddp
+            mode = Replicated(*options, as_ddp) if has_peers and training else Single(*options)
         trainer.device = device  # also under a `to` that does nothing
         scope = dataclasses.replace(self.scope, parallel=mode, readback=readback or Readback())
         with self.within(scope):
@@ -221,6 +222,8 @@ class Engine(Services):
 
     def log(self, name: str, value: UserValue) -> None:
         scope = self.scope
+        if scope.is_repeating:
+            return
         collectors = scope.events.roles.summaries if scope.stage == 'train' else [scope.collector]
         for collector in filter(None, collectors):  # `predict` and `validate` have none
             scope.readback.put_review({'scalars': {name: value}}, collector.update_summary)

@@ -180,8 +180,8 @@ class Feed:
         is_promised, self._all_are_sure = self._all_are_sure, False
         has_any = self._cursor.pending is not END and not self._source_has_stopped
         examples = list(self._take(size)) if has_any else []
-        if is_promised and len(examples) < size and not self._source_has_stopped:
-            self._warn_of_wrong_length()
+        if is_promised and len(examples) < size:
+            self._warn_of_short_window()
         if is_promised or size == 1:
             return examples
         common = -int(_ranks.maxima(-len(examples))[0])
@@ -201,11 +201,14 @@ class Feed:
         is_stream = is_stream or isinstance(source, IterableDataset)
         self._sure_length = 0 if is_stream or not self._has_peers else length(source) or 0
 
-    def _warn_of_wrong_length(self) -> None:
+    def _warn_of_short_window(self) -> None:
+        """The other ranks have relied on the length, and are in this update already."""
         self._sure_length = 0
+        cause = 'stopped' if self._source_has_stopped else 'run out'
         warnings.warn(
-            'train_dataset has run out before its length, so the last update of the epoch lacks '
-            f'examples of rank {_ranks.rank()}. Give it a true length, or none.',
+            f'train_dataset has {cause} before its length, so the update at iteration '
+            f'{self._counters.iteration} lacks examples of rank {_ranks.rank()}, and a resume from '
+            'here is not exact. Give it no length if it may end early.',
             stacklevel=2,
         )
 

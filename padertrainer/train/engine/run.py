@@ -72,6 +72,8 @@ class Run:
         self.readback = Readback()
         #: Hooks that were added for this run alone, such as the progress bar.
         self.own_hooks = own_hooks
+        #: Whether the run began in format 1; see `Replicated`.
+        self.rounds_as_ddp = False
         self._data, self._replays = data, replay
         self._held_out: dict[int, HeldOut] = {}
         self._resources = contextlib.ExitStack()
@@ -109,6 +111,7 @@ class Run:
                 inner.enter_context(occasion.entered(occasion.Occasion(engine.agree_on_seed())))
                 if resumes:
                     resuming.continue_position(self)
+                    self.rounds_as_ddp = (engine.position or {}).get('rounds_as_ddp', False)
                 opening.set_train_mode(trainer.model)
                 inner.enter_context(engine.placed(self.device, self._readback(), training=True))
                 self._build_update(resumes)

@@ -32,4 +32,6 @@ class Scope:
     has_chosen_weights: bool = False
     #: Whether a signal has arrived that ends this evaluation early.
     is_cut: Callable[[], bool] = never
+    #: Whether an example is done again, so that what it logs has been counted.
+    is_repeating: bool = False
     example_index: int | None = None

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from padertrainer import _ranks, _tensors
+from padertrainer import _ranks, _tensors, _torch
 from padertrainer._types import (
     Device,
     Example,
@@ -93,6 +93,10 @@ class Update:
         step, device = precision.wrap(steps.train_step, steps.device), steps.device
         self._forward = self._parallel.training(lambda model, x: step(model, x, device))
         self._backward = steps.backward
+        is_overridden = not getattr(self._backward, '__module__', '').startswith('padertrainer.')
+        self._exchanges_in_override = (
+            is_overridden and self._ranks > 1 and self._parallel.may_leave_alone
+        )
         self._statistics = RunningStatistics(steps.model) or None
         self._must_announce_zero_grad = False
         self.note_optimizers()
@@ -156,6 +160,7 @@ class Update:
         """Add the gradient of `part`. Return the error if memory runs out, with all of it freed."""
         if self._statistics is not None:
             self._statistics.remember()
+        self._scope.is_repeating = part.is_reported
         try:
             loss, example, output, review = self._forward(part.example, is_last)
         except torch.OutOfMemoryError as error:
@@ -164,6 +169,8 @@ class Update:
         except Exception as error:
             self._absorb_stop(error)
             raise _Stopped from None
+        finally:
+            self._scope.is_repeating = False
         was_reported, part.is_reported = part.is_reported, True
         if is_skipped(review):
             self._leave_out(loss, was_reported)
@@ -176,17 +183,36 @@ class Update:
         del example, output, review
         self._announce_backward(loss)
         try:
-            self._parallel.expect_backward(is_last)
+            if is_last and self._exchanges_in_override:
+                self._exchange_after_backward_of(loss)
+            else:
+                self._parallel.expect_backward(is_last)
             self._compute_gradients(loss)
         except torch.OutOfMemoryError as error:
+            if self._sums is not None:  # the other ranks have gone on
+                raise
             del loss
             self._parallel.expect_backward(False)
             memory.release(error)
             return error
-        if is_last and self._ranks > 1:
-            self._exchange()
+        if is_last and self._ranks > 1 and self._sums is None:
+            self._exchange(after_backward=True)
         self._events.on_after_backward()
         return None
+
+    def _exchange_after_backward_of(self, loss: torch.Tensor) -> None:
+        """What an override of `backward` does after `loss.backward()`, it does to the mean."""
+        parameters = list(self._steps.model.parameters())
+
+        def stamps() -> list[tuple[int, int]]:
+            return [(id(x), _torch.version(x)) for x in _tensors.gradients(parameters)]
+
+        def exchange() -> None:
+            if self._sums is None and stamps() != before:  # not after `autograd.grad`
+                self._exchange(after_backward=True)
+
+        before = stamps()
+        loss.register_hook(lambda _: _torch.call_after_backward(exchange))
 
     def _weigh(self, weight: float | torch.Tensor, was_reported: bool) -> None:
         self._counted += 1
@@ -207,8 +233,7 @@ class Update:
         self.tally.skipped += not was_reported
         if self._statistics is not None:
             self._statistics.restore()
-        if not self._parallel.may_leave_alone:
-            loss.backward()
+        self._parallel.leave_out(loss)
 
     def _give_up(self, error: Exception, example: Example, has_split: bool) -> None:
         """Have the update dropped for want of memory, or raise."""
@@ -221,18 +246,28 @@ class Update:
             remedy = memory.remedy(has_split, self._steps.max_skipped_updates)
         raise memory.explained(error, example, remedy) from error
 
-    def _exchange(self) -> Sequence[float]:
+    def _exchange(self, after_backward: bool) -> Sequence[float]:
         own = (self._counted, self._total_weight, len(self._late_weights), *self.tally.take())
         if self._ranks == 1:
             return own
-        *self._sums, wanting_a_word, seconds = self._parallel.exchange(
-            (*own, *self._agreement.news())
+        is_inexact = (
+            self._total_weight % 1 or self._total_weight * self._ranks > 2**24
+        )  # in float32
+        *sums, any_is_inexact, any_after_backward, wanting_a_word, seconds = (
+            self._parallel.exchange(
+                (*own, bool(is_inexact), after_backward, *self._agreement.news())
+            )
         )
+        self._sums = sums
+        if any_is_inexact:
+            sums[1:2] = _ranks.sums(self._total_weight)
         self._agreement.hear(wanting_a_word or not self._parallel.may_leave_alone, seconds)
-        return self._sums
+        if any_after_backward and not after_backward:  # a hook may change the mean there
+            self._events.on_after_backward()
+        return sums
 
     def _conclude(self) -> None:
-        counted, total, late, skipped, split = self._sums or self._exchange()
+        counted, total, late, skipped, split = self._sums or self._exchange(after_backward=False)
         if skipped or split:
             self.tally.add(self._iteration, skipped, split)
         if not counted:
@@ -286,6 +321,7 @@ class Update:
 
     def backward(self, loss: torch.Tensor) -> None:
         self._announce_backward(loss)
+        self._parallel.note_manual_backward()
         self._compute_gradients(loss)
         self._events.on_after_backward()
 

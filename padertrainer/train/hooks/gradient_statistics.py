@@ -81,7 +81,10 @@ class GradientStatisticsHook(TriggeredHook):
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         self._example = [g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients]
 
-    def on_after_backward(self, trainer: Trainer) -> None:
+    def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
+        self._example = []  # it may have been left out
+
+    def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
         if self._example:
             weight, _ = services_of(trainer).gradient_weights
             weighted = _torch.foreach_mul(self._example, weight)
@@ -92,7 +95,12 @@ class GradientStatisticsHook(TriggeredHook):
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
         named = applied_gradients(trainer)
-        if self._clean:
+        if self.clean_loss is not None:
+            trainable = self._trainable(trainer).values()
+            dtype = widest(list(trainable))
+            self._clean = self._clean or [
+                torch.zeros_like(p, dtype=torch.promote_types(p.dtype, dtype)) for p in trainable
+            ]
             noisy = _norm(list(named.values()))
             trainer.log('grad/noisy_norm(batch)', noisy)
             self._noisy_squares = self._noisy_squares + noisy**2

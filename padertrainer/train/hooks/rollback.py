@@ -67,6 +67,7 @@ class RollbackHook(Hook):
         self._values: dict[int, list[float]] = {}
         self._judged = self._arrived = 0  # the first iteration that has not
         self._saved: list[int] = []
+        self._foreseen: int | None = None
         self._cause: str | None = None
 
     @property
@@ -74,9 +75,15 @@ class RollbackHook(Hook):
         return Priority.SUMMARY + 50  # before a summary, a validation or a save of ruined weights
 
     def register_roles(self, roles: Roles) -> None:
-        roles.kept_files.append(lambda saving: map(file_name, self._saved))
+        roles.kept_files.append(self._files_to_keep)
         roles.rescuers.append(self._rescue)
         roles.restarts.append(self._restart)
+
+    def _files_to_keep(self, saving: str) -> list[str]:
+        """A save after a signal or a stop is no target: an uninterrupted run would lack it."""
+        if self._foreseen is not None and saving == file_name(self._foreseen):
+            self._saved = sorted({*self._saved, self._foreseen})
+        return list(map(file_name, self._saved))
 
     def state_dict(self) -> Checkpoint:
         series = {name: one.state_dict() for name, one in self._series.items()}
@@ -98,24 +105,26 @@ class RollbackHook(Hook):
 
     # Watching
 
-    def _note(self, iteration: int, place: int, values: list[float]) -> None:
+    def _note_loss(self, iteration: int, loss: float) -> None:
         row = self._values.setdefault(iteration, [0.0, 0.0, 0.0])
-        if place == 0 and math.isfinite(values[0]):
-            row[0], row[1] = row[0] + values[0], row[1] + 1
-        elif place == 2:
-            row[2] += sum(norm * norm for norm in values)
-            self._arrived = iteration + 1
+        if math.isfinite(loss):
+            row[0], row[1] = row[0] + loss, row[1] + 1
+
+    def _note_step(self, iteration: int, was_dropped: bool, norms: list[float]) -> None:
+        row = self._values.setdefault(iteration, [0.0, 0.0, 0.0])
+        row[2] += math.nan if was_dropped else sum(norm * norm for norm in norms)
+        self._arrived = iteration + 1
 
     def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
-        note = functools.partial(self._note, trainer.iteration, 0)
-        services_of(trainer).readback.put([loss.detach().reshape(())], note)
+        note = functools.partial(self._note_loss, trainer.iteration)
+        services_of(trainer).readback.put(loss.detach().reshape(()), note)
 
     def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
         scalars = (summary or {}).get('scalars', {})
         norms = [value for key, value in scalars.items() if key.endswith('grad_norm')]
-        services_of(trainer).readback.put(
-            norms, functools.partial(self._note, trainer.iteration, 2)
-        )
+        services = services_of(trainer)
+        note = functools.partial(self._note_step, trainer.iteration, services.update_was_dropped)
+        services.readback.put(norms, note)
         trainer.log('rollbacks', len(self.history))
 
     def pre_step(self, trainer: Trainer) -> None:
@@ -127,9 +136,8 @@ class RollbackHook(Hook):
             self._judge(trainer, end)
             if trainer.world_size > 1 and services.serve_rollback():
                 return
-        # Not the save after a signal or a stop, which an uninterrupted run would lack.
-        if any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers):
-            self._saved = sorted({*self._saved, now})
+        may_save = any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers)
+        self._foreseen = now if may_save else None
         oldest = self._target(self._judged)
         self._saved = [iteration for iteration in self._saved if iteration >= (oldest or 0)]
 
@@ -138,11 +146,12 @@ class RollbackHook(Hook):
         rows = [self._values.pop(iteration, [0.0] * 3) for iteration in iterations]
         sums = iter(_ranks.sums(*(number for row in rows for number in row)))
         for iteration, total, count, square in zip(iterations, sums, sums, sums, strict=True):
-            if not 0 < square < math.inf or self._cause is not None:  # the update was dropped
+            if not math.isfinite(square) or self._cause is not None:  # the update was dropped
                 continue
-            norm = math.log(square / trainer.world_size) / 2
             values = {'loss': total / count} if count else {}
-            for name, value in {**values, 'gradient norm': norm}.items():
+            if square > 0:  # an override of `optimizer_step` may report none
+                values['gradient norm'] = math.log(square / trainer.world_size) / 2
+            for name, value in values.items():
                 series, shown = self._series[name], float if name == 'loss' else math.exp
                 if series.add(iteration, value) and self._cause is None:
                     levels = f'{shown(series.recent()):.3g}, not {shown(series.usual):.3g}'
