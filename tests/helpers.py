@@ -47,6 +47,15 @@ class Scored(Net):
         return super().modify_summary(summary)
 
 
+class WithClosure(Net):
+    def manual_step(self, trainer, example):
+        def closure():
+            trainer.backward(loss := self.review(example, self(example))['loss'])
+            return loss
+
+        trainer.apply_gradients(closure=closure)
+
+
 def example(index):
     rng = np.random.default_rng(index)
     x = rng.normal(size=(4, 3)).astype(np.float32)

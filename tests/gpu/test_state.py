@@ -7,7 +7,18 @@ import torch
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from tests.helpers import Net, assert_equal, every, examples, load, make, on, python, weights
+from tests.helpers import (
+    Net,
+    WithClosure,
+    assert_equal,
+    every,
+    examples,
+    load,
+    make,
+    on,
+    python,
+    weights,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -26,16 +37,6 @@ def places(trainer):
     state = trainer.optimizer.optimizer.state.values()
     found = pt._nested.leaves(list(state))
     return {path: x.device.type for path, x in found if torch.is_tensor(x)}
-
-
-class WithClosure(Net):
-    def manual_step(self, trainer, example):
-        def closure():
-            loss = self.review(example, self(example))['loss']
-            trainer.backward(loss)
-            return loss
-
-        trainer.apply_gradients(closure=closure)
 
 
 @pytest.mark.parametrize('name', ['LBFGS', 'NAdam', 'ASGD', 'Adam', 'Rprop'])

@@ -17,7 +17,18 @@ from padertrainer import _connection
 from padertrainer.checkpoint import files, lock
 from padertrainer.train import hooks
 from padertrainer.train.compute import exchange
-from tests.helpers import Net, Unsized, assert_equal, examples, load, make, on, stop_at, weights
+from tests.helpers import (
+    Net,
+    Unsized,
+    WithClosure,
+    assert_equal,
+    examples,
+    load,
+    make,
+    on,
+    stop_at,
+    weights,
+)
 from tests.ranks.launch import all_succeed, on_ranks
 from tests.ranks.test_ranks import Awkward, lost_its_peer, mode  # noqa: F401
 from tests.train.test_healing import Picky
@@ -159,23 +170,14 @@ class Adversarial(Net):
             self.zero_grad()
 
 
-class Searching(Net):
-    def manual_step(self, trainer, example):
-        def closure():
-            trainer.backward(loss := self.review(example, self(example))['loss'])
-            return loss
-
-        trainer.apply_gradients(closure=closure)
-
-
-@pytest.mark.parametrize('kind', [Adversarial, Searching])
+@pytest.mark.parametrize('kind', [Adversarial, WithClosure])
 def test_manual_steps_equal_one_process_and_resume_exactly(tmp_path, kind):
     def train(name, data, stops=(3,)):
         for stop in stops:
             pt.seed_everything(0)
             model = kind(dropout=0, norm=False).double()
             optimizer = {'first': pt.optimizer.Adam(), 'last': pt.optimizer.SGD(lr=0.1)}
-            if kind is Searching:
+            if kind is WithClosure:
                 optimizer = torch.optim.LBFGS(
                     model.parameters(), max_iter=3, line_search_fn='strong_wolfe'
                 )

@@ -1,34 +1,19 @@
-"""How a step reaches the model: directly, compiled, replicated on all ranks or through FSDP2.
+"""How a step reaches the model in one process, and what the modes for several ranks share."""
 
-The loss is computed in `review`, so wrapping the model alone would miss a parameter that
-only `review` uses. FSDP holds a module whose forward is the whole step.
-"""
-
-import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import torch
 
-from padertrainer import _ranks, _tensors, _torch
+from padertrainer import _ranks, _torch
 from padertrainer._checks import one_of
-from padertrainer._nested import leaves
-from padertrainer._types import Dataset, Example, Untyped, UserModel, UserValue
-from padertrainer.train.compute.exchange import Exchange
-from padertrainer.train.compute.review import is_skipped
-from padertrainer.train.optimizer import Optimizer
+from padertrainer._types import Dataset, Example, UserModel, UserValue
 
-T = TypeVar('T')
 #: What a step returns. In training the loss comes first.
 Results = tuple[UserValue, ...]
 #: Takes the model to call and an example.
 Step = Callable[[UserModel, Example], Results]
 #: The examples of one update, each with its index in the epoch.
 Window = Iterable[tuple[int, Example]]
-_END = object()
-#: What `exchange` can sum.
-MOST_NUMBERS = 9
 
 
 def checked_mode(parallel: str) -> str:
@@ -128,28 +113,7 @@ class Single:
         """Leave the model as a plain one."""
 
 
-class _WholeStep(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, run: Callable[[], T]) -> T:
-        return run()
-
-
-def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
-    """Run `step` inside `wrapper`, which gets to see only the loss, the first of its results."""
-    rest = []
-
-    def run() -> UserValue:
-        first, *others = step()
-        rest.extend(others)
-        return first
-
-    return (wrapper(run), *rest)
-
-
-def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     """One message for each device, whatever the dtypes. The widest come first, for alignment."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in sorted(tensors, key=lambda tensor: -tensor.itemsize):
@@ -163,14 +127,14 @@ def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
                 tensor.copy_(part.view(tensor.dtype).view_as(tensor))
 
 
-def _is_shareable(tensor: torch.Tensor | None) -> bool:
+def is_shareable(tensor: torch.Tensor | None) -> bool:
     """An expanded constant cannot be written to."""
     if tensor is None or not tensor.numel():
         return False
     return 0 not in tensor.stride() or tensor.numel() == 1
 
 
-class _Distributed(Single):
+class Distributed(Single):
     def __init__(
         self, model: UserModel, compile: bool | Mapping[str, UserValue], accumulates: bool
     ) -> None:
@@ -188,210 +152,7 @@ class _Distributed(Single):
 
     def _buffers(self) -> list[torch.Tensor]:
         buffers = [_torch.own_buffers(module)[name] for module, name in self._buffer_names]
-        return [buffer for buffer in buffers if buffer is not None and _is_shareable(buffer)]
+        return [buffer for buffer in buffers if buffer is not None and is_shareable(buffer)]
 
     def share_buffers(self, may_have_changed: bool = True) -> None:
-        _broadcast(self._buffers())
-
-
-class Replicated(_Distributed):
-    """Each rank holds the whole model, and takes part in one `Exchange` of gradients per step.
-
-    `rounds_as_ddp` is for runs of format 1. From three ranks on, a bucket's size decides the order
-    of its sums.
-    """
-
-    def __init__(
-        self,
-        model: UserModel,
-        compile: bool | Mapping[str, UserValue],
-        accumulates: bool,
-        rounds_as_ddp: bool,
-    ) -> None:
-        super().__init__(model, compile, accumulates)
-        self._rides = not rounds_as_ddp or _ranks.world_size() == 2
-        self._ever_trainable: set[torch.Tensor] = set()
-        self._parameters = list(model.parameters())
-        self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
-        #: By the ids of the trainable parameters; a manual step has one for each optimizer.
-        self._exchanges: dict[tuple[int, ...], Exchange] = {}
-        self._under_way: Exchange | None = None
-        #: Copies of the buffers as they were last shared, while they seem to be constants.
-        self._shared: list[torch.Tensor] | None = None
-        self._warned = False
-        shapes = [(tuple(x.shape), x.dtype) for x in (*self._parameters, *self._buffers())]
-        if _ranks.anyone(shapes != _ranks.from_first(shapes)):
-            raise ValueError(
-                "The ranks' models differ in their parameters or buffers. Build the same on all."
-            )
-        for parameter in filter(_is_shareable, self._parameters):  # one by one, to spare memory
-            _broadcast([parameter])
-        self.share_buffers()
-        if all(buffer.is_cpu for buffer in self._buffers()):  # on a GPU, comparing is a wait
-            self._shared = [buffer.clone() for buffer in self._buffers()]
-
-    def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Exchange:
-        if parameters is None:
-            trainable = [p for p in self._parameters if p.requires_grad]
-        else:  # a manual step may have frozen some since its backward pass
-            trainable = [p for p in parameters if p in self._ever_trainable]
-        key = tuple(map(id, trainable))
-        if key not in self._exchanges:
-            if parameters is None or len(self._exchanges) > 8:  # something was frozen or unfrozen
-                self.release()
-            self._exchanges[key] = Exchange(trainable, self._sparse, MOST_NUMBERS + 1, self._rides)
-        return self._exchanges[key]
-
-    def note_manual_backward(self) -> None:
-        self._ever_trainable.update(p for p in self._parameters if p.requires_grad)
-
-    def expect_backward(self, is_last: bool) -> None:
-        if is_last:
-            self._under_way = self._under_way or self._exchange_for(None)
-            self._under_way.expect_last_backward()
-        elif self._under_way is not None:
-            self._under_way.expect_nothing()
-
-    def exchange(
-        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
-    ) -> Sequence[float]:
-        if parameters is not None:
-            self.note_manual_backward()
-        exchange, self._under_way = self._under_way or self._exchange_for(parameters), None
-        buffers, shared = self._buffers(), self._shared
-        differ = (
-            shared is None
-            or len(shared) != len(buffers)
-            or not all(map(torch.equal, shared, buffers))
-        )
-        differ, *sums = exchange.finish([differ, *numbers, *[0] * (MOST_NUMBERS - len(numbers))])  # type: ignore[assignment]
-        if differ:
-            self._shared = None
-        return sums[: len(numbers)]
-
-    def share_buffers(self, may_have_changed: bool = True) -> None:
-        if self._buffer_names and (may_have_changed or self._shared is None):
-            super().share_buffers()
-
-    def check_agreement(self) -> None:
-        checksum = _tensors.total_norm([p.detach() for p in self._parameters]).item()
-        highest, lowest = _ranks.maxima(checksum, -checksum)
-        if highest + lowest > 1e-6 * highest and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "The ranks' weights have drifted apart, and rank 0's are saved. Look for a "
-                'second backward pass, or a hook that changes weights or gradients per rank.',
-                stacklevel=2,
-            )
-
-    def release(self) -> None:
-        while self._exchanges:
-            self._exchanges.popitem()[1].close()
-
-
-class _Padding(BaseException):
-    """Leaves the step of an example that only keeps a rank in step."""
-
-
-def _refuse_padding(*arguments: object) -> None:
-    raise _Padding
-
-
-def _with_a_graph(results: Results) -> Results:
-    """Every backward pass needs all ranks, so an example without a loss gets one of 0."""
-    if not is_skipped(results[-1]) or getattr(results[0], 'requires_grad', False):
-        return results
-    outputs = [x for _, x in leaves(results[2]) if torch.is_tensor(x) and x.requires_grad]
-    return (sum(x.reshape(-1)[:0].sum().abs() for x in outputs), *results[1:])
-
-
-class Sharded(_Distributed):
-    """Each rank holds a part of each parameter, and a block is gathered while it runs."""
-
-    may_leave_alone = False
-
-    def __init__(
-        self,
-        model: UserModel,
-        compile: bool | Mapping[str, UserValue],
-        accumulates: bool,
-        device: torch.device,
-        optimizers: Iterable[Optimizer],
-    ) -> None:
-        from padertrainer.train.compute.sharding import Sharding
-
-        super().__init__(model, compile, accumulates)
-        self._root: Untyped = _WholeStep(model)
-        self._sharding = Sharding(self._root, device, optimizers)
-        self.share_buffers()
-
-    def training(self, step: Step) -> Callable[[Example, bool], Results]:
-        inner = super().training(step)
-
-        def forward(example: Example, is_last: bool) -> Results:
-            self._sharding.announces_blocks = False  # an evaluation may have been left early
-            self._root.set_requires_gradient_sync(is_last)
-            return _through(self._root, lambda: _with_a_graph(inner(example, is_last)))
-
-        return forward
-
-    def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
-        def forward(example: Example) -> Results:
-            def whole_step() -> Results:
-                results: Results = ()
-                with contextlib.suppress(_Padding):
-                    results = step(example)
-                self._sharding.follow_the_others()
-                return (None, *results)
-
-            result = _through(self._root, whole_step)[1:]
-            self._root.reshard()  # no backward pass follows that would
-            return result
-
-        return forward
-
-    def pad(self, evaluate: Callable[[Example], Results], example: Example) -> None:
-        """The step may be the user's own, so it runs, but only up to `review`."""
-        attributes: Untyped = vars(self._model)
-        before, attributes['review'] = attributes.get('review'), _refuse_padding
-        try:
-            evaluate(example)
-        finally:
-            del attributes['review']
-            attributes.update({} if before is None else {'review': before})
-
-    def in_step(
-        self, dataset: Dataset, is_cut: Callable[[], bool]
-    ) -> Iterator[tuple[Example, bool]]:
-        """Every forward pass needs all ranks, so one that has run out repeats an example."""
-        examples, spare = iter(dataset), _END
-        while True:
-            example = next(examples, _END)
-            spare = spare if example is _END else example
-            busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, is_cut())
-            self._sharding.announces_blocks = False
-            if not any(busy) or any(stop):
-                return
-            self._sharding.announces_blocks = not all(busy)
-            if any(lacking):
-                donor = busy.index(1)
-                gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
-                spare = gift if spare is _END else spare
-            yield spare, example is not _END
-
-    def exchange(
-        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
-    ) -> Sequence[float]:
-        return self._sharding.finish_gradients(numbers)
-
-    def leave_out(self, loss: UserValue) -> None:
-        if not torch.is_tensor(loss):
-            raise ValueError(
-                "With parallel='fsdp', an example that is left out still needs its forward pass, "
-                'as all ranks take part in it. Run the model, and return its output.'
-            )
-        with self._sharding.without_gradients():
-            loss.backward()
-
-    def release(self) -> None:
-        self._sharding.undo()
+        broadcast(self._buffers())

@@ -20,8 +20,10 @@ from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import DataModule, prepare_once
 from padertrainer.summary.readback import Readback
 from padertrainer.train.compute import devices
-from padertrainer.train.compute.parallel import Replicated, Sharded, Single
+from padertrainer.train.compute.parallel import Single
 from padertrainer.train.compute.precision import Precision
+from padertrainer.train.compute.replicated import Replicated
+from padertrainer.train.compute.sharded import Sharded
 from padertrainer.train.engine import listeners, provenance, rank_states, state
 from padertrainer.train.engine.checkpointer import Checkpointer, Retention
 from padertrainer.train.engine.evaluator import Evaluator
@@ -248,7 +250,7 @@ class Engine(Services):
         remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
         if trainer.max_skipped_updates:
             remedy = f'It follows max_skipped_updates={trainer.max_skipped_updates} dropped ones.'
-        if run and run.update.tally.has_late_weights:
+        if run and run.update.weights.tally.has_late_weights:
             remedy += f' {LATE_ZERO}'
         with self.all_optimizers():
             saved = error_state.dump(trainer, example=example, **fault.evidence)
@@ -367,7 +369,7 @@ class Engine(Services):
     @property
     def gradient_weights(self) -> tuple[float | torch.Tensor, float | torch.Tensor]:
         run = self.built_run
-        return (run.update.weight, run.update.divisor) if run else (1.0, 1.0)
+        return (run.update.weights.factor, run.update.weights.divisor) if run else (1.0, 1.0)
 
     @property
     def updates_per_epoch(self) -> int | None:

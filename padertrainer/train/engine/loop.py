@@ -26,7 +26,7 @@ def loop(run: Run) -> None:
                 feed.announce_epoch()
                 events.on_train_epoch_start()
                 feed.begin_epoch()
-                run.update.tally.begin_epoch()
+                run.update.weights.tally.begin_epoch()
             run.update(feed.window(), trainer.iteration)
         except BaseException as error:
             _leave_before_the_update(run, error)
@@ -36,7 +36,7 @@ def loop(run: Run) -> None:
         has_more = feed.fetch(mark=run.may_save())  # only a fetch shows that the epoch is over
         run.report_update(perf_counter() - start)
         if not run.agreement.after_fetch(has_more):
-            run.update.tally.check_epoch(trainer.epoch)
+            run.update.weights.tally.check_epoch(trainer.epoch)
             feed.end_epoch()
             _count_epoch(run)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from padertrainer import _tensors
+from padertrainer import _ranks, _tensors
 from padertrainer._checks import one_of
 from padertrainer._types import Example, Review, Summary, UserOptimizer, UserValue
 from padertrainer.data.batch import example_to_device
@@ -47,7 +47,7 @@ class ManualUpdate(Update):
             except torch.OutOfMemoryError as error:
                 memory.release(error)
                 # The other ranks would be waiting in `apply_gradients`.
-                if self._ranks > 1 or not guard.note_out_of_memory():
+                if self._has_peers or not guard.note_out_of_memory():
                     remedy = 'In one process, max_skipped_updates drops such updates.'
                     raise memory.explained(error, example, remedy) from error
                 steps.model.zero_grad()
@@ -72,7 +72,7 @@ class ManualUpdate(Update):
         if undo is not None and (guard.dropped or not guard.admits([])):
             undo()
         guard.end_update()
-        self.tally.epoch_counts = True
+        self.weights.tally.epoch_counts = True
         self._parallel.share_buffers()
 
     def _manual_step(self, example: Example) -> tuple[UserValue, Example, Review]:
@@ -156,7 +156,7 @@ class ManualUpdate(Update):
             self._chosen = None
 
     def _average_gradients(self, *numbers: float) -> Sequence[float]:
-        if self._ranks == 1:
+        if not self._has_peers:
             return numbers
         wrappers = by_name(self._chosen).values()
         unique = {p: None for wrapper in wrappers for p in parameters_of(wrapper)}
@@ -186,9 +186,9 @@ class ManualUpdate(Update):
             wrappers[0].zero_grad()
             with self._routing(True):
                 loss = self._narrowed(closure)
-            if self._ranks > 1:  # a line search must decide alike on all ranks
+            if self._has_peers:  # a line search must decide alike on all ranks
                 own = torch.as_tensor(0.0 if loss is None else loss).detach()
-                loss = own.new_tensor(self._average_gradients(float(own))[0] / self._ranks)
+                loss = own.new_tensor(self._average_gradients(float(own))[0] / _ranks.world_size())
             if not summaries:
                 self._events.on_before_optimizer_step()
             summary = self._narrowed(lambda: self._steps.clip_grad({}))

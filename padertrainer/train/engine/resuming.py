@@ -46,7 +46,7 @@ def position(run: Run) -> Checkpoint:
         'create_snapshot': [summary.create_snapshot for summary in run.events.roles.summaries],
         'skipped': run.guard.state_dict(),
         'rounds_as_ddp': run.rounds_as_ddp,
-        'tally': run.update.tally.state_dict(),
+        'tally': run.update.weights.tally.state_dict(),
         'provisional': run.final_validation.state_dict(),
     }
 

@@ -190,7 +190,7 @@ class Run:
         if resumes and engine.position:
             self.guard.load_state_dict(engine.position['skipped'])
             if 'tally' in engine.position:
-                self.update.tally.load_state_dict(engine.position['tally'])
+                self.update.weights.tally.load_state_dict(engine.position['tally'])
         engine.note_run_built()
 
     @contextlib.contextmanager
@@ -286,7 +286,7 @@ class Run:
         if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
             self.readback.poll()
         self.keeper.poll(self.clock.read())
-        totals = self.update.tally.totals
+        totals = self.update.weights.tally.totals
         if self.guard.drops_bad_updates:
             totals = {**totals, 'skipped_updates': self.guard.skipped}
         for key, total in totals.items():

@@ -35,7 +35,7 @@ def interruption(number: int) -> BaseException:
 
 def _loads_data(frame: FrameType) -> bool:
     module = frame.f_globals.get('__name__', '')
-    is_evaluation = module.endswith('compute.parallel') and 'dataset' in frame.f_code.co_varnames
+    is_evaluation = module.startswith('padertrainer.') and frame.f_code.co_name == 'in_step'
     return is_evaluation or module.endswith('engine.feed') or module.startswith('lazy_dataset')
 
 

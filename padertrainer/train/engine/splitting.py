@@ -33,7 +33,7 @@ class SplittingUpdate(Update):
             _random.set_state(random)  # it must not matter how far the attempt had got
             self._buffers.restore()
             self._steps.model.zero_grad()
-            self._forget_examples()
+            self.weights.reset()
             waiting, self._done = [*self._done, *parts, *waiting], []
-            self.tally.split += not was_split
+            self.weights.tally.split += not was_split
             was_split = True

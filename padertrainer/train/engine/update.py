@@ -1,7 +1,7 @@
 """One update: from the examples of a window to changed weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Protocol
 
@@ -26,12 +26,12 @@ from padertrainer.train.engine.agreement import Agreement
 from padertrainer.train.engine.feed import Feed
 from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.scope import Scope
+from padertrainer.train.engine.weights import Weights
 from padertrainer.train.faults import memory
 from padertrainer.train.faults.error_state import Dumpable
 from padertrainer.train.faults.guard import Guard
 from padertrainer.train.faults.statistics import RunningStatistics
 from padertrainer.train.faults.stopping import StopTraining, is_stop
-from padertrainer.train.faults.tally import LATE_ZERO, Tally
 from padertrainer.train.optimizer import by_name, parameters_of
 
 
@@ -64,7 +64,7 @@ class _Stopped(Exception):
 
 
 class Update:
-    """Calls the trainer's steps and the events between them, and weights the examples.
+    """Calls the trainer's steps and the events between them.
 
     StopTraining from the forward pass gives that example back to the feed, and the examples
     before it make a short update. If there are none, it is raised again with nothing changed.
@@ -83,26 +83,18 @@ class Update:
         self._steps, self._scope, self._precision = steps, scope, precision
         self._events, self._parallel = scope.events, scope.parallel
         self._guard, self._feed, self._requests = guard, feed, requests
-        self._agreement, self._ranks = agreement, _ranks.world_size()
-        #: The examples that were left out or split.
-        self.tally = Tally()
-        self._iteration = 0
-        self._sums: Sequence[float] | None = None  # from `_exchange`, once the ranks have met
-        self._forget_examples()
-        self._takes_mean = steps.accumulation == 'mean'
+        self._agreement, self._has_peers = agreement, _ranks.world_size() > 1
+        self.weights = Weights(steps.accumulation == 'mean', steps.device, scope, agreement)
         step, device = precision.wrap(steps.train_step, steps.device), steps.device
         self._forward = self._parallel.training(lambda model, x: step(model, x, device))
         self._backward = steps.backward
         is_overridden = not getattr(self._backward, '__module__', '').startswith('padertrainer.')
         self._exchanges_in_override = (
-            is_overridden and self._ranks > 1 and self._parallel.may_leave_alone
+            is_overridden and self._has_peers and self._parallel.may_leave_alone
         )
         self._statistics = RunningStatistics(steps.model) or None
         self._must_announce_zero_grad = False
         self.note_optimizers()
-        #: What the current example's gradient is multiplied by, and the sum is divided by.
-        self.weight: float | torch.Tensor = 1.0
-        self.divisor: float | torch.Tensor = 1.0
         #: While an overridable step runs under `apply_gradients(name)`, the optimizer it sees.
         self.narrowed_optimizer: UserOptimizer = None
         #: Whether `trainer.backward` is now to be taken for a call of `self.backward`.
@@ -115,15 +107,14 @@ class Update:
         self._untrained = [p for p in steps.model.parameters() if p not in trained]
 
     def __call__(self, window: Window, iteration: int) -> None:
-        self._iteration, self._sums = iteration, None
         self._guard.begin_update(iteration)
-        self._forget_examples()
+        self.weights.reset()
         is_made = True
         try:
-            is_made = self._accumulate(window) or self._ranks > 1
+            is_made = self._accumulate(window) or self._has_peers
             if is_made:
                 with self._steps.train_timer['time_per_optimize']:
-                    self._conclude()
+                    self._conclude(iteration)
         except Exception as error:  # from an override of `backward` or of the optimizer's steps
             self._absorb_stop(error)
             self._steps.model.zero_grad()
@@ -133,10 +124,6 @@ class Update:
             parameter.grad = None
         self._guard.end_update()
         self._parallel.share_buffers(not self._agreement.is_quiet)
-
-    def _forget_examples(self) -> None:
-        self._counted, self._total_weight = 0, 0.0
-        self._late_weights: list[torch.Tensor] = []
 
     def _accumulate(self, window: Window) -> bool:
         """Add up the gradients. Return whether any example was complete."""
@@ -177,7 +164,7 @@ class Update:
             return None
         if self._statistics is not None:
             self._statistics.forget()
-        self._weigh(review.get('weight', 1.0), was_reported)
+        self.weights.add(review.get('weight', 1.0), is_new=not was_reported)
         if not was_reported:
             self._report(loss, example, output, review)
         del example, output, review
@@ -189,14 +176,14 @@ class Update:
                 self._parallel.expect_backward(is_last)
             self._compute_gradients(loss)
         except torch.OutOfMemoryError as error:
-            if self._sums is not None:  # the other ranks have gone on
+            if self.weights.is_exchanged:  # the other ranks have gone on
                 raise
             del loss
             self._parallel.expect_backward(False)
             memory.release(error)
             return error
-        if is_last and self._ranks > 1 and self._sums is None:
-            self._exchange(after_backward=True)
+        if is_last and self._has_peers and not self.weights.is_exchanged:
+            self.weights.exchange(after_backward=True)
         self._events.on_after_backward()
         return None
 
@@ -208,29 +195,14 @@ class Update:
             return [(id(x), _torch.version(x)) for x in _tensors.gradients(parameters)]
 
         def exchange() -> None:
-            if self._sums is None and stamps() != before:  # not after `autograd.grad`
-                self._exchange(after_backward=True)
+            if not self.weights.is_exchanged and stamps() != before:  # not after `autograd.grad`
+                self.weights.exchange(after_backward=True)
 
         before = stamps()
         loss.register_hook(lambda _: _torch.call_after_backward(exchange))
 
-    def _weigh(self, weight: float | torch.Tensor, was_reported: bool) -> None:
-        self._counted += 1
-        if not isinstance(weight, torch.Tensor):
-            self.weight = weight if self._takes_mean else 1.0
-            self._total_weight += self.weight
-            return
-        self.tally.has_late_weights = True
-        self.weight = weight if self._takes_mean else (weight != 0).float()
-        self._late_weights.append(self.weight)
-        if not was_reported:
-            self._scope.readback.put(weight, self._count_late_zero)
-
-    def _count_late_zero(self, weight: float) -> None:
-        self.tally.skipped += weight == 0
-
     def _leave_out(self, loss: UserValue, was_reported: bool) -> None:
-        self.tally.skipped += not was_reported
+        self.weights.tally.skipped += not was_reported
         if self._statistics is not None:
             self._statistics.restore()
         self._parallel.leave_out(loss)
@@ -240,58 +212,21 @@ class Update:
         if not self._parallel.may_leave_alone:
             remedy = "With parallel='fsdp' it can be neither split nor dropped. Make it smaller."
         elif self._guard.note_out_of_memory():
-            self._counted += 1
+            self.weights.add(1, is_new=False)  # the update is dropped, not empty
             return self._steps.model.zero_grad()
         else:
             remedy = memory.remedy(has_split, self._steps.max_skipped_updates)
         raise memory.explained(error, example, remedy) from error
 
-    def _exchange(self, after_backward: bool) -> Sequence[float]:
-        own = (self._counted, self._total_weight, len(self._late_weights), *self.tally.take())
-        if self._ranks == 1:
-            return own
-        is_inexact = (
-            self._total_weight % 1 or self._total_weight * self._ranks > 2**24
-        )  # in float32
-        *sums, any_is_inexact, any_after_backward, wanting_a_word, seconds = (
-            self._parallel.exchange(
-                (*own, bool(is_inexact), after_backward, *self._agreement.news())
-            )
-        )
-        self._sums = sums
-        if any_is_inexact:
-            sums[1:2] = _ranks.sums(self._total_weight)
-        self._agreement.hear(wanting_a_word or not self._parallel.may_leave_alone, seconds)
-        if any_after_backward and not after_backward:  # a hook may change the mean there
-            self._events.on_after_backward()
-        return sums
-
-    def _conclude(self) -> None:
-        counted, total, late, skipped, split = self._sums or self._exchange(after_backward=False)
-        if skipped or split:
-            self.tally.add(self._iteration, skipped, split)
-        if not counted:
+    def _conclude(self, iteration: int) -> None:
+        weights = self.weights
+        if not weights.is_exchanged and weights.exchange(after_backward=False):
+            self._events.on_after_backward()  # as on the other ranks: it may change the mean
+        if weights.conclude(iteration):
+            self._optimize(self._steps.optimizer)
+        else:
             self._guard.note_empty_update()
-            return self._stand_still(self._steps.optimizer)
-        self.tally.epoch_counts = True
-        weight = self._with_late_weights(total) if late else total
-        if self._takes_mean:
-            self.divisor = weight / self._ranks + (weight == 0)
-        self._optimize(self._steps.optimizer)
-
-    def _with_late_weights(self, total: float) -> torch.Tensor:
-        def check(weight: float, iteration: int = self._iteration) -> None:
-            if weight == 0:
-                raise ValueError(
-                    f'The update at iteration {iteration} has stepped although no example '
-                    f'counts. {LATE_ZERO} No checkpoint holds it.'
-                )
-
-        weights = sum(self._late_weights, torch.zeros((), device=self._steps.device))
-        if self._ranks > 1:
-            torch.distributed.all_reduce(weights)
-        self._scope.readback.put(weights + total, check)
-        return weights + total
+            self._stand_still(self._steps.optimizer)
 
     def _begin_example(self, index: int, example: Example) -> None:
         self._scope.example_index = index
@@ -300,7 +235,7 @@ class Update:
 
     def _absorb_stop(self, error: Exception) -> None:
         """Other ranks are waiting within this update, so there a StopTraining is an error too."""
-        if not is_stop(error) or _ranks.world_size() > 1:
+        if not is_stop(error) or self._has_peers:
             raise error
         self._requests.stop = True
 
@@ -335,9 +270,9 @@ class Update:
 
     def _compute_gradients(self, loss: torch.Tensor) -> None:
         start = perf_counter()
-        if self._takes_mean or self._precision.scales or self.tally.has_late_weights:
+        if self.weights.takes_mean or self._precision.scales or self.weights.tally.has_late_weights:
             # On the gradient, so that hooks and an overridden `backward` see the true loss.
-            factor = self.weight * self._precision.scale
+            factor = self.weights.factor * self._precision.scale
             loss = loss.clone() if loss.is_leaf else loss
             with loss.register_hook(lambda gradient: gradient * factor):
                 self._backward(loss)
@@ -349,12 +284,12 @@ class Update:
     def _optimize(self, optimizer: UserOptimizer) -> None:
         guard = self._guard
         admitted = True
-        if self._takes_mean or guard.drops_bad_updates:
+        if self.weights.takes_mean or guard.drops_bad_updates:
             wrappers = by_name(optimizer).values()
             unique = {p: None for wrapper in wrappers for p in parameters_of(wrapper)}
             gradients = _tensors.gradients(unique)
-            if self._takes_mean or self._precision.scales:
-                _tensors.scale_(gradients, 1 / (self.divisor * self._precision.scale))
+            if self.weights.takes_mean or self._precision.scales:
+                _tensors.scale_(gradients, 1 / (self.weights.divisor * self._precision.scale))
             admitted = not guard.drops_bad_updates or guard.admits(gradients)
         if admitted:
             self._events.on_before_optimizer_step()
