@@ -11,6 +11,8 @@ INSTALL := -m pip install -q --no-compile
 
 .PHONY: example test test-cpu test-simulated test-versions test-slurm lint docs benchmark wheels gpu
 
+.PRECIOUS: $(ENVS)/%/.test
+
 example: $(VENV)/.example
 	$(BIN)/python egs/digits/train.py
 
@@ -24,9 +26,12 @@ test-simulated: $(VENV)/.test
 	SIMULATED_GPUS=2 $(BIN)/python -m pytest -q -m 'cuda or any_device'; \
 	status=$$?; wait $$! && exit $$status
 
-test-versions: $(ENVS)/oldest/.test $(ENVS)/newest/.test
-	$(ENVS)/oldest/bin/python -m pytest -q -n 2; status=$$?; \
-	$(ENVS)/newest/bin/python -m pytest -q -n 2 && exit $$status
+# A wheel would load the system's C++ library, which is too old for conda's packages. Types are
+# checked only against the pinned versions.
+test-versions: test-with-oldest test-with-newest
+test-with-%: $(ENVS)/%/.test
+	CONDA_PREFIX=$(abspath $(ENVS))/$* LD_PRELOAD=$(abspath $(ENVS))/$*/lib/libstdc++.so.6 \
+		$(ENVS)/$*/bin/python -m pytest -q -n 2 --ignore tests/test_types.py
 
 test-slurm: $(VENV)/.test
 	TEST_SLURM=1 $(BIN)/python -m pytest -q tests/slurm

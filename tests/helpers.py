@@ -15,6 +15,8 @@ import padertrainer as pt
 from padertrainer.train import hooks
 
 ROOT = Path(__file__).parent.parent
+#: The values of `parallel` that this torch allows.
+MODES = ['ddp', 'fsdp'] if torch.__version__ >= '2.13' else ['ddp']
 
 
 class Net(pt.Model):

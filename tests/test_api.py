@@ -76,6 +76,7 @@ def describe(name, value, public):
     if not inspect.isclass(value):
         return [name + signature(value) if inspect.isfunction(value) else name]
     bases = [base for base in value.__mro__[1:-1] if base in public or not is_ours(base)]
+    bases = [base for base in bases if base.__name__ != 'ReprEnum']  # new in Python 3.11
     own = members(value)
     inherited = set().union(*map(members, bases))
     names = {line.partition('(')[0] for line in own}

@@ -39,6 +39,7 @@ def old_run(tmp_path):
 
 def test_status(run, old_run, capsys):
     (ours, old), _ = status(capsys, '--verify', run, old_run)
+    assert ours.pop('provenance')['settings']['optimizer'] and old['provenance'] is None
     assert ours.pop('updates_per_second') > 0 and old['updates_per_second'] > 0
     best = {
         'validation': 'validation',

@@ -55,7 +55,7 @@ def as_pickled_by_numpy_1(path):
         records = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile(path, 'w') as archive:
         for name, content in records.items():
-            assert not name.endswith('data.pkl') or b'numpy._core.multiarray' in content
+            assert not name.endswith('data.pkl') or b'core.multiarray' in content
             archive.writestr(name, content.replace(b'numpy._core.', b'numpy.core.'))
 
 

@@ -80,7 +80,7 @@ def test_the_trainers_config_extends_padertorchs():
     with oracle() as padertorch:
         theirs = json.loads(json.dumps(config(padertorch)).replace('padertorch', 'padertrainer'))
     ours = config(pt)
-    assert ours['optimizer'].pop('fused') is None
+    assert ours['optimizer'].pop('fused') is ours['optimizer'].pop('groups') is None
     assert {key: ours[key] for key in theirs} == theirs
 
 

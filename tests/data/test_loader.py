@@ -15,6 +15,7 @@ import padertrainer as pt
 from padertrainer.data import Loader
 from tests import sources
 from tests.helpers import (
+    MODES,
     Net,
     assert_equal,
     every,
@@ -260,7 +261,7 @@ def test_what_does_not_fill_the_last_round_is_left_out_and_reported(tmp_path, ca
     assert ids == order[:6] + order[7:10]
 
 
-@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+@pytest.mark.parametrize('mode', MODES)
 def test_an_evaluation_on_ranks_sees_each_item_once(tmp_path, mode):
     def evaluate(rank):
         trainer, ids = make(tmp_path, seed=rank, parallel=mode), []

@@ -8,11 +8,10 @@ import torch
 
 import padertrainer as pt
 from tests import simulated_gpu
-from tests.helpers import Net, assert_equal, examples, load, make, on
+from tests.helpers import MODES, Net, assert_equal, examples, load, make, on
 from tests.ranks.launch import all_succeed
 
 FOLDER = Path(sys.argv[1])
-MODES = ['ddp', 'fsdp'] if torch.__version__ >= '2.13' else ['ddp']
 
 
 def check_that_each_rank_takes_its_own_card(rank):

@@ -15,6 +15,7 @@ from padertrainer.train import hooks
 from padertrainer.train.compute import sharding
 from tests import sources
 from tests.helpers import (
+    MODES,
     Net,
     Unsized,
     assert_equal,
@@ -34,7 +35,7 @@ from tests.train.test_precision import Frames
 from tests.train.test_resume import Jumpy, register_schedule
 
 
-@pytest.fixture(params=['ddp', 'fsdp'])
+@pytest.fixture(params=MODES)
 def mode(request, monkeypatch):
     monkeypatch.setattr(sharding, 'SMALLEST_BLOCK', 20)
     return request.param

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, assert_equal, load, script
+from tests.helpers import MODES, ROOT, assert_equal, load, script
 from tests.ranks.launch import free_port
 
 SCRIPT = """
@@ -47,7 +47,7 @@ def torchrun(*agents):
     return [process.returncode for process in processes], output
 
 
-@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+@pytest.mark.parametrize('mode', MODES)
 def test_a_restarted_job_ends_as_an_undisturbed_one_on_two_nodes(tmp_path, mode):
     path = script(tmp_path / 'train.py', SCRIPT)
     statuses, output = torchrun(
@@ -71,7 +71,7 @@ def test_a_failing_rank_ends_the_job_with_its_traceback(tmp_path):
 
 
 @pytest.mark.cuda(cards=2, simulated=False)
-@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+@pytest.mark.parametrize('mode', MODES)
 def test_two_gpus(tmp_path, mode):
     path = script(tmp_path / 'train.py', SCRIPT)
     statuses, output = torchrun(

@@ -12,6 +12,7 @@ from padertrainer import cli
 from padertrainer.train import hooks
 from padertrainer.train.trigger import AllTrigger, AnyTrigger, EndTrigger
 from tests.helpers import (
+    MODES,
     Net,
     Scored,
     Unsized,
@@ -281,7 +282,7 @@ def test_a_frozen_parameter_that_changes_is_saved(tmp_path):
     assert_equal(load(tmp_path)['model']['norm.bias'], torch.full([6], 2.0))
 
 
-@pytest.mark.parametrize('mode', ['ddp', 'fsdp'][: 1 + (torch.__version__ >= '2.13')])
+@pytest.mark.parametrize('mode', MODES)
 def test_all_of_it_on_two_ranks(tmp_path, mode):
     def train(rank):
         trainer = make(tmp_path / 'planned', stop=(2, 'epoch'), virtual_minibatch_size=2)

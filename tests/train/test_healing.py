@@ -13,6 +13,7 @@ from padertrainer.train import hooks
 from padertrainer.train.compute import exchange
 from padertrainer.train.hooks.divergence import Series
 from tests.helpers import (
+    MODES,
     Net,
     assert_equal,
     curves,
@@ -27,8 +28,6 @@ from tests.helpers import (
 )
 from tests.ranks.launch import all_succeed
 from tests.train.test_guard import Spoiled
-
-MODES = ['ddp', 'fsdp'][: 1 + (torch.__version__ >= '2.13')]
 
 
 class Picky(Net):

@@ -7,6 +7,7 @@ from padertrainer.train import hooks
 from padertrainer.train.trigger import EndTrigger
 from tests import sources
 from tests.helpers import (
+    MODES,
     Net,
     Scored,
     assert_equal,
@@ -97,7 +98,7 @@ def test_a_resume_after_it_is_exact(tmp_path, stop):
 
 
 @pytest.mark.parametrize('event', ['pre_step', 'post_step', 'on_train_epoch_end'])
-@pytest.mark.parametrize('mode', ['ddp', 'fsdp'])
+@pytest.mark.parametrize('mode', MODES)
 def test_from_one_rank_even_in_the_last_round(tmp_path, event, mode):
     def train(rank):
         trainer = make(tmp_path, stop=3, checkpoint_trigger=every(2), parallel=mode)
