@@ -365,3 +365,10 @@ def test_what_an_example_logs_counts_once_after_a_split(tmp_path):
     trainer.model.register_forward_hook(lambda m, x, y: trainer.log('rows_seen', len(y)))
     trainer.train(examples(3))
     assert curves(tmp_path)['training/rows_seen'] == [(1, 2)]
+
+
+def test_the_healthy_rise_of_an_adversarial_loss_is_no_divergence():
+    noise = random.Random(0)
+    rising = [1.1 + 1.5 * math.sin(min(i / 320, math.pi)) ** 2 for i in range(1500)]
+    rising = [x * noise.gauss(1, 0.03) for x in rising]
+    assert fires(rising) is None and fires([*rising, *[4.0] * 40])

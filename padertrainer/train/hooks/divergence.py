@@ -77,5 +77,11 @@ class Series:
         steps = [abs(b - a) for a, b in zip(self._history, self._history[1:], strict=False)]
         spread = 1.05 * statistics.median(steps or [0.0])
         self._start = usual if self._start is None else self._start
-        least = self._least or max(0.1 * abs(usual), 0.2 * (self._start - usual), 1e-12)
+        least = self._least or self._least_rise(abs(usual), self._start - usual, spread)
         self._limit = usual + max(self._tolerance * spread, least)
+
+    def _least_rise(self, size: float, fallen: float, spread: float) -> float:
+        if fallen > 2 * self._tolerance * spread:
+            return max(0.2 * fallen, min(0.25 * size, fallen))
+        # A loss that has not fallen may be an adversarial one, which rises in a healthy run.
+        return max(0.1 * size, 0.2 * fallen, min(0.5 * size, 50 * spread), 1e-12)

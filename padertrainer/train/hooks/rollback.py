@@ -36,8 +36,8 @@ class RollbackHook(Hook):
     :param patience: The number of updates for which a value must stay high. It waits longer while
         the value is falling back.
     :param tolerance: High is this many robust standard deviations above the median. The norm must
-        also be ten times as large, and the loss must have risen by a tenth of its size and by a
-        fifth of what it had fallen.
+        also be ten times as large, and the loss must have risen by a fifth of what it had
+        fallen and by up to half its size.
     """
 
     def __init__(
