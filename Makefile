@@ -8,6 +8,8 @@ CONDA ?= micromamba
 # Nothing is compiled to bytecode at installation, so keep what the first import compiles.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install -q --no-compile
+# Three workers keep two cores busy, as many tests wait for a disk or a process.
+PYTEST := -q -n 3 --dist worksteal
 
 .PHONY: example test test-cpu test-simulated test-versions test-slurm lint docs benchmark wheels gpu
 
@@ -19,7 +21,7 @@ example: $(VENV)/.example
 test: test-cpu test-simulated
 
 test-cpu: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest $(PYTEST)
 
 test-simulated: $(VENV)/.test
 	SIMULATED_GPUS=1 $(BIN)/python -m pytest -q -p no:cacheprovider -m cuda tests/gpu & \
@@ -31,7 +33,7 @@ test-simulated: $(VENV)/.test
 test-versions: test-with-oldest test-with-newest
 test-with-%: $(ENVS)/%/.test
 	CONDA_PREFIX=$(abspath $(ENVS))/$* LD_PRELOAD=$(abspath $(ENVS))/$*/lib/libstdc++.so.6 \
-		$(ENVS)/$*/bin/python -m pytest -q -n 2 --ignore tests/test_types.py
+		$(ENVS)/$*/bin/python -m pytest $(PYTEST) --ignore tests/test_types.py
 
 test-slurm: $(VENV)/.test
 	TEST_SLURM=1 $(BIN)/python -m pytest -q tests/slurm

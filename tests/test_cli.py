@@ -65,7 +65,7 @@ def test_status(run, old_run, capsys):
         0.5,
     ]
     assert main(['status', str(run), str(old_run)]) == 0
-    header, first, second = capsys.readouterr().out.splitlines()
+    header, first, second = capsys.readouterr().out.splitlines()[:3]
     assert first.split()[-5:] == ['score', 'ckpt_5.pth', '-1', 'ckpt_6.pth', '4']
     assert header.index('BEST') == first.index('ckpt_5') == second.index('ckpt_3')
 

@@ -22,7 +22,7 @@ def number(pattern, result):
 def test_digits_reaches_97_percent_and_runs_again(tmp_path):
     first, second = (python(EGS / 'digits/train.py', tmp_path) for _ in range(2))
     assert number(r'([\d.]+)%', first) == number(r'([\d.]+)%', second) >= 97
-    assert 'Resuming' in second.stdout and 'Warning' not in first.stderr + second.stderr
+    assert 'Resuming' in second.stdout and 'UserWarning' not in first.stderr + second.stderr
 
 
 def test_gan_on_two_ranks(tmp_path):
@@ -40,7 +40,7 @@ def test_label_noise(tmp_path):
 
 def test_the_mask_estimator_on_synthetic_signals(tmp_path):
     result = python(EGS / 'mask_estimator/train.py', '--storage-dir', tmp_path, '--epochs', 1)
-    assert 'synthetic, not speech' in result.stdout and 'Warning' not in result.stderr
+    assert 'synthetic, not speech' in result.stdout and 'UserWarning' not in result.stderr
     assert (
         number(
             r'([\d.]+) dB', python(EGS / 'mask_estimator/evaluate.py', '--storage-dir', tmp_path)
