@@ -8,8 +8,9 @@ import torch
 
 import padertrainer as pt
 from tests import simulated_gpu
-from tests.helpers import MODES, Net, assert_equal, examples, load, make, on
+from tests.helpers import MODES, Net, assert_equal, examples, load, make, on, weights
 from tests.ranks.launch import all_succeed
+from tests.train.test_healing import Picky, on_device
 
 FOLDER = Path(sys.argv[1])
 
@@ -33,6 +34,27 @@ def check_that_the_resume_is_exact(rank):
             trainer.register_validation_hook(pt.data.shard(examples(3)))
             trainer.train(pt.data.shard(examples(10)), resume='auto')
         assert_equal(load(FOLDER / mode / 'a')['model'], load(FOLDER / mode / 'b')['model'])
+
+
+def check_that_weights_on_the_cards_count_as_on_the_host(rank):
+    results = []
+    for name, wrap in (('host', lambda weight, output: weight), ('card', on_device)):
+        model = lambda: Picky({2, 4, 5}, wrap, nan=9, norm=False)  # noqa: E731
+        trainer = make(FOLDER / name, model, virtual_minibatch_size=2, accumulation='mean')
+        trainer.train(pt.data.shard(examples(16)))
+        results.append(weights(trainer))
+    torch.testing.assert_close(*results)
+    assert load(FOLDER / 'card')['run']['tally']['totals'] == {'skipped_examples': 3}
+
+
+def check_that_sharded_checkpoints_resume_exactly(rank):
+    if 'fsdp' in MODES:
+        for stop, seed in ((3, 0), (6, 2)):
+            options = {'parallel': 'fsdp', 'sharded_checkpoints': True}
+            trainer = make(FOLDER / 'parts', stop=stop, seed=seed + rank, **options)
+            trainer.register_validation_hook(pt.data.shard(examples(3)))
+            trainer.train(pt.data.shard(examples(10)), resume='auto')
+        assert_equal(weights(trainer), dict(load(FOLDER / 'fsdp/a')['model']))
 
 
 def check_that_gathered_tensors_leave_the_card_one_by_one(rank):

@@ -14,7 +14,6 @@ from padertrainer._types import Dataset, UserHook
 from padertrainer.checkpoint.lock import is_locked_here, locked
 from padertrainer.data import occasion
 from padertrainer.data.position.held_out import HasData, HeldOut
-from padertrainer.summary import accumulate
 from padertrainer.summary.output import SilentWriter, open_writer
 from padertrainer.summary.readback import LateReadback, Readback
 from padertrainer.train import trigger as triggers
@@ -286,12 +285,10 @@ class Run:
         if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
             self.readback.poll()
         self.keeper.poll(self.clock.read())
-        totals = self.update.weights.tally.totals
         if self.guard.drops_bad_updates:
-            totals = {**totals, 'skipped_updates': self.guard.skipped}
-        for key, total in totals.items():
-            for collector in self.events.roles.summaries:
-                accumulate.set_total(collector.summary, key, None if self.trainer.rank else total)
+            self.update.weights.log_totals(skipped_updates=self.guard.skipped)
+        elif self.update.weights.tally.totals:
+            self.update.weights.log_totals()
         self.feed.watch(seconds)
 
     def settle(self) -> None:

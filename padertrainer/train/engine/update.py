@@ -164,7 +164,7 @@ class Update:
             return None
         if self._statistics is not None:
             self._statistics.forget()
-        self.weights.add(review.get('weight', 1.0), is_new=not was_reported)
+        self.weights.add(review.get('weight', 1.0))
         if not was_reported:
             self._report(loss, example, output, review)
         del example, output, review
@@ -212,7 +212,7 @@ class Update:
         if not self._parallel.may_leave_alone:
             remedy = "With parallel='fsdp' it can be neither split nor dropped. Make it smaller."
         elif self._guard.note_out_of_memory():
-            self.weights.add(1, is_new=False)  # the update is dropped, not empty
+            self.weights.add(1)  # the update is dropped, not empty
             return self._steps.model.zero_grad()
         else:
             remedy = memory.remedy(has_split, self._steps.max_skipped_updates)

@@ -6,6 +6,7 @@ import torch
 
 from padertrainer import _ranks
 from padertrainer._types import Device
+from padertrainer.summary import accumulate
 from padertrainer.train.engine.agreement import Agreement
 from padertrainer.train.engine.scope import Scope
 from padertrainer.train.faults.tally import LATE_ZERO, Tally
@@ -40,7 +41,7 @@ class Weights:
     def is_exchanged(self) -> bool:
         return self._sums is not None
 
-    def add(self, weight: float | torch.Tensor, is_new: bool) -> None:
+    def add(self, weight: float | torch.Tensor) -> None:
         self._counted += 1
         if not isinstance(weight, torch.Tensor):
             self.factor = weight if self.takes_mean else 1.0
@@ -49,11 +50,6 @@ class Weights:
         self.tally.has_late_weights = True
         self.factor = weight if self.takes_mean else (weight != 0).float()
         self._late.append(self.factor)
-        if is_new:
-            self._scope.readback.put(weight, self._count_late_zero)
-
-    def _count_late_zero(self, weight: float) -> None:
-        self.tally.skipped += weight == 0
 
     def exchange(self, after_backward: bool) -> bool:
         """Average the gradients. Return whether any rank does so right after a backward pass."""
@@ -85,15 +81,26 @@ class Weights:
         return bool(counted)
 
     def _with_late(self, total: float, iteration: int) -> torch.Tensor:
-        def check(weight: float) -> None:
+        def check(numbers: list[float]) -> None:
+            weight, zeros = numbers
+            if zeros:
+                self.tally.add(iteration, zeros, 0)
+                self.log_totals()
             if weight == 0:
                 raise ValueError(
                     f'The update at iteration {iteration} has stepped although no example '
                     f'counts. {LATE_ZERO} No checkpoint holds it.'
                 )
 
-        late = sum(self._late, torch.zeros((), device=self._device))
+        own = torch.stack(self._late) if self._late else torch.zeros(0, device=self._device)
+        late = torch.stack([own.float().sum(), (own == 0).float().sum()])
         if self._ranks > 1:
             torch.distributed.all_reduce(late)
-        self._scope.readback.put(late + total, check)
-        return late + total
+        late[0] += total
+        self._scope.readback.put(late, check)
+        return late[0]
+
+    def log_totals(self, **others: int) -> None:
+        for key, total in {**self.tally.totals, **others}.items():
+            for collector in self._scope.events.roles.summaries:
+                accumulate.set_total(collector.summary, key, None if _ranks.rank() else total)
