@@ -10,7 +10,7 @@ from padertrainer.compat import forwarding
 from padertrainer.configurable import Configurable
 from padertrainer.data.module import DataModule
 from padertrainer.train import optimizer, trainer
-from padertrainer.train.engine.signals import TrainingInterrupted
+from padertrainer.train.signals.handlers import TrainingInterrupted
 from padertrainer.train.trainer import Trainer
 
 __version__ = '0.1.0'

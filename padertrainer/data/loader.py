@@ -15,7 +15,7 @@ from torch.utils import data
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import flag, is_number, whole, whole_or_none
 from padertrainer._types import Dataset, Example, UserValue
-from padertrainer.data import occasion
+from padertrainer.data import loader_context
 from padertrainer.data.batching import ByCount, ByLength, Plan
 from padertrainer.data.module import length
 
@@ -95,7 +95,7 @@ class Loader:
     def _share(self, first: int) -> range:
         """Return the numbers of this rank's batches, when dealing begins with batch `first`."""
         end, ranks = len(self._batching), _ranks.world_size()
-        if not occasion.current().is_evaluation:
+        if not loader_context.current().is_evaluation:
             end -= (end - first) % ranks
         return range(first + _ranks.rank(), end, ranks)
 
@@ -106,7 +106,7 @@ class Loader:
                 f'The dataset had {self._total} items when its Loader was built, and now has '
                 f'{len(self.dataset)}. Build a new Loader, such as in a DataModule.'
             )
-        now = occasion.current()
+        now = loader_context.current()
         seed = self._seed if self._seed is not None else now.seed
         if seed is None:  # outside a trainer, ranks have no seed in common
             seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
@@ -163,7 +163,7 @@ class _Batches(data.Dataset):
             raise RuntimeError(f'Loading the items {indices} raised StopIteration.') from error
 
     def in_this_process(self, numbers: range) -> Iterator[Example]:
-        if occasion.is_foreign_thread():
+        if loader_context.is_foreign_thread():
             warnings.warn(
                 'A Loader without workers runs in a prefetching thread, where it seeds the '
                 'generators that the model draws from: the run cannot be repeated. Use '

@@ -74,7 +74,7 @@ class Readback:
     """Hands values to receivers, in order. This base class does so at once, as suits the CPU."""
 
     #: Whether receivers are called some updates later, and reading a tensor would cost a wait.
-    is_late = False
+    is_async = False
 
     def put(self, values: UserValue, receiver: _Receiver) -> None:
         """Call `receiver` with `values`, their tensors turned into numbers or flat lists."""
@@ -94,10 +94,10 @@ class Readback:
         """Drop whatever is still on its way."""
 
 
-class LateReadback(Readback):
+class AsyncReadback(Readback):
     """Copies the values of several updates to the host together, and never waits for them."""
 
-    is_late = True
+    is_async = True
     UPDATES_PER_BATCH = 8
 
     def __init__(self) -> None:

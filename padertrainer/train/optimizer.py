@@ -16,8 +16,9 @@ import torch
 from padertrainer import _tensors
 from padertrainer._checks import flag, is_number, plain
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
-from padertrainer.train.compute import devices, fusing, state_placement
-from padertrainer.train.compute.groups import Entry, checked
+from padertrainer.train.compute import devices
+from padertrainer.train.optim import fusing, state_placement
+from padertrainer.train.optim.groups import Entry, checked
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer', 'wrap']
 
@@ -78,7 +79,7 @@ class Optimizer:
         if limit is None:
             return norm
         # Looking at the norm saves a pass over the gradients, but would make the host wait.
-        waits = devices.reads_late(norm)
+        waits = devices.reads_asynchronously(norm)
         if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < float('inf'):
             _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm

@@ -20,7 +20,7 @@ from padertrainer._types import (
 )
 from padertrainer.configurable import Configurable
 from padertrainer.train.compute import devices
-from padertrainer.train.engine.binding import follow_model
+from padertrainer.train.optim.binding import follow_model
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

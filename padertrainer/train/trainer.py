@@ -41,14 +41,13 @@ from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
 from padertrainer.data.module import DataModule, check_iterable
 from padertrainer.summary.readback import Readback
-from padertrainer.train import hooks, runtime_tests
+from padertrainer.train import hooks, listeners, preflight, runtime_tests
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.parallel import checked_mode
 from padertrainer.train.compute.precision import DTYPES
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.engine import listeners, opening, planning, state
-from padertrainer.train.engine.binding import bind, follow_model
+from padertrainer.train.engine import state
 from padertrainer.train.engine.core import Engine
 from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import checked_rollback
@@ -56,6 +55,8 @@ from padertrainer.train.engine.routing import route_backward
 from padertrainer.train.faults import error_state
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
 from padertrainer.train.hooks.waits import WaitFinder
+from padertrainer.train.inputs import planning
+from padertrainer.train.optim.binding import bind, follow_model
 from padertrainer.train.optimizer import (
     Adam,
     by_name,
@@ -318,7 +319,7 @@ class Trainer(Configurable):
         target = devices.resolve(self.device if device is None else device)
         if self.__engine.run is not None:
             raise RuntimeError('train was called while this trainer is training.')
-        opening.check_setup(self)
+        preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
         self._see_to_optimizer_modes()
         roles = self.__engine.roles
@@ -446,7 +447,7 @@ class Trainer(Configurable):
         return getattr(model, 'example_to_device', example_to_device)(example, device)
 
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        reads = not self.__engine.readback.is_late
+        reads = not self.__engine.readback.is_async
         if reads and type(review) is dict and len(review) == 1:  # the most common review, quickly
             loss = review.get('loss')
             if type(loss) is torch.Tensor and not loss.ndim:

@@ -6,7 +6,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.checkpoint import files
-from padertrainer.train.engine import checkpointer
+from padertrainer.train.saving import checkpointer
 from tests.checkpoint.test_survival import outcome, train
 from tests.helpers import (
     Net,

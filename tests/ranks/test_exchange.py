@@ -16,7 +16,7 @@ import padertrainer as pt
 from padertrainer import _connection
 from padertrainer.checkpoint import files, lock
 from padertrainer.train import hooks
-from padertrainer.train.compute import exchange
+from padertrainer.train.distributed import reducer
 from tests.helpers import (
     Net,
     Unsized,
@@ -126,7 +126,7 @@ def test_any_buckets_equal_one_process(tmp_path, monkeypatch, bucket_bytes, cls)
             losses = [Demanding.review(self, *x)['loss'] for x in zip(pair, outputs, strict=True)]
             return {'loss': sum(losses) / 2}
 
-    monkeypatch.setattr(exchange, 'BUCKET_BYTES', bucket_bytes)
+    monkeypatch.setattr(reducer, 'BUCKET_BYTES', bucket_bytes)
     first, second = all_succeed(2, lambda rank: train('two', 2))
     assert_equal(first, second)
     torch.testing.assert_close(first, train('one', 1))
@@ -135,13 +135,13 @@ def test_any_buckets_equal_one_process(tmp_path, monkeypatch, bucket_bytes, cls)
 def test_buckets_leave_during_the_backward_pass(tmp_path, monkeypatch):
     def train(rank):
         trainer, sent, early = make(tmp_path, stop=2), [], []
-        send = exchange._Bucket.send
-        exchange._Bucket.send = lambda bucket: sent.append(send(bucket))
+        send = reducer._Bucket.send
+        reducer._Bucket.send = lambda bucket: sent.append(send(bucket))
         trainer.model.first.weight.register_hook(lambda _: early.append(len(sent)))
         trainer.train(pt.data.shard(examples(8)))
         return early[0], len(sent)
 
-    monkeypatch.setattr(exchange, 'BUCKET_BYTES', 1)
+    monkeypatch.setattr(reducer, 'BUCKET_BYTES', 1)
     for early, total in all_succeed(2, train):
         assert early >= 4 and total == 2 * 6
 

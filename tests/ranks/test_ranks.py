@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.compute import sharding
+from padertrainer.train.distributed import sharding
 from tests import sources
 from tests.helpers import (
     MODES,

@@ -11,7 +11,7 @@ import padertrainer as pt
 from padertrainer import cli
 from padertrainer.checkpoint import files, parts
 from padertrainer.train import hooks
-from padertrainer.train.engine import checkpointer
+from padertrainer.train.saving import checkpointer
 from tests.helpers import assert_equal, every, examples, listing, load, make, on, weights
 from tests.ranks.launch import all_succeed, on_ranks
 from tests.ranks.test_ranks import Awkward

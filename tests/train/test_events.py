@@ -8,7 +8,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.engine.listeners import EVENTS
+from padertrainer.train.listeners import EVENTS
 from tests.helpers import (
     Net,
     assert_equal,

@@ -10,7 +10,7 @@ import torch
 import padertrainer as pt
 from padertrainer import cli
 from padertrainer.train import hooks
-from padertrainer.train.compute import exchange
+from padertrainer.train.distributed import reducer
 from padertrainer.train.hooks.divergence import Series
 from tests.helpers import (
     MODES,
@@ -222,7 +222,7 @@ def test_one_rank_runs_out(tmp_path, monkeypatch, where, bucket_bytes):
             tmp_path / 'drop', lambda: Greedy({3}, where), max_skipped_updates=1
         )
 
-    monkeypatch.setattr(exchange, 'BUCKET_BYTES', bucket_bytes)
+    monkeypatch.setattr(reducer, 'BUCKET_BYTES', bucket_bytes)
     first, second = all_succeed(2, train)
     assert_equal(first, second)
     whole = greedy_run(tmp_path / 'whole', Splits, window=4)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import padertrainer as pt
-from padertrainer.train.compute import fusing
+from padertrainer.train.optim import fusing
 from padertrainer.train.optimizer import SGD, Adadelta, Adam, AdamW
 
 

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import padertrainer as pt
 from padertrainer.train import hooks
-from padertrainer.train.engine.listeners import EVENTS
+from padertrainer.train.listeners import EVENTS
 from tests.helpers import (
     ROOT,
     Net,

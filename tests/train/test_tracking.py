@@ -11,7 +11,7 @@ import torch
 import padertrainer as pt
 from padertrainer import cli
 from padertrainer.train import hooks
-from padertrainer.train.engine import provenance
+from padertrainer.train.saving import provenance
 from tests.helpers import assert_equal, curves, every, examples, load, make, on, weights
 
 

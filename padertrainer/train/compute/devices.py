@@ -77,6 +77,6 @@ def _own_card(device: torch.device, count: int) -> torch.device:
     return device
 
 
-def reads_late(where: torch.device | torch.Tensor) -> bool:
+def reads_asynchronously(where: torch.device | torch.Tensor) -> bool:
     """Whether reading a value from there would make the host wait."""
     return where.type != 'cpu' if isinstance(where, torch.device) else not where.is_cpu

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from padertrainer._types import Dataset
 from padertrainer.data.position import probes
 from padertrainer.data.position.cursor import REMEDY
-from padertrainer.data.position.held_out import doubt
 from padertrainer.data.position.kinds import Declared, kind_of
+from padertrainer.data.position.validation_data import doubt
 
 
 @dataclasses.dataclass

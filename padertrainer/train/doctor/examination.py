@@ -25,16 +25,16 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.base import Model
-from padertrainer.data import occasion
+from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.model_info import num_parameters
+from padertrainer.train import preflight
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
-from padertrainer.train.engine import opening
 from padertrainer.train.engine.core import engine_of
-from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.hooks.release import graph_holders
+from padertrainer.train.listeners import roles_of
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import total_updates
 
@@ -90,7 +90,7 @@ class Examination:
                 if (state := copy.deepcopy(data.state_dict())) is not None:
                     stack.callback(data.load_state_dict, state)
             if stage == 'validation':
-                stack.enter_context(occasion.evaluating())
+                stack.enter_context(loader_context.evaluating())
             yield dataset_for(stage, data)
 
     def _load(self, train: Dataset, validation: Dataset) -> tuple[list[Example], list[Example]]:
@@ -150,8 +150,8 @@ class Examination:
         try:
             self.judge('modules are registered', checks.hidden_modules(trainer))
             self.judge('parameters have an optimizer', checks.without_optimizer(trainer))
-            if names := opening.modules_in_eval_mode(trainer.model):
-                self.facts.append(f'In eval mode: {names}. {opening.EVAL_MODE_ADVICE}')
+            if names := preflight.modules_in_eval_mode(trainer.model):
+                self.facts.append(f'In eval mode: {names}. {preflight.EVAL_MODE_ADVICE}')
             if validates:
                 self._check_validation(held_out, values, loss)
             if leftovers := graph_holders(self._trial(1)):  # may break backward

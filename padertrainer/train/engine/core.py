@@ -19,20 +19,19 @@ from padertrainer.checkpoint.retention import LATEST
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import DataModule, prepare_once
 from padertrainer.summary.readback import Readback
+from padertrainer.train import listeners
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.parallel import Single
 from padertrainer.train.compute.precision import Precision
-from padertrainer.train.compute.replicated import Replicated
-from padertrainer.train.compute.sharded import Sharded
-from padertrainer.train.engine import listeners, provenance, rank_states, state
-from padertrainer.train.engine.checkpointer import Checkpointer, Retention
-from padertrainer.train.engine.evaluator import Evaluator
+from padertrainer.train.distributed import rank_states
+from padertrainer.train.distributed.ddp import DDP
+from padertrainer.train.distributed.fsdp import Sharded
+from padertrainer.train.engine import state
 from padertrainer.train.engine.events import Events
-from padertrainer.train.engine.frozen import Frozen
 from padertrainer.train.engine.requests import Rollback
 from padertrainer.train.engine.run import Run
 from padertrainer.train.engine.scope import Scope
-from padertrainer.train.engine.script import Setup
+from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Rerun, diagnose
 from padertrainer.train.faults.guard import Fault, Guard, NotFinite
@@ -40,6 +39,10 @@ from padertrainer.train.faults.tally import LATE_ZERO
 from padertrainer.train.hooks import Hook, Phase, Roles, Services, services_of
 from padertrainer.train.hooks.roles import Measurer
 from padertrainer.train.optimizer import by_name
+from padertrainer.train.saving import provenance
+from padertrainer.train.saving.checkpointer import Checkpointer, Retention
+from padertrainer.train.saving.frozen import Frozen
+from padertrainer.train.saving.settings import RunSettings
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -65,7 +68,7 @@ class Engine(Services):
         #: What a Loader without a seed of its own follows.
         self.seed: int | None = None
         #: What the script had set up when the last run began.
-        self.script: Setup | None = None
+        self.script: RunSettings | None = None
         self._scopes: list[Scope] = []
         self._configured_model: object = None
 
@@ -90,7 +93,7 @@ class Engine(Services):
         self.seed = _ranks.from_first(torch.initial_seed()) if saved is None else saved
         return self.seed
 
-    def note_script(self, script: Setup) -> None:
+    def note_script(self, script: RunSettings) -> None:
         self.script = script
 
     def note_run_built(self) -> None:
@@ -208,7 +211,7 @@ class Engine(Services):
         else:
             trainer.to(device)
             as_ddp = self.run is not None and self.run.rounds_as_ddp
-            mode = Replicated(*options, as_ddp) if has_peers and training else Single(*options)
+            mode = DDP(*options, as_ddp) if has_peers and training else Single(*options)
         trainer.device = device  # also under a `to` that does nothing
         scope = dataclasses.replace(self.scope, parallel=mode, readback=readback or Readback())
         with self.within(scope):
@@ -342,7 +345,9 @@ class Engine(Services):
 
     @property
     def provenance(self) -> Checkpoint:
-        return provenance.describe((self.script or Setup(self.trainer, self.roles)).all_settings)
+        return provenance.describe(
+            (self.script or RunSettings(self.trainer, self.roles)).all_settings
+        )
 
     @property
     def readback(self) -> Readback:

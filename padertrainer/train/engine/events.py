@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, cast
 from padertrainer._types import UserHook
 from padertrainer.compat import hooks as foreign
 from padertrainer.data.module import DataModule
-from padertrainer.train.engine.listeners import BRACKETS, EVENTS, HOOKS_ONLY, roles_of
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks import Hook, Priority
+from padertrainer.train.listeners import BRACKETS, EVENTS, HOOKS_ONLY, roles_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

@@ -18,11 +18,11 @@ from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.summary import output
 from padertrainer.train.engine import resuming
-from padertrainer.train.engine.checkpointer import Checkpointer, Retention
-from padertrainer.train.engine.rates import RateWatch
 from padertrainer.train.engine.requests import Rollback
 from padertrainer.train.hooks import Phase
+from padertrainer.train.optim.rate_watch import RateWatch
 from padertrainer.train.optimizer import scale_rates
+from padertrainer.train.saving.checkpointer import Checkpointer, Retention
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.run import Run
@@ -124,7 +124,7 @@ class Keeper:
 
     def _look_for_late_faults(self) -> None:
         """A value that is still on its way from a GPU may cause a rollback, not a failed save."""
-        if self._run.events.roles.rescuers and self._run.readback.is_late:
+        if self._run.events.roles.rescuers and self._run.readback.is_async:
             self._run.readback.drain()
             self._requests.agree()
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from padertrainer.train.engine.signals import CutShort
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks import Phase
+from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.run import Run
@@ -53,9 +53,9 @@ def boundary(run: Run) -> bool:
         run.keeper.roll_back_if_agreed()
     try:
         run.round.call_hooks()
-    except CutShort:
+    except Interrupted:
         run.requests.save = True
-        run.heed_signal()
+        run.poll_signal()
     return _serve_requests(run)
 
 
@@ -66,7 +66,7 @@ def _serve_requests(run: Run) -> bool:
         return True
     # Mid-epoch, a save needs the random state from before the last fetch. Wait one update for it.
     if keeper.is_saved or asked.stop or not run.feed.in_epoch:
-        run.heed_signal()
+        run.poll_signal()
     asked.agree()
     leaving = asked.stop or bool(asked.signal)
     if asked.stop and not asked.signal:
@@ -85,8 +85,8 @@ def _leave_before_the_update(run: Run, error: BaseException) -> None:
     A signal has cut a replay short, or the model or the data has raised StopTraining before one
     example was complete. Other ranks would be waiting within the update, so there it is an error.
     """
-    if isinstance(error, CutShort):
-        run.heed_signal()
+    if isinstance(error, Interrupted):
+        run.poll_signal()
     elif is_stop(error) and run.trainer.world_size == 1:
         run.requests.stop = True
     else:

@@ -83,7 +83,7 @@ class ManualUpdate(Update):
             example = known['example'] = move(example, steps.device)
             with self._routing(True):
                 review = known['review'] = model.manual_step(steps, example)
-            reads = not self._scope.readback.is_late
+            reads = not self._scope.readback.is_async
             review = {} if review is None else review
             loss, review = split_review(review, steps.loss_weights, reads, needs_loss=False)
         except NotFinite:

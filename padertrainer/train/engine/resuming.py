@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, UserOptimizer
 from padertrainer.checkpoint.encoding import decode, encode
-from padertrainer.data import occasion
+from padertrainer.data import loader_context
 from padertrainer.data.position.cursor import suits_any_ranks
-from padertrainer.data.position.held_out import HeldOut
+from padertrainer.data.position.validation_data import ValidationData
 from padertrainer.train import trigger as triggers
 from padertrainer.train.engine import state
-from padertrainer.train.engine.listeners import by_uid
+from padertrainer.train.listeners import by_uid
 from padertrainer.train.optimizer import param_groups
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.run import Run
 
 
-def _held_out(run: Run) -> dict[str, HeldOut]:
+def _held_out(run: Run) -> dict[str, ValidationData]:
     return {uid: run.held_out(hook) for uid, hook in by_uid(run.events.roles.validations).items()}
 
 
@@ -102,7 +102,7 @@ def _continue(run: Run, saved: Checkpoint, own: Checkpoint) -> None:
         own = _random.for_other_device(own, then, device)
     run.feed.load_state_dict(own['feed'])
     for uid, data in _held_out(run).items():
-        with occasion.evaluating():
+        with loader_context.evaluating():
             data.load_state_dict(own['validation'].get(uid, {}))
     summaries = run.events.roles.summaries
     for summary, create_snapshot in zip(summaries, saved['create_snapshot'], strict=False):

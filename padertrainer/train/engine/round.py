@@ -9,10 +9,10 @@ from padertrainer import _random
 from padertrainer._types import Checkpoint, UserHook
 from padertrainer.train import trigger as triggers
 from padertrainer.train.engine.events import Events, Method
-from padertrainer.train.engine.listeners import by_uid
-from padertrainer.train.engine.rates import RateWatch
 from padertrainer.train.engine.requests import Requests
-from padertrainer.train.engine.signals import CutShort
+from padertrainer.train.listeners import by_uid
+from padertrainer.train.optim.rate_watch import RateWatch
+from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -45,7 +45,7 @@ class Round:
         self._rate_watch: RateWatch | None = None
 
     def call_hooks(self) -> None:
-        """Raises CutShort if a signal has ended a validation."""
+        """Raises Interrupted if a signal has ended a validation."""
         trainer, requests = self._trainer, self._requests
         self._hooks_to_come = len(self._calls)
         self._turns_to_come = 0
@@ -56,7 +56,7 @@ class Round:
                 else:
                     self._hooks_to_come -= 1
                     method(trainer)
-            except CutShort:
+            except Interrupted:
                 self._turns_to_come = 1  # the resume starts this hook's work again
                 raise
             except Exception as error:

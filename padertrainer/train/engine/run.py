@@ -12,29 +12,32 @@ import torch
 from padertrainer import _console, _ranks
 from padertrainer._types import Dataset, UserHook
 from padertrainer.checkpoint.lock import is_locked_here, locked
-from padertrainer.data import occasion
-from padertrainer.data.position.held_out import HasData, HeldOut
+from padertrainer.data import loader_context
+from padertrainer.data.position.validation_data import HasData, ValidationData
 from padertrainer.summary.output import SilentWriter, open_writer
-from padertrainer.summary.readback import LateReadback, Readback
+from padertrainer.summary.readback import AsyncReadback, Readback
+from padertrainer.train import preflight
 from padertrainer.train import trigger as triggers
 from padertrainer.train.compute import devices
-from padertrainer.train.engine import opening, resuming, script
-from padertrainer.train.engine.agreement import Agreement
+from padertrainer.train.distributed.agreement import Agreement
+from padertrainer.train.engine import resuming
 from padertrainer.train.engine.events import Events
-from padertrainer.train.engine.feed import Feed
-from padertrainer.train.engine.final_validation import FinalValidation
 from padertrainer.train.engine.keeper import Keeper
-from padertrainer.train.engine.listeners import roles_of, warn_of_rival_schedules
 from padertrainer.train.engine.loop import loop
 from padertrainer.train.engine.manual import ManualUpdate
 from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.round import Round
-from padertrainer.train.engine.signals import Signals, interruption
 from padertrainer.train.engine.splitting import SplittingUpdate
 from padertrainer.train.engine.update import Update
+from padertrainer.train.evaluation.final_validation import FinalValidation
 from padertrainer.train.faults.guard import Guard
 from padertrainer.train.faults.memory import can_split
 from padertrainer.train.hooks import Hook, Phase
+from padertrainer.train.inputs.train_data import TrainData
+from padertrainer.train.listeners import roles_of, warn_of_rival_schedules
+from padertrainer.train.saving import settings
+from padertrainer.train.saving.run_folder import claim_folder
+from padertrainer.train.signals.handlers import Signals, interruption
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.core import Engine
@@ -47,7 +50,7 @@ class Run:
     """
 
     events: Events
-    feed: Feed
+    feed: TrainData
     agreement: Agreement
     round: Round
     guard: Guard
@@ -71,10 +74,10 @@ class Run:
         self.readback = Readback()
         #: Hooks that were added for this run alone, such as the progress bar.
         self.own_hooks = own_hooks
-        #: Whether the run began in format 1; see `Replicated`.
+        #: Whether the run began in format 1; see `DDP`.
         self.rounds_as_ddp = False
         self._data, self._replays = data, replay
-        self._held_out: dict[int, HeldOut] = {}
+        self._held_out: dict[int, ValidationData] = {}
         self._resources = contextlib.ExitStack()
         self._has_peers = _ranks.world_size() > 1
         self._foretelling: list[triggers.Trigger] = []
@@ -87,8 +90,8 @@ class Run:
         finally:
             self.phase = before
 
-    def held_out(self, hook: HasData) -> HeldOut:
-        return self._held_out.setdefault(id(hook), HeldOut(hook))
+    def held_out(self, hook: HasData) -> ValidationData:
+        return self._held_out.setdefault(id(hook), ValidationData(hook))
 
     # From start to end
 
@@ -97,7 +100,7 @@ class Run:
         with self._resources as outer:
             outer.enter_context(self.signals)
             folder = trainer.storage_dir
-            resumes = _ranks.on_first(lambda: opening.claim_folder(folder, resume, outer))
+            resumes = _ranks.on_first(lambda: claim_folder(folder, resume, outer))
             outer.enter_context(_ranks.ending_all_on_error())
             outer.callback(self._let_go)
             sources = [self._data, *(h.iterator for h in roles_of(trainer.hooks).validations)]
@@ -107,18 +110,20 @@ class Run:
                 self._build(scope.events)
                 outer.callback(self.feed.close)
                 (resuming.resume if resumes else resuming.start_anew)(self)
-                inner.enter_context(occasion.entered(occasion.Occasion(engine.agree_on_seed())))
+                inner.enter_context(
+                    loader_context.entered(loader_context.LoaderContext(engine.agree_on_seed()))
+                )
                 if resumes:
                     resuming.continue_position(self)
                     self.rounds_as_ddp = (engine.position or {}).get('rounds_as_ddp', False)
-                opening.set_train_mode(trainer.model)
+                preflight.set_train_mode(trainer.model)
                 inner.enter_context(engine.placed(self.device, self._readback(), training=True))
                 self._build_update(resumes)
                 inner.enter_context(self._writing(trainer.iteration + 1 if resumes else 0))
                 self._train()
-            self.heed_signal()
+            self.poll_signal()
             self.keeper.serve_after_the_end()
-        self.heed_signal()
+        self.poll_signal()
         if self.requests.signal:  # it came after the last round, and the script must not go on
             raise interruption(self.requests.signal)
 
@@ -144,9 +149,9 @@ class Run:
 
     def _build(self, events: Events) -> None:
         self.events = events
-        self.feed = Feed(self._data, self.trainer, self.requests, self.signals)
+        self.feed = TrainData(self._data, self.trainer, self.requests, self.signals)
         self.agreement = Agreement(self.requests, self.feed, self.signals, self.clock, events)
-        self._setup = script.Setup(self.trainer, events.roles)
+        self._setup = settings.RunSettings(self.trainer, events.roles)
         self.engine.note_script(self._setup)
         warn_of_rival_schedules(events.roles, self.trainer)
         self.round = Round(self.trainer, events, self.requests, self.keeper.roll_back_if_agreed)
@@ -158,7 +163,7 @@ class Run:
                     part.use_clock(self.clock)
 
     def _readback(self) -> Readback:
-        if not devices.reads_late(self.device):
+        if not devices.reads_asynchronously(self.device):
             return self.readback
         if impatient := self.events.needing_floats('post_step'):
             _console.say(
@@ -167,7 +172,7 @@ class Run:
                 'tensors, add the hook to roles.accept_tensors in its register_roles.'
             )
         else:
-            self.readback = LateReadback()
+            self.readback = AsyncReadback()
         return self.readback
 
     def _build_update(self, resumes: bool) -> None:
@@ -213,7 +218,7 @@ class Run:
             loop(self)
             self.phase = Phase.ENDED
             self.settle()
-            self.heed_signal()
+            self.poll_signal()
             self.keeper.serve_after_the_end()
             if not self.requests.signal:
                 self.events.on_train_end()
@@ -245,7 +250,7 @@ class Run:
     # Around each update
 
     def seek(self) -> bool:
-        """See `Feed.seek`. The validation data may share objects with it, and must not move."""
+        """See `TrainData.seek`. The validation data may share objects with it, and must not move."""
         with contextlib.ExitStack() as stack:
             for hook in self.events.roles.validations:
                 stack.enter_context(self.held_out(hook).rewound())
@@ -257,7 +262,7 @@ class Run:
         if not self._has_peers:
             self.signals.check()
 
-    def heed_signal(self) -> None:
+    def poll_signal(self) -> None:
         """Turn a signal that has arrived into a request."""
         self.requests.signal = self.requests.signal or self.signals.received
 
@@ -267,7 +272,7 @@ class Run:
             return
         self.clock.hold()
         if self.signals.received:
-            self.heed_signal()
+            self.poll_signal()
 
     def may_save(self) -> bool:
         """Whether the coming round can save, as far as that can be foreseen."""
@@ -282,7 +287,7 @@ class Run:
 
     def report_update(self, seconds: float) -> None:
         self.trainer.train_timer.timings['time_per_iteration'].append(seconds)
-        if self.readback.is_late and not self.requests.rollback:  # which drops a late NaN
+        if self.readback.is_async and not self.requests.rollback:  # which drops a late NaN
             self.readback.poll()
         self.keeper.poll(self.clock.read())
         if self.guard.drops_bad_updates:

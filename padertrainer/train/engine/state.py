@@ -13,11 +13,12 @@ from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import trigger as triggers
-from padertrainer.train.compute.state_placement import keys_on_host
-from padertrainer.train.engine import optimizer_state, script
-from padertrainer.train.engine.listeners import by_uid
 from padertrainer.train.hooks import Phase
+from padertrainer.train.listeners import by_uid
+from padertrainer.train.optim import optimizer_state
+from padertrainer.train.optim.state_placement import keys_on_host
 from padertrainer.train.optimizer import by_name
+from padertrainer.train.saving import settings
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.core import Engine
@@ -46,8 +47,8 @@ def get_state(engine: Engine) -> Checkpoint:
         'hooks': {uid: state for uid, (_, state) in _hook_states(engine).items()},
     }
     state['training'] = {
-        'script': (engine.script or script.Setup(trainer, engine.roles)).state_dict(),
-        'trainable': script.trainable(trainer.model),
+        'script': (engine.script or settings.RunSettings(trainer, engine.roles)).state_dict(),
+        'trainable': settings.trainable(trainer.model),
         'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
         'on_host': {
             name: keys_on_host(one.optimizer) for name, one in by_name(trainer.optimizer).items()

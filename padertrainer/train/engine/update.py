@@ -22,8 +22,7 @@ from padertrainer.train.compute.parallel import Results, Window
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.engine.agreement import Agreement
-from padertrainer.train.engine.feed import Feed
+from padertrainer.train.distributed.agreement import Agreement
 from padertrainer.train.engine.requests import Requests
 from padertrainer.train.engine.scope import Scope
 from padertrainer.train.engine.weights import Weights
@@ -32,6 +31,7 @@ from padertrainer.train.faults.error_state import Dumpable
 from padertrainer.train.faults.guard import Guard
 from padertrainer.train.faults.statistics import RunningStatistics
 from padertrainer.train.faults.stopping import StopTraining, is_stop
+from padertrainer.train.inputs.train_data import TrainData
 from padertrainer.train.optimizer import by_name, parameters_of
 
 
@@ -76,7 +76,7 @@ class Update:
         scope: Scope,
         precision: Precision,
         guard: Guard,
-        feed: Feed,
+        feed: TrainData,
         requests: Requests,
         agreement: Agreement,
     ) -> None:

@@ -7,7 +7,7 @@ import torch
 from padertrainer import _ranks
 from padertrainer._types import Device
 from padertrainer.summary import accumulate
-from padertrainer.train.engine.agreement import Agreement
+from padertrainer.train.distributed.agreement import Agreement
 from padertrainer.train.engine.scope import Scope
 from padertrainer.train.faults.tally import LATE_ZERO, Tally
 

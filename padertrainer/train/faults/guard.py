@@ -13,9 +13,9 @@ import torch
 from padertrainer import _console, _ranks, _tensors
 from padertrainer._types import Example, Output, Review, Summary, UserValue
 from padertrainer.summary.readback import Readback
-from padertrainer.train.compute import fusing
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.faults.buffers import BufferCopy
+from padertrainer.train.optim import fusing
 from padertrainer.train.optimizer import Optimizer
 
 _SMALLEST_SCALE = 2.0**-8  # below it, an overflow is no matter of scaling
@@ -95,7 +95,7 @@ class Guard:
     def check_loss(self, loss: float | torch.Tensor, model_out: Output, review: Review) -> None:
         if type(loss) is float and math.isfinite(loss):
             self._show_loss(loss)
-        elif not self._readback.is_late:
+        elif not self._readback.is_async:
             evidence = {'model_out': model_out, 'review': review}
             self._judge_loss(float(loss), self._examples[-1:], evidence)
         elif self.drops_bad_updates:  # it is read together with the norm
@@ -114,7 +114,7 @@ class Guard:
     def check_norm(
         self, norm: torch.Tensor, summary: Summary, wrappers: Iterable[Optimizer]
     ) -> None:
-        if self._readback.is_late:
+        if self._readback.is_async:
             self._check_later('grad_norm', norm, self._examples)
             # Until the host finds out, fused optimizers stand still and keep the guilty weights.
             spoiled = torch.as_tensor(norm).isfinite().logical_not().float()

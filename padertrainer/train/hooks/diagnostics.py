@@ -62,7 +62,7 @@ class GradNormHook(TriggeredHook):
             p, gradients = self.norm_type, list(named.values())
             norms = _tensors.norms(gradients, p, widest(gradients))
             norms = torch.cat([norms, torch.linalg.vector_norm(norms, p)[None]])
-            values = norms.unbind() if services_of(trainer).readback.is_late else norms.tolist()
+            values = norms.unbind() if services_of(trainer).readback.is_async else norms.tolist()
             for name, value in zip([*named, 'total'], values, strict=True):
                 trainer.log(f'grad_{p}_norm_{plain_key(name)}', value)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from padertrainer._types import Review, Summary, UserHook, UserTrigger
 from padertrainer.checkpoint.ranking import Ranker
-from padertrainer.data.position.held_out import HasData
+from padertrainer.data.position.validation_data import HasData
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

@@ -129,7 +129,7 @@ class RollbackHook(Hook):
 
     def pre_step(self, trainer: Trainer) -> None:
         services, now = services_of(trainer), trainer.iteration
-        end = now - _LAG * services.readback.is_late
+        end = now - _LAG * services.readback.is_async
         if end > self._judged and (trainer.world_size == 1 or now % _UPDATES_PER_COLLECTIVE == 0):
             if self._arrived < end:
                 services.readback.drain()

@@ -178,7 +178,7 @@ class SummaryHook(TriggeredHook):
     def close(self, trainer: Trainer) -> None:
         services = services_of(trainer)
         failed = services.phase is Phase.FAILED
-        if failed and (_ranks.world_size() > 1 or services.readback.is_late):
+        if failed and (_ranks.world_size() > 1 or services.readback.is_async):
             return self.reset_summary()  # the other ranks or the device may not answer
         services.readback.drain()
         if services.phase is Phase.IDLE or trainer.iteration != self._written_at:

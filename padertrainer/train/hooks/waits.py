@@ -38,7 +38,7 @@ class WaitFinder(Hook):
         self._updates, self._iteration = self._updates + 1, trainer.iteration
         if self._updates == _FIRST:
             with contextlib.suppress(AttributeError, RuntimeError):  # torch calls it a prototype
-                if services_of(trainer).readback.is_late and not torch.cuda.get_sync_debug_mode():
+                if services_of(trainer).readback.is_async and not torch.cuda.get_sync_debug_mode():
                     self._watch(trainer)
         elif self._updates == _FIRST + _WATCHED:
             self.close(trainer)

@@ -7,15 +7,15 @@ import torch
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import UserModel, UserValue
-from padertrainer.train.compute.exchange import Exchange
 from padertrainer.train.compute.parallel import Distributed, broadcast, is_shareable
+from padertrainer.train.distributed.reducer import Reducer
 
 #: What `exchange` can sum.
 _MOST_NUMBERS = 9
 
 
-class Replicated(Distributed):
-    """Each rank holds the whole model, and takes part in one `Exchange` of gradients per step.
+class DDP(Distributed):
+    """Each rank holds the whole model, and takes part in one `Reducer` of gradients per step.
 
     `rounds_as_ddp` is for runs of format 1. From three ranks on, a bucket's size decides the order
     of its sums.
@@ -34,8 +34,8 @@ class Replicated(Distributed):
         self._parameters = list(model.parameters())
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
         #: By the ids of the trainable parameters; a manual step has one for each optimizer.
-        self._exchanges: dict[tuple[int, ...], Exchange] = {}
-        self._under_way: Exchange | None = None
+        self._exchanges: dict[tuple[int, ...], Reducer] = {}
+        self._under_way: Reducer | None = None
         #: Copies of the buffers as they were last shared, while they seem to be constants.
         self._shared: list[torch.Tensor] | None = None
         self._warned = False
@@ -50,7 +50,7 @@ class Replicated(Distributed):
         if all(buffer.is_cpu for buffer in self._buffers()):  # on a GPU, comparing is a wait
             self._shared = [buffer.clone() for buffer in self._buffers()]
 
-    def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Exchange:
+    def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Reducer:
         if parameters is None:
             trainable = [p for p in self._parameters if p.requires_grad]
         else:  # a manual step may have frozen some since its backward pass
@@ -59,7 +59,7 @@ class Replicated(Distributed):
         if key not in self._exchanges:
             if parameters is None or len(self._exchanges) > 8:  # something was frozen or unfrozen
                 self.release()
-            self._exchanges[key] = Exchange(trainable, self._sparse, _MOST_NUMBERS + 1, self._rides)
+            self._exchanges[key] = Reducer(trainable, self._sparse, _MOST_NUMBERS + 1, self._rides)
         return self._exchanges[key]
 
     def note_manual_backward(self) -> None:

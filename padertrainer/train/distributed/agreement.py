@@ -2,9 +2,9 @@
 
 from padertrainer import _ranks
 from padertrainer.train.engine.events import Events
-from padertrainer.train.engine.feed import Feed
 from padertrainer.train.engine.requests import Requests
-from padertrainer.train.engine.signals import Signals
+from padertrainer.train.inputs.train_data import TrainData
+from padertrainer.train.signals.handlers import Signals
 from padertrainer.train.trigger import Clock
 
 _AFTER_THE_EXCHANGE = (
@@ -21,7 +21,7 @@ class Agreement:
     """
 
     def __init__(
-        self, requests: Requests, feed: Feed, signals: Signals, clock: Clock, events: Events
+        self, requests: Requests, feed: TrainData, signals: Signals, clock: Clock, events: Events
     ) -> None:
         self._requests, self._feed, self._signals, self._clock = requests, feed, signals, clock
         self._is_first, self._is_alone = _ranks.rank() == 0, _ranks.world_size() == 1

@@ -62,7 +62,7 @@ class _Bucket:
         return any(then[0] is not now[0] or then[1] != now[1] for then, now in pairs)
 
 
-class Exchange:
+class Reducer:
     """Averages the gradients of `parameters`, and sums `size` numbers of the host.
 
     The gradients of the `sparse` ones stay sparse, and are sent one by one. With `rides`, the

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 from padertrainer import _torch
 from padertrainer._tensors import is_sharded
 from padertrainer._types import Untyped
-from padertrainer.train.compute import state_placement
+from padertrainer.train.optim import state_placement
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _Group = dict[str, Untyped]

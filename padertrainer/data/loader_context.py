@@ -7,19 +7,21 @@ from collections.abc import Iterator
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Occasion:
+class LoaderContext:
     #: The run's seed, which all ranks share and a resume restores. None outside a trainer.
     seed: int | None = None
     is_evaluation: bool = False
 
 
-_current: contextvars.ContextVar[Occasion | None] = contextvars.ContextVar('occasion', default=None)
+_current: contextvars.ContextVar[LoaderContext | None] = contextvars.ContextVar(
+    'loader_context', default=None
+)
 #: Those of all threads. A prefetching thread inherits no context, and gets the newest.
-_open: list[Occasion] = []
+_open: list[LoaderContext] = []
 
 
-def current() -> Occasion:
-    return _current.get() or (_open[-1:] or [Occasion()])[0]
+def current() -> LoaderContext:
+    return _current.get() or (_open[-1:] or [LoaderContext()])[0]
 
 
 def is_foreign_thread() -> bool:
@@ -28,16 +30,16 @@ def is_foreign_thread() -> bool:
 
 
 @contextlib.contextmanager
-def entered(occasion: Occasion) -> Iterator[None]:
-    token = _current.set(occasion)
-    _open.append(occasion)
+def entered(context: LoaderContext) -> Iterator[None]:
+    token = _current.set(context)
+    _open.append(context)
     try:
         yield
     finally:
-        _open.remove(occasion)
+        _open.remove(context)
         _current.reset(token)
 
 
 def evaluating(seed: int | None = None) -> contextlib.AbstractContextManager[None]:
     """Enter an evaluation; with the current seed, unless `seed` is given."""
-    return entered(Occasion(current().seed if seed is None else seed, is_evaluation=True))
+    return entered(LoaderContext(current().seed if seed is None else seed, is_evaluation=True))

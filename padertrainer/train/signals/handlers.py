@@ -9,7 +9,7 @@ import traceback
 from types import FrameType
 
 from padertrainer._types import Untyped
-from padertrainer.train.engine import workers
+from padertrainer.train.signals import workers
 
 
 class TrainingInterrupted(SystemExit):
@@ -25,7 +25,7 @@ class TrainingInterrupted(SystemExit):
         return type(self), (self.args[0] - 128,)
 
 
-class CutShort(BaseException):
+class Interrupted(BaseException):
     """Leaves a validation or a replay, whose result a stopping run does not need."""
 
 
@@ -82,7 +82,7 @@ class Signals:
 
     def check(self) -> None:
         if self.received:
-            raise CutShort
+            raise Interrupted
 
     @classmethod
     def after_fork(cls) -> None:

@@ -71,7 +71,7 @@ class Sharded(Distributed):
         device: torch.device,
         optimizers: Iterable[Optimizer],
     ) -> None:
-        from padertrainer.train.compute.sharding import Sharding
+        from padertrainer.train.distributed.sharding import Sharding
 
         super().__init__(model, compile, accumulates)
         self._root: Untyped = _WholeStep(model)

@@ -9,7 +9,7 @@ import torch
 from padertrainer._checks import suggestion
 from padertrainer._types import UserOptimizer
 from padertrainer.checkpoint.weights import plain_key
-from padertrainer.train.compute import groups
+from padertrainer.train.optim import groups
 from padertrainer.train.optimizer import (
     Optimizer,
     Wrapped,

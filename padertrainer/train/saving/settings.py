@@ -66,7 +66,7 @@ def _optimizer_settings(label: str, optimizer: torch.optim.Optimizer) -> Checkpo
     return result
 
 
-class Setup:
+class RunSettings:
     """Made before a run loads or changes anything. `record` is a checkpoint's entry 'training'."""
 
     def __init__(self, trainer: Trainer, roles: Roles) -> None:

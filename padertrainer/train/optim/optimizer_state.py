@@ -7,16 +7,17 @@ import torch
 from padertrainer import _console, _tensors
 from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.live_parts import with_live_parts
-from padertrainer.train.compute.state_placement import keep_on_host
-from padertrainer.train.engine import binding, script
+from padertrainer.train.optim import binding
+from padertrainer.train.optim.state_placement import keep_on_host
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
+from padertrainer.train.saving import settings
 
 #: By optimizer, the names of the parameters in each group. None is one outside the model.
 Layouts = dict[str | None, list[list[str | None]]]
 
 
 def layouts(optimizer: UserOptimizer, model: torch.nn.Module) -> Layouts:
-    names = {parameter: name for name, parameter in script.parameters_by_name(model).items()}
+    names = {parameter: name for name, parameter in settings.parameters_by_name(model).items()}
     return {
         key: [[names.get(p) for p in group['params']] for group in wrapper.optimizer.param_groups]
         for key, wrapper in by_name(optimizer).items()
@@ -55,7 +56,7 @@ def load(
             elif not is_same_script:
                 state = _for_other_groups(wrapper, own, state, theirs)
             elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(
-                script.parameters_by_name(model)
+                settings.parameters_by_name(model)
             ):
                 state = _reordered(own, state, theirs)  # else the modules have been renamed
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
@@ -123,7 +124,7 @@ def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
 
 def _regroup(wrapper: Optimizer, model: torch.nn.Module, layout: list[list[str | None]]) -> None:
     """Remove the groups that the run has added since, or add those that it had added by then."""
-    groups, parameters = wrapper.optimizer.param_groups, script.parameters_by_name(model)
+    groups, parameters = wrapper.optimizer.param_groups, settings.parameters_by_name(model)
     del groups[len(layout) :]
     for names in layout[len(groups) :]:
         if all(name in parameters for name in names):
@@ -159,7 +160,7 @@ def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | No
             f'{_saved_sizes(state)}. Build it as the saved run did, or start in a new folder.'
         )
     if then is not None:
-        _report(script.group_settings(own), script.group_settings(state['param_groups']), then)
+        _report(settings.group_settings(own), settings.group_settings(state['param_groups']), then)
     groups = with_live_parts(state['param_groups'], own)
     wrapper.load_state_dict({**state, 'param_groups': groups})
     for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):

@@ -14,22 +14,22 @@ import torch
 from padertrainer import _console, _random, _ranks, _torch
 from padertrainer._nested import map_nested
 from padertrainer._types import Checkpoint, Dataset, Device, Example, Output, PathLike, UserModel
-from padertrainer.data import occasion
+from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.accumulate import take_means
-from padertrainer.summary.readback import LateReadback, Readback
+from padertrainer.summary.readback import AsyncReadback, Readback
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.parallel import Results
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
-from padertrainer.train.engine import lending
-from padertrainer.train.engine.listeners import roles_of
 from padertrainer.train.engine.scope import Scope, never
-from padertrainer.train.engine.signals import CutShort
+from padertrainer.train.evaluation import checkpoint_weights
 from padertrainer.train.faults import memory
 from padertrainer.train.hooks import Phase
 from padertrainer.train.hooks.roles import Collector, Measurer
+from padertrainer.train.listeners import roles_of
+from padertrainer.train.signals.handlers import Interrupted
 from padertrainer.train.trigger import repeating
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Evaluator:
         scope.is_evaluating = scope.has_chosen_weights = True
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._engine.within(scope))
-            stack.enter_context(occasion.evaluating(self._engine.seed))
+            stack.enter_context(loader_context.evaluating(self._engine.seed))
             stack.enter_context(eval_mode(self._trainer.model))
             for weights in (
                 () if outer.has_chosen_weights else outer.events.roles.evaluation_weights
@@ -158,7 +158,7 @@ class Evaluator:
         return results if bar.disable else bar
 
     def measure_for(self, hook: Measurer, name: str | None) -> dict[str, float]:
-        """Validate for a hook. In the round, a signal raises CutShort, and a resume repeats it."""
+        """Validate for a hook. In the round, a signal raises Interrupted, and a resume repeats it."""
         run, trainer = self._engine.built_run, self._trainer
         if run is None:
             dataset = dataset_for('validation', hook.iterator)
@@ -169,7 +169,7 @@ class Evaluator:
         is_cut = (lambda: bool(run.signals.received)) if may_cut else None
         token = repeating.set(False)  # a validation that a resume makes up for is no repetition
         try:
-            with data.rewound(after=CutShort):
+            with data.rewound(after=Interrupted):
                 return self._measure(
                     hook, data.dataset, name, lambda: hook.dump_summary(trainer), is_cut
                 )
@@ -181,7 +181,7 @@ class Evaluator:
         trainer = self._trainer
         steps = (trainer.validate, trainer.validation_step)
         return (
-            devices.reads_late(torch.device(trainer.device or 'cpu'))
+            devices.reads_asynchronously(torch.device(trainer.device or 'cpu'))
             and all(getattr(x, '__module__', '').startswith('padertrainer.') for x in steps)
             and bool(roles_of([collector]).accept_tensors)
             and not scope.events.needing_floats('on_evaluation_batch_end')
@@ -206,7 +206,7 @@ class Evaluator:
             scope.collector, scope.is_cut = collector, is_cut or never
             scope.events.on_evaluation_start(name)
             if self._may_read_late(collector, scope):
-                scope.readback = LateReadback()
+                scope.readback = AsyncReadback()
             reviews = iter(trainer.validate(dataset))
             try:
                 for result in self._with_bar(reviews, dataset):
@@ -223,7 +223,7 @@ class Evaluator:
                 reviews.close()
             if is_cut and _ranks.anyone(is_cut()):
                 trainer.validate_timer.clear()
-                raise CutShort
+                raise Interrupted
             scope.readback.drain()
             scope.readback = Readback()
             with torch.no_grad():
@@ -249,7 +249,7 @@ class Evaluator:
         if checkpoint is not None:
             roles = engine.roles
             paths = _ranks.on_first(
-                lambda: lending.locate(trainer.checkpoint_dir, checkpoint, roles)
+                lambda: checkpoint_weights.locate(trainer.checkpoint_dir, checkpoint, roles)
             )
         with contextlib.ExitStack() as stack:
             is_placed = engine.run is not None  # called by a hook
@@ -261,7 +261,9 @@ class Evaluator:
             scope = stack.enter_context(engine.stage(stage, [data]))
             if paths:
                 bases = engine.frozen.bases
-                stack.enter_context(lending.weights_of(trainer.model, paths, scope.events, bases))
+                stack.enter_context(
+                    checkpoint_weights.weights_of(trainer.model, paths, scope.events, bases)
+                )
                 scope.has_chosen_weights = True
             if not is_placed:
                 stack.enter_context(engine.placed(target))
@@ -297,7 +299,9 @@ class Evaluator:
             on_host = torch.device(self._trainer.device or 'cpu').type == 'cpu'
             for _, output, _ in self._with_bar(self._steps(dataset, step, scope), dataset):
                 if keep:
-                    outputs.append(output if on_host else map_nested(lending.host_copy, output))
+                    outputs.append(
+                        output if on_host else map_nested(checkpoint_weights.host_copy, output)
+                    )
             scope.events.on_evaluation_end(None, {})
         return outputs
 

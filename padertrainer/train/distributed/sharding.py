@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Untyped
-from padertrainer.train.compute import state_placement
+from padertrainer.train.optim import state_placement
 from padertrainer.train.optimizer import Optimizer, replace_parameters
 
 #: A smaller block is not worth a gather of its own, and stays whole during the step.

@@ -20,8 +20,8 @@ from padertrainer.data.position.digest import digest
 from padertrainer.train.compute.parallel import Window
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.engine.requests import Requests
-from padertrainer.train.engine.signals import Signals
 from padertrainer.train.faults.stopping import is_stop
+from padertrainer.train.signals.handlers import Signals
 
 
 class Counters(Protocol):
@@ -33,7 +33,7 @@ class Counters(Protocol):
     train_timer: ContextTimerDict
 
 
-class Feed:
+class TrainData:
     """Owns the cursor, and hands out the examples of one update at a time.
 
     StopTraining from the data becomes a request, and ends the window that is being filled.

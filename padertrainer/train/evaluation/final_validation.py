@@ -15,10 +15,10 @@ from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.data.position.digest import digest
 from padertrainer.train.engine.events import Events
-from padertrainer.train.engine.listeners import by_uid
-from padertrainer.train.engine.signals import CutShort
 from padertrainer.train.faults.stopping import is_stop
+from padertrainer.train.listeners import by_uid
 from padertrainer.train.optimizer import param_groups
+from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
     from padertrainer.train.engine.run import Run
@@ -92,8 +92,8 @@ class FinalValidation:
             for validate in run.events.roles.final_validations:
                 try:
                     validate(run.trainer)
-                except CutShort:
-                    run.heed_signal()
+                except Interrupted:
+                    run.poll_signal()
                     break
                 except Exception as error:
                     if not is_stop(error) and run.trainer.world_size == 1:

@@ -20,7 +20,7 @@ class HasData(Protocol):
     iterator: Dataset
 
 
-class HeldOut:
+class ValidationData:
     """Follows `owner.iterator`. A data module there is asked for its dataset only once."""
 
     def __init__(self, owner: HasData) -> None:
