@@ -1,6 +1,7 @@
 """Names for the values that are the user's, and so can be anything."""
 
 import os
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -29,3 +30,9 @@ Summary: TypeAlias = dict[str, UserValue]
 Checkpoint: TypeAlias = dict[str, UserValue]
 Device: TypeAlias = torch.device | str | int | None
 PathLike: TypeAlias = str | os.PathLike[str]
+#: What a step returns. The last three are the example, the model's output and the review. In
+#: training, the loss comes before them.
+Results: TypeAlias = tuple[UserValue, ...]
+#: The batches of one update. Each comes with its index in the epoch, and with whether the ranks
+#: average their gradients after it.
+Batches: TypeAlias = Iterable[tuple[int, Example, bool]]

@@ -28,7 +28,7 @@ _CHECKPOINT = {
     'provenance?': {'command': [str], 'git': dict, 'versions': dict, 'settings': dict},
     'on_device?': [str],
     'hooks_by_rank?': [{'hooks': dict}],
-    'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str]},
+    'store?': {'serial?': _NUMBER, 'links?': dict, 'delete?': [str], 'by_signal?': [str]},
 }
 
 

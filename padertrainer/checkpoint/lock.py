@@ -31,7 +31,7 @@ if fcntl is not None:
     os.register_at_fork(after_in_child=_release_in_child)
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def is_at(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError:
@@ -49,13 +49,13 @@ def _attempt(path: Path, flags: int, exclusive: bool) -> Iterator[bool]:
     try:
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            taken = exclusive and not _is_at(descriptor, path)  # its last holder has deleted it
+            taken = exclusive and not is_at(descriptor, path)  # its last holder has deleted it
         except OSError as error:
             taken = isinstance(error, BlockingIOError)
         yield taken
     finally:
         if descriptor in _held:
-            if flags & os.O_CREAT and not taken and _is_at(descriptor, path):
+            if flags & os.O_CREAT and not taken and is_at(descriptor, path):
                 with contextlib.suppress(OSError):
                     path.unlink()
             _held.remove(descriptor)
@@ -89,4 +89,4 @@ def is_locked(folder: Path) -> bool:
 
 def is_locked_here(folder: Path) -> bool:
     """Whether this process holds the lock of what is now at `folder`."""
-    return any(_is_at(descriptor, folder) for descriptor in _held)
+    return any(is_at(descriptor, folder) for descriptor in _held)

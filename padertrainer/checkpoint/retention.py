@@ -1,10 +1,25 @@
 """The names in a checkpoint folder, and which files stay."""
 
+import enum
 import re
 from collections.abc import Collection
 
 LATEST = 'ckpt_latest.pth'
 _NUMBERED = re.compile(r'ckpt_(0|[1-9][0-9]*)\.pth')
+_ABANDONED = re.compile(r'ckpt_[0-9]+_abandoned(_[0-9]+)?\.pth')
+
+
+class Cause(enum.Enum):
+    """Why a checkpoint is saved. If a stopped run goes on, only the regular ones may steer it."""
+
+    REGULAR = 'regular'
+    STOP = 'stop'
+    SIGNAL = 'signal'
+
+
+def is_abandoned(name: str) -> bool:
+    """Return whether `name` is that of a best file which has outlived a rollback to before it."""
+    return bool(_ABANDONED.fullmatch(name))
 
 
 def file_name(iteration: int) -> str:
@@ -33,7 +48,7 @@ def obsolete(
     """Return the files to delete once the checkpoint of iteration `current` is safe.
 
     The `wanted` files and the `keep_last` newest stay (None: all). Files beyond
-    `current` go only after a back-off, which abandons them.
+    `current` go only after a rollback, which abandons them.
     """
     doomed = [i for i in iterations if i > current] if rolled_back else []
     if keep_last is not None:

@@ -1,12 +1,13 @@
 """The one owner of a checkpoint folder: write, then link, then delete.
 
 Every checkpoint carries a rising serial number and its own plan, the links to set and
-the files to delete. So "newest" stays well defined after a back-off, and a resume can
+the files to delete. So "newest" stays well defined after a rollback, and a resume can
 finish whatever a killed job left half done.
 """
 
 import contextlib
 import errno
+import itertools
 import os
 import warnings
 from collections.abc import Collection, Mapping
@@ -15,7 +16,7 @@ from typing import Any
 
 from padertrainer.checkpoint import files, parts, retention
 from padertrainer.checkpoint.entries import check_entries
-from padertrainer.checkpoint.retention import LATEST, iteration_of
+from padertrainer.checkpoint.retention import LATEST, Cause, iteration_of
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
@@ -31,7 +32,14 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._serial: int | None = None
-        self._iterations = {i for i in map(iteration_of, self._files()) if i is not None}
+        names = self._files()
+        self._iterations = {i for i in map(iteration_of, names) if i is not None}
+        self._abandoned = set(filter(retention.is_abandoned, names))
+        #: The file that this run last saved or resumed from, and the last such regular one.
+        self.latest: str | None = None
+        self.regular: str | None = None
+        #: The files that signals have caused since the last regular one, oldest first.
+        self._by_signal: list[str] = []
         self._discarded: set[str] = set()
         self._links: dict[str, str] = {}
 
@@ -48,15 +56,16 @@ class Store:
     def _is_link_name(self, name: str) -> bool:
         return name == LATEST or (name.startswith('ckpt_best_') and name.endswith('.pth'))
 
-    def _target(self, name: str) -> str | None:
+    def target(self, name: str) -> str | None:
+        """Return the name of the file that the link `name` points to, or None if it is no link."""
         path = self.folder / name
         return Path(os.readlink(path)).name if path.is_symlink() else None
 
     def candidates(self) -> list[str]:
-        """Return the files that a run could resume from; a copied link counts as one."""
+        """Return the files that a run could resume from. A copy in place of a link counts too."""
         names = [n for n in self._files() if iteration_of(n) is not None or self._is_link_name(n)]
-        names = [n for n in names if not self._is_link_name(n) or self._target(n) is None]
-        latest = self._target(LATEST)
+        names = [n for n in names if not self._is_link_name(n) or self.target(n) is None]
+        latest = self.target(LATEST)
         if latest and (self.folder / LATEST).is_file() and latest not in names:
             names.append(LATEST)
         return names
@@ -70,7 +79,7 @@ class Store:
         self._serial = 0
         self._remove_temporaries()
         for name in filter(self._is_link_name, self._names()):
-            if self._target(name) is not None:
+            if self.target(name) is not None:
                 (self.folder / name).unlink()
 
     def _remove_temporaries(self) -> None:
@@ -81,7 +90,7 @@ class Store:
     def by_age(self) -> tuple[list[str], list[str]]:
         """Return the readable candidates, newest first, and the unreadable ones."""
         ages, unreadable = {}, []
-        latest = self._target(LATEST)
+        latest = self.target(LATEST)
         for name in self.candidates():
             try:
                 serial, iteration = files.age(f'{self.folder}/{name}') or self._read_age(name)
@@ -100,7 +109,7 @@ class Store:
     def newest(self, map_location: Any = 'cpu') -> tuple[Path, dict[str, Any]]:
         """Return the newest intact checkpoint, with a warning about what was passed over.
 
-        Only damage and bystanders are: any other fault of the newest file is an error.
+        Only damaged and stray files are passed over. Any other fault of the newest is an error.
         """
         readable, unreadable = self.by_age()
         if not readable and not unreadable:
@@ -108,7 +117,7 @@ class Store:
                 f'There is no checkpoint in {self.folder}. Check storage_dir, '
                 "or pass resume='auto' to start a new run when there is none."
             )
-        damage, latest = [], self._target(LATEST)
+        damage, latest = [], self.target(LATEST)
         # Without a serial number, only the link and the name can say that a file is the newest.
         reached = (iteration_of(latest or readable[0]) or 0) if readable else -1
         for name in unreadable + readable:
@@ -148,7 +157,7 @@ class Store:
 
     def restore_from_copy(self, name: str, link: str) -> bool:
         """Bring the file `name` back if `link` is an intact copy of it."""
-        if self._target(link) is not None or not self.is_intact(link):
+        if self.target(link) is not None or not self.is_intact(link):
             return False
         iteration = files.peek(self.folder / link).get('iteration')
         if retention.file_name(iteration) != name:
@@ -165,11 +174,22 @@ class Store:
             name = retention.file_name(iteration)
             files.duplicate(path.resolve(), self.folder / name)
             self._iterations.add(iteration)
+        self.latest, self.regular = name, plan.get('regular', name)
+        self._by_signal = list(plan.get('by_signal', ()))
         self.link({LATEST: name})
         self._delete([n for n in plan.get('delete', ()) if n != name])
 
+    def set_aside(self, name: str, in_use: Collection[str]) -> str:
+        """Give a file a second name, and return it. That name goes once no ranking holds it."""
+        stem = f'{name.removesuffix(".pth")}_abandoned'
+        names = (f'{stem}_{n}.pth' if n > 1 else f'{stem}.pth' for n in itertools.count(1))
+        new = next(new for new in names if new not in in_use)
+        files.duplicate(self.folder / name, self.folder / new)
+        self._abandoned.add(new)
+        return new
+
     def discard_with_next_save(self, name: str) -> None:
-        """The file then goes whatever `keep_last` is, and takes no other file's place."""
+        """Have the next save delete the file, and not count it for `keep_last`."""
         self._discarded.add(name)
 
     def plan(
@@ -179,26 +199,44 @@ class Store:
         wanted: Collection[str],
         keep_last: int | None,
         rolled_back: bool,
+        cause: Cause,
     ) -> dict[str, Any]:
-        """Return what a checkpoint carries under 'store'; see `retention.obsolete`."""
+        """Return what a checkpoint carries under 'store'; see `retention.obsolete`.
+
+        A signal must not change which files a run has later. So the files that signals cause rotate
+        among themselves, take no other file's place, and go with the next other save.
+        """
         if self._serial is None:
             self.by_age()
         self._serial = (self._serial or 0) + 1
         links = {**links, LATEST: name}
-        iteration = iteration_of(name)
-        delete = []
-        if iteration is not None:
-            extra, self._discarded = self._discarded - {name, *wanted}, set()
-            regular = self._iterations - set(map(iteration_of, extra))
-            delete = [
-                *extra,
-                *retention.obsolete(regular, iteration, wanted, keep_last, rolled_back),
-            ]
-        if delete:  # a link that is not ours, a user's or an earlier metric's, keeps its file
+        by_signal = [other for other in self._by_signal if other != name]
+        discarded, self._discarded = self._discarded, set()
+        delete = list(discarded)
+        if cause is Cause.SIGNAL:
+            by_signal.append(name)
+            delete += by_signal[:-keep_last] if keep_last else []
+        elif (iteration := iteration_of(name)) is not None:
+            delete += by_signal if keep_last else []
+            counted = self._iterations - set(map(iteration_of, delete))
+            delete += retention.obsolete(counted, iteration, wanted, keep_last, rolled_back)
+            delete += self._abandoned if rolled_back or wanted else ()
+            by_signal = []
+        delete = [other for other in delete if other != name and other not in wanted]
+        self._by_signal = [other for other in by_signal if other not in delete]
+        self.latest, self.regular = name, name if cause is Cause.REGULAR else self.regular
+        if delete:  # a link of the user's, or that of an earlier metric, keeps its file
             others = [n for n in self._names() if n not in links and iteration_of(n) is None]
-            pinned = set(map(self._target, others))
+            pinned = set(map(self.target, others))
             delete = [n for n in delete if n not in pinned]
-        return {'serial': self._serial, 'links': links, 'delete': delete}
+        return {
+            'serial': self._serial,
+            'links': links,
+            'delete': delete,
+            'cause': cause.value,
+            'regular': self.regular,
+            'by_signal': list(self._by_signal),
+        }
 
     def commit(self, state: dict[str, Any]) -> None:
         """Write encoded `state` and carry out its plan."""
@@ -217,7 +255,7 @@ class Store:
         for name, target in links.items():
             if target is None:
                 was_ours = self._links.pop(name, '')
-                if was_ours or self._target(name) is not None:
+                if was_ours or self.target(name) is not None:
                     (self.folder / name).unlink(missing_ok=True)
             elif self._links.get(name) != target or not (self.folder / name).exists():
                 files.link(self.folder / name, target)
@@ -226,7 +264,8 @@ class Store:
 
     def _delete(self, names: Collection[str]) -> None:
         for name in names:
-            if (iteration := iteration_of(name)) is not None:
+            if (iteration := iteration_of(name)) is not None or retention.is_abandoned(name):
                 with contextlib.suppress(OSError):
                     (self.folder / name).unlink()
-                self._iterations.discard(iteration)
+                self._iterations -= {iteration}
+                self._abandoned.discard(name)

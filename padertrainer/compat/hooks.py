@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from padertrainer._types import UserHook
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.compat.objects import HOOKS, derives_from, is_empty_event
-from padertrainer.train.hooks import Hook, Roles, services_of
 from padertrainer.train.hooks.annealing import rates_of
-from padertrainer.train.hooks.roles import Schedule
+from padertrainer.train.hooks.base import Hook
+from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.hooks.scheduler import schedule_of
+from padertrainer.train.hooks.services import services_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

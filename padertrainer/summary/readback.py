@@ -1,4 +1,4 @@
-"""Getting numbers from the device to the host: at once, or late so that it need not wait."""
+"""Getting numbers from the device to the host: at once, or asynchronously without a wait."""
 
 import collections
 from collections.abc import Callable
@@ -76,12 +76,17 @@ class Readback:
     #: Whether receivers are called some updates later, and reading a tensor would cost a wait.
     is_async = False
 
+    @property
+    def is_late(self) -> bool:
+        """An earlier name of `is_async`."""
+        return self.is_async
+
     def put(self, values: UserValue, receiver: _Receiver) -> None:
         """Call `receiver` with `values`, their tensors turned into numbers or flat lists."""
         receiver(map_nested(_read, values))
 
     def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
-        """Hand `review` to `receiver`. If that happens late, its numbers have been read."""
+        """Hand `review` to `receiver`. If that happens later, its tensors have been read."""
         receiver(review)
 
     def poll(self) -> None:

@@ -1,30 +1,27 @@
 """What counts as a hook, under which name its state is saved, and which roles it has."""
 
-from __future__ import annotations
-
 import collections
 import difflib
 import inspect
-import itertools
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+
+import torch
 
 from padertrainer._checks import warn_of_half_a_pair
-from padertrainer._types import UserHook
+from padertrainer._types import UserHook, UserValue
+from padertrainer.checkpoint.encoding import encode
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.compat import hooks as foreign
 from padertrainer.compat.objects import HOOKS, derives_from
-from padertrainer.train.hooks import Hook, Roles
+from padertrainer.data.position.digest import digest
+from padertrainer.train.hooks.base import Hook
+from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.trigger import Trigger, parts
-
-if TYPE_CHECKING:
-    from padertrainer.train.trainer import Trainer
 
 HOOKS_ONLY = ('pre_step', 'post_step', 'post_optimize', 'close')
 BRACKETS = ('setup', 'teardown')
 EVENTS = (*HOOKS_ONLY, *BRACKETS, *(name for name in vars(Hook) if name.startswith('on_')))
-_BUILT_IN = ('padertrainer.train.hooks.', 'padertrainer.train.engine.')
 _LIBRARIES = ('torch', 'padertrainer', 'padertorch', 'builtins')
 
 
@@ -76,8 +73,6 @@ def roles_of(hooks: Iterable[UserHook]) -> Roles:
         foreign.register_roles(hook, roles)
         if hasattr(hook, 'register_roles'):
             hook.register_roles(roles)
-        if type(hook).__module__.startswith(_BUILT_IN):  # a subclass may do anything
-            roles.alike_on_all_ranks.append(hook)
     return roles
 
 
@@ -92,15 +87,17 @@ def check_roles(roles: Roles) -> None:
             )
 
 
-def warn_of_rival_schedules(roles: Roles, trainer: Trainer) -> None:
-    for first, second in itertools.combinations(roles.schedules, 2):
-        if (first.overwrites or second.overwrites) and first.targets(trainer) & second.targets(
-            trainer
-        ):
-            winner = second if second.overwrites else first
-            warnings.warn(
-                f'{first.name} and {second.name} set the same value, and {winner.name} does so '
-                "from its own base, which undoes the other's changes. Use one schedule, or "
-                'torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
-                stacklevel=2,
-            )
+def copy_of_state(hook: UserHook) -> UserValue:
+    """Return an encoded copy of what the hook's `state_dict` gives, or None.
+
+    A model that is a hook gives None too, since its state is the weights.
+    """
+    has_state = hasattr(hook, 'state_dict') and hasattr(hook, 'load_state_dict')
+    if not has_state or isinstance(hook, torch.nn.Module):
+        return None
+    return encode(hook.state_dict(), torch.clone)
+
+
+def has_changed(hook: UserHook, copy: UserValue) -> bool:
+    """Return whether the hook's state differs from an earlier result of `copy_of_state`."""
+    return copy is not None and digest(copy) != digest(encode(hook.state_dict()))

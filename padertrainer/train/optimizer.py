@@ -235,6 +235,11 @@ def parameters_of(wrapper: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in wrapper.optimizer.param_groups for parameter in group['params']]
 
 
+def unique_parameters(optimizer: UserOptimizer) -> list[torch.Tensor]:
+    """Return the parameters of a trainer's optimizers, each once."""
+    return list({p: None for one in by_name(optimizer).values() for p in parameters_of(one)})
+
+
 def by_name(optimizer: UserOptimizer) -> dict[str | None, Optimizer]:
     """Return a trainer's optimizers; a single one has the name None."""
     return optimizer if isinstance(optimizer, dict) else {None: optimizer}

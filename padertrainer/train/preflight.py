@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import warnings
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from padertrainer import _console, _ranks
+from padertrainer.train.hooks import Roles
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -42,6 +45,19 @@ def check_setup(trainer: Trainer) -> None:
         raise ValueError(
             'Lazy layers need their shapes before ranks share them. Call the model once.'
         )
+
+
+def warn_of_rival_schedules(roles: Roles, trainer: Trainer) -> None:
+    for first, second in itertools.combinations(roles.schedules, 2):
+        overwrites = first.overwrites or second.overwrites
+        if overwrites and first.targets(trainer) & second.targets(trainer):
+            winner = second if second.overwrites else first
+            warnings.warn(
+                f'{first.name} and {second.name} set the same value, and {winner.name} does so '
+                "from its own base, which undoes the other's changes. Use one schedule, or "
+                'torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
+                stacklevel=2,
+            )
 
 
 def set_train_mode(model: torch.nn.Module) -> None:

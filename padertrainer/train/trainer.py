@@ -1,5 +1,6 @@
 """The Trainer: what users call, and the steps that they override."""
 
+import math
 import os
 import re
 import sys
@@ -40,19 +41,14 @@ from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
 from padertrainer.data.module import DataModule, check_iterable
-from padertrainer.summary.readback import Readback
-from padertrainer.train import hooks, listeners, preflight, runtime_tests
+from padertrainer.train import changes, hooks, listeners, preflight, runtime_tests
 from padertrainer.train.compute import devices
-from padertrainer.train.compute.parallel import checked_mode
-from padertrainer.train.compute.precision import DTYPES
+from padertrainer.train.compute.precision import DTYPES, Precision
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.engine import state
-from padertrainer.train.engine.core import Engine
-from padertrainer.train.engine.manual import ManualUpdate
-from padertrainer.train.engine.requests import checked_rollback
-from padertrainer.train.engine.routing import route_backward
+from padertrainer.train.distributed.placement import checked_parallel
 from padertrainer.train.faults import error_state
+from padertrainer.train.faults.explain import Fault, raise_explained
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
 from padertrainer.train.hooks.waits import WaitFinder
 from padertrainer.train.inputs import planning
@@ -63,6 +59,9 @@ from padertrainer.train.optimizer import (
     replace_parameters,
     with_rates,
 )
+from padertrainer.train.services import TrainerServices
+from padertrainer.train.wrappers.manual_step import ManualUpdate
+from padertrainer.train.wrappers.routing import route_backward
 
 __all__ = ['ContextTimerDict', 'Trainer']
 
@@ -135,9 +134,9 @@ class Trainer(Configurable):
         self.keep_last = whole_or_none('keep_last', keep_last, 1)
         self.max_skipped_updates = whole('max_skipped_updates', max_skipped_updates)
         self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
-        self.__engine = Engine(self, one_of('precision', precision, tuple(DTYPES)))
+        self.__services = TrainerServices(self, one_of('precision', precision, tuple(DTYPES)))
         self.compile = compile
-        self.parallel = checked_mode(parallel)
+        self.parallel = checked_parallel(parallel)
         self.save_frozen = flag('save_frozen', save_frozen)
         self.sharded_checkpoints = flag('sharded_checkpoints', sharded_checkpoints)
         self.hooks: list[UserHook] = [
@@ -168,8 +167,20 @@ class Trainer(Configurable):
         """A shallow copy shares the model, optimizers and hooks, but not the current run."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        vars(twin)['_Trainer__engine'] = self.__engine.copy_for(twin)
+        vars(twin)['_Trainer__services'] = self.__services.copy_for(twin)
         return twin
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in changes.FIXED_OPTIONS and (services := vars(self).get('_Trainer__services')):
+            is_fixed = name == 'storage_dir' or services.features is not None
+            is_running = services.phase not in (
+                hooks.Phase.IDLE,
+                hooks.Phase.ENDED,
+                hooks.Phase.FAILED,
+            )
+            if is_fixed and is_running and value != getattr(self, name):
+                changes.refuse(name, value)
+        super().__setattr__(name, value)
 
     @classmethod
     def finalize_dogmatic_config(cls, config: MutableMapping[str, UserValue]) -> None:
@@ -184,8 +195,7 @@ class Trainer(Configurable):
 
         Under `apply_gradients(name)`, the overridable steps see a dict of only that one.
         """
-        run = self.__engine.built_run
-        return (run and run.update.narrowed_optimizer) or self.__optimizer
+        return self.__services.routing.optimizer or self.__optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: UserOptimizer) -> None:
@@ -193,27 +203,28 @@ class Trainer(Configurable):
 
     @property
     def precision(self) -> str:
-        return self.__engine.precision.name
+        return self.__services.state.precision.name
 
     @precision.setter
     def precision(self, name: str) -> None:
-        self.__engine.set_precision(one_of('precision', name, tuple(DTYPES)))
+        if self.__services.training is None or name != self.precision:  # else keep the loss scale
+            self.__services.state.precision = Precision(one_of('precision', name, tuple(DTYPES)))
 
     @property
     def stage(self) -> str | None:
         """'train', 'validation', 'test', 'predict' or None."""
-        scope = self.__engine.open_scope
-        return (scope and scope.stage) or vars(self).get('stage')
+        stage = self.__services.stages.innermost
+        return (stage and stage.name) or vars(self).get('stage')
 
     @stage.setter
     def stage(self, stage: str | None) -> None:
-        vars(self)['stage'] = stage  # it shows while the trainer is in no stage of its own
+        vars(self)['stage'] = stage  # returned only while the trainer is in no stage
 
     @property
     def example_index(self) -> int | None:
         """The index of the current example in this epoch or evaluation."""
-        scope = self.__engine.open_scope
-        return vars(self).get('example_index') if scope is None else scope.example_index
+        stage = self.__services.stages.innermost
+        return vars(self).get('example_index') if stage is None else stage.example_index
 
     @example_index.setter
     def example_index(self, index: int | None) -> None:
@@ -232,7 +243,11 @@ class Trainer(Configurable):
     # Hooks
 
     def register_hook(self, hook: UserHook) -> None:
-        """Append a hook, or a list or tuple of hooks, to `self.hooks`."""
+        """Append a hook, or a list or tuple of hooks, to `self.hooks`.
+
+        Call it before `train`, or in a hook's `setup`. A run that has begun warns of a new hook,
+        and goes on without it.
+        """
         hook = plain(hook)
         for one in hook if isinstance(hook, (list, tuple)) else [hook]:
             if isinstance(one, (list, tuple)):
@@ -278,9 +293,9 @@ class Trainer(Configurable):
         """Add a scalar to the current summary; with `progress`, show it in the bar too."""
         if self.stage is None:
             raise RuntimeError(f'log({name!r}) needs a summary. Call it in a hook or the model.')
-        self.__engine.log(name, value)
+        self.__services.log(name, value)
         if progress:
-            self.__engine.readback.put({name: value}, self.progress_metrics.update)
+            self.__services.readback.put({name: value}, self.progress_metrics.update)
 
     # Running
 
@@ -317,12 +332,12 @@ class Trainer(Configurable):
         if not (isinstance(resume, str) and resume == 'auto'):
             resume = flag('resume', resume, "'auto', or ")
         target = devices.resolve(self.device if device is None else device)
-        if self.__engine.run is not None:
+        if self.__services.training is not None:
             raise RuntimeError('train was called while this trainer is training.')
         preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
         self._see_to_optimizer_modes()
-        roles = self.__engine.roles
+        roles = self.__services.roles
         listeners.check_roles(roles)
         own_hooks: list[UserHook] = []
         if track_emissions:
@@ -330,10 +345,10 @@ class Trainer(Configurable):
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
         if resume or not self.save_frozen:
-            own_hooks.append(self.__engine.frozen)
+            own_hooks.append(self.__services.state.frozen)
         if target.type == 'cuda':
             own_hooks.append(WaitFinder())
-        self.__engine.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
+        self.__services.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
 
     def test_run(
         self,
@@ -358,7 +373,7 @@ class Trainer(Configurable):
 
         Between two examples, modes, weights and random state are those of the caller.
         """
-        return self.__engine.evaluator.validate(validation_iterator)
+        return self.__services.evaluator.validate(validation_iterator)
 
     def evaluate(
         self,
@@ -396,7 +411,7 @@ class Trainer(Configurable):
     ) -> dict[str, float]:
         check_iterable('dataset', data)
         collector = hooks.ValidationHook(None, data, name=name)
-        return self.__engine.evaluator.evaluate(stage, data, collector, checkpoint, name, device)
+        return self.__services.evaluator.evaluate(stage, data, collector, checkpoint, name, device)
 
     def predict(
         self,
@@ -417,10 +432,10 @@ class Trainer(Configurable):
             example = self._example_to_device(model, example, device)
             return example, model(example), None
 
-        return self.__engine.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
+        return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
 
-    # The steps. The loop calls them through the instance. Autocast, the parallel wrapper and loss
-    # scaling lie outside, so an override gets them too.
+    # The steps. The loop calls them through the instance. Autocast, the averaging over ranks and
+    # the loss scale are applied around them, so an override gets these too.
 
     def step(
         self, model: UserModel, example: Example, timer: ContextTimerDict, device: Device
@@ -447,7 +462,7 @@ class Trainer(Configurable):
         return getattr(model, 'example_to_device', example_to_device)(example, device)
 
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        reads = not self.__engine.readback.is_async
+        reads = not self.__services.readback.is_async
         if reads and type(review) is dict and len(review) == 1:  # the most common review, quickly
             loss = review.get('loss')
             if type(loss) is torch.Tensor and not loss.ndim:
@@ -477,8 +492,8 @@ class Trainer(Configurable):
         summary = with_rates(self.clip_grad({}), optimizer)
         for wrapper in by_name(optimizer).values():
             wrapper.step()
-        if run := self.__engine.built_run:
-            run.update.announce_zero_grad()
+        if features := self.__services.features:
+            features.update.announce_zero_grad()
         self.optimizer_zero_grad()
         return summary
 
@@ -486,18 +501,21 @@ class Trainer(Configurable):
         """Clip the gradients, and add their norms to `summary`. Raises if one is not finite."""
         scalars = summary.setdefault('scalars', {})
         histograms = summary.setdefault('histograms', {})
-        run, wrappers = self.__engine.built_run, by_name(self.optimizer)
-        guard = run.guard if run else self.__engine.new_guard(Readback())
+        features, wrappers = self.__services.features, by_name(self.optimizer)
         for name, wrapper in wrappers.items():
             key = 'grad_norm' if name is None else f'{name}_grad_norm'
             scalars[key] = histograms[f'{key}_'] = norm = wrapper.clip_grad()
-            guard.check_norm(norm, summary, wrappers.values())
+            if features is not None:
+                features.guard.check_norm(norm, summary, wrappers.values())
+            elif not math.isfinite(norm):
+                fault = Fault.of_gradients(float(norm), self.model, summary, [])
+                raise_explained(fault, self, self.__services.state.precision)
         return summary
 
     def optimizer_zero_grad(self) -> None:
         """Drop the gradients of all optimizers."""
-        if run := self.__engine.built_run:
-            run.update.announce_zero_grad()
+        if features := self.__services.features:
+            features.update.announce_zero_grad()
         for wrapper in by_name(self.optimizer).values():
             wrapper.zero_grad()
 
@@ -508,18 +526,18 @@ class Trainer(Configurable):
 
         A `closure` computes the loss, calls `backward` and returns the loss, as LBFGS needs it.
         """
-        run = self.__engine.built_run
-        if run is None or not isinstance(run.update, ManualUpdate):
+        features = self.__services.features
+        if features is None or not isinstance(features.update, ManualUpdate):
             raise RuntimeError("Call apply_gradients in a model's manual_step(trainer, example).")
-        run.update.apply_gradients(name, closure)
+        features.update.apply_gradients(name, closure)
 
     # Checkpoints
 
     @property
     def checkpoint_dir(self) -> Path:
         """The folder of the checkpoints. Asking for it waits for a write in the background."""
-        if self.__engine.run is not None:
-            self.__engine.run.keeper.wait()
+        if training := self.__services.training:
+            training.saver.checkpointer.wait()
         return self.storage_dir / 'checkpoints'
 
     def default_checkpoint_path(self) -> Path:
@@ -527,45 +545,48 @@ class Trainer(Configurable):
 
     def state_dict(self) -> Checkpoint:
         """Return the model's, optimizer's and hooks' state and the counters, not copied."""
-        with self.__engine.all_optimizers():
-            return state.get_state(self.__engine)
+        with self.__services.routing.to():
+            return self.__services.state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, UserValue]) -> None:
         """Load what `state_dict` returned, and tell the hooks that the counters jumped."""
-        state.set_state(self.__engine, state_dict)
+        self.__services.state.load_state_dict(state_dict)
 
     def save_checkpoint(self, checkpoint_path: PathLike | None = None) -> None:
         """Write a checkpoint and return once it is durable.
 
         A run resumes only between updates. So within an update, a save to the default path is
-        put off until the end of the next `pre_step` round. :doc:`resuming` lists all cases.
+        put off until all hooks' next `pre_step` is done. :doc:`resuming` lists all cases.
         """
         path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
-        may_lag = type(self).save_checkpoint is Trainer.save_checkpoint  # an override sees the file
-        self.__engine.save(path.parent.resolve() / path.name, may_lag)
+        may_lag = (
+            type(self).save_checkpoint is Trainer.save_checkpoint
+        )  # an override expects the file
+        with self.__services.routing.to():
+            self.__services.save(path.parent.resolve() / path.name, may_lag)
 
     def load_checkpoint(self, map_location: Untyped = 'cpu') -> None:
         """Load the newest intact checkpoint; within a run, roll back to the latest one.
 
         Within an update that is put off until the update is done.
         """
-        self.__engine.load(map_location)
+        self.__services.load(map_location)
 
     def roll_back(self, to: PathLike = 'latest', lr_factor: float = 1.0) -> None:
         """Ask the run to go back to `to`: 'latest', 'best' or one of its checkpoint files.
+
+        'latest' passes over a file that only a signal or a stop has caused, so that an interrupted
+        run goes back as far as an uninterrupted one. For a damaged file the closest intact one is
+        taken, with a warning.
 
         Any event may ask, on any rank. At the next resumable point the weights, optimizer,
         counters and hooks return to that checkpoint, all learning rates are multiplied by
         `lr_factor`, and `on_rollback` is called. That state is saved, and the later files are
         deleted. The data and the random generators move on.
         """
-        run = self.__engine.run
-        if run is None:
+        if self.__services.training is None:
             raise RuntimeError('roll_back needs a run. Call it in a hook, or use load_checkpoint.')
-        can_be_best = bool(self.__engine.roles.validations)
-        if to not in ('latest', 'best'):
-            run.keeper.wait()  # the file may still be on its way
-        run.keeper.request_rollback(checked_rollback(to, lr_factor, self.storage_dir, can_be_best))
+        self.__services.training.restorer.request_checked(to, lr_factor)
 
     def log_error_state(
         self, data_dict: Mapping[str, UserValue], folder: str = 'log', file: IO[str] = sys.stdout

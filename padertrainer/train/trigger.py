@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ def parse_unit(unit: object, choices: tuple[str, ...] = (*COUNTERS, *SECONDS)) -
 
 
 class Clock:
-    """Seconds since the start. A run holds it still, so that all hooks and ranks see one time."""
+    """Seconds since the start. A run holds it between updates, so all hooks and ranks agree."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()
@@ -68,13 +69,15 @@ class Trigger:
 
     @classmethod
     def new(cls, interval_trigger: UserTrigger) -> UserTrigger:
-        """Return a copy of a trigger, or one of this kind for `(period, unit)`."""
+        """Return a copy of a trigger, or one of this kind for `(period, unit)`.
+
+        A function, a bound method or a partial is not copied, so it sees later changes.
+        """
         value = plain(interval_trigger)
         if recipe := trigger_recipe(value):
             return globals()[recipe[0]](*recipe[1])
         if callable(value) and not isinstance(value, type):
-            value = copy.deepcopy(value)
-            return value if hasattr(value, 'set_last') else _Callable(value)
+            return copy.deepcopy(value if hasattr(value, 'set_last') else _Callable(value))
         if not isinstance(value, (tuple, list)) or len(value) != 2:
             raise ValueError(
                 f"{value!r} is not a trigger. Give (period, unit), such as (1, 'epoch')."
@@ -97,7 +100,7 @@ class Trigger:
 
 
 class _Callable:
-    """Makes a trigger of a function or a callable object, whose attributes stay within reach."""
+    """Makes a trigger of a function or a callable object, and forwards its attributes."""
 
     __wrapped__: Callable[[int, int], bool]
 
@@ -113,6 +116,12 @@ class _Callable:
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return type(self), (self.__wrapped__,)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> '_Callable':
+        # A copy of a method or a partial would copy its object too, and never see that change.
+        function = self.__wrapped__
+        is_shared = inspect.isroutine(function) or isinstance(function, functools.partial)
+        return _Callable(function if is_shared else copy.deepcopy(function, memo))
+
     def __getattr__(self, name: str) -> UserValue:
         return getattr(self.__wrapped__, name)
 
@@ -125,6 +134,8 @@ class _Callable:
 
 class IntervalTrigger(Trigger):
     """Fires once at each multiple of `period`, 0 included."""
+
+    _fires_once = True
 
     def __init__(self, period: float, unit: str) -> None:
         self.unit = parse_unit(unit)
@@ -163,7 +174,7 @@ class IntervalTrigger(Trigger):
         self.last = (iteration, epoch)
         if fires and self.unit in SECONDS:
             self._last_period = self._periods()
-        return fires
+        return fires and not (repeating.get() and self._fires_once)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         self.last = (iteration, epoch)
@@ -179,6 +190,8 @@ class IntervalTrigger(Trigger):
 
 class EndTrigger(IntervalTrigger):
     """Fires at `period` and ever after."""
+
+    _fires_once = False
 
     def would_fire(self, iteration: int, epoch: int) -> bool:
         if self.unit in SECONDS:
@@ -232,6 +245,16 @@ class NotTrigger(AnyTrigger):
         return not repeating.get() and not self.trigger(iteration, epoch)
 
 
+def use_clock(trigger: UserTrigger, clock: Clock) -> None:
+    for part in parts(trigger):
+        if isinstance(part, IntervalTrigger):
+            part.use_clock(clock)
+
+
+def is_trigger(value: object) -> bool:
+    return issubclass(type(value), (Trigger, _Callable))
+
+
 def set_last(trigger: UserTrigger, iteration: int, epoch: int) -> None:
     if hasattr(trigger, 'set_last'):  # a hook may hold a bare function
         trigger.set_last(iteration, epoch)
@@ -263,7 +286,7 @@ def set_state(trigger: UserTrigger, saved: dict[str, UserValue]) -> None:
 
 
 def may_fire(trigger: UserTrigger, iteration: int, epoch: int) -> bool:
-    """Return False only if a call at these counters would, without making that call."""
+    """Return whether `trigger` can fire at these counters, without calling it."""
     kind = type(trigger)
     if kind is IntervalTrigger or kind is EndTrigger:
         return trigger.would_fire(iteration, epoch)

@@ -1,1 +1,1 @@
-"""Internal."""
+"""Training on several ranks: the strategies DDP and FSDP, and what the ranks agree on."""

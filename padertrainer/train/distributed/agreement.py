@@ -1,67 +1,89 @@
-"""When the ranks must talk between two updates, and when the last exchange has said it all."""
+"""How the ranks share their requests, and when they can do without."""
 
 from padertrainer import _ranks
-from padertrainer.train.engine.events import Events
-from padertrainer.train.engine.requests import Requests
-from padertrainer.train.inputs.train_data import TrainData
-from padertrainer.train.signals.handlers import Signals
-from padertrainer.train.trigger import Clock
+from padertrainer.train import hooks
+from padertrainer.train.core.run import Run
+from padertrainer.train.distributed.uneven_data import RankData
 
-_AFTER_THE_EXCHANGE = (
+_EVENTS_AFTER_THE_REDUCTION = (
     'on_after_backward', 'on_train_batch_end', 'on_before_optimizer_step', 'on_before_zero_grad',
     'post_optimize',
 )  # fmt: skip
+#: These request something only where the ranks communicate anyway. A subclass may do anything.
+_BUILT_IN_HOOKS = [getattr(hooks, name) for name in hooks.__all__]
 
 
 class Agreement:
-    """With its gradients each rank says whether it has a request or may run out of data.
+    """With its gradients, each rank says whether it has a request or may run out of data.
 
-    If none does, they need no collective until the next update, unless a user's hook may ask for
-    something in between. A request that comes unforeseen, such as a signal, waits for that update.
+    If none does, the ranks need no collective until the next update, unless a user's hook could
+    request something in between. A request that nobody foresaw, such as a signal, then waits for
+    that update.
     """
 
-    def __init__(
-        self, requests: Requests, feed: TrainData, signals: Signals, clock: Clock, events: Events
-    ) -> None:
-        self._requests, self._feed, self._signals, self._clock = requests, feed, signals, clock
-        self._is_first, self._is_alone = _ranks.rank() == 0, _ranks.world_size() == 1
-        alike = set(map(id, events.roles.alike_on_all_ranks))
+    def __init__(self, run: Run) -> None:
+        assert isinstance(run.data, RankData)
+        self._requests, self._data, self._signals = run.requests, run.data, run.signals
+        self._clock, self._is_first = run.progress.clock, _ranks.rank() == 0
+        run.requests.need_agreement()
+        table, roles = run.events.table, run.events.roles
+        alike = set(map(id, roles.alike_on_all_ranks))
 
-        def may_ask(event: str) -> bool:
-            return any(id(hook) not in alike for hook, _ in events.table[event])
+        def may_request(event: str) -> bool:
+            return any(
+                type(x) not in _BUILT_IN_HOOKS and id(x) not in alike for x, _ in table[event]
+            )
 
-        in_update = any(map(may_ask, _AFTER_THE_EXCHANGE)) or bool(events.roles.rescuers)
+        in_update = any(map(may_request, _EVENTS_AFTER_THE_REDUCTION)) or bool(roles.rescuers)
         # A hook may be registered on one rank alone.
-        self._asks_in_update, self._asks_in_round = _ranks.maxima(in_update, may_ask('pre_step'))
-        #: Whether the ranks are silent after this update's fetch. In one process it stays False.
-        self.is_quiet = False
-        self._collectives: int | None = None  # how many there were when all was last agreed
+        self._in_update, self._in_pre_step = _ranks.maxima(in_update, may_request('pre_step'))
+        #: The number of collectives so far, when it was last known that nobody has a request.
+        self._collectives: int | None = None
 
-    def news(self) -> tuple[float, float]:
-        """Return this rank's numbers for `hear`, which gets their sums."""
-        wants_a_word = self._requests.is_pending or bool(self._signals.received)
-        self._clock.hold()
-        return wants_a_word or not self._feed.is_sure_of_more(), self._is_first * self._clock.read()
+    def agree(self, has_more: bool = True, loads: bool = False) -> bool:
+        """Share the requests and rank 0's time, and return whether all ranks have more data.
 
-    def hear(self, wanting_a_word: float, seconds: float) -> None:
+        All ranks must call it at the same place.
+        """
+        own = list(self._requests.pending.values())
+        ended, loading, not_loading, any_requests, seconds = _ranks.maxima(
+            not has_more, loads, not loads, bool(own), self._is_first * self._clock.read()
+        )
+        if loading and not_loading:
+            raise RuntimeError(
+                'load_checkpoint acts at once here, so all ranks must call it. '
+                'To go back from one rank, call trainer.roll_back().'
+            )
         self._clock.hold(seconds)
-        self.is_quiet = not (wanting_a_word or self._asks_in_update)
-        if not wanting_a_word:
-            self._feed.note_all_are_sure()
+        if any_requests:
+            self._requests.accept([x for requests in _ranks.gather(own) for x in requests])
+        return not ended
 
-    def after_fetch(self, has_more: bool) -> bool:
-        """Return whether all ranks have more data."""
-        if self._is_alone:
-            return has_more
-        if not self.is_quiet:
-            has_more = self._requests.agree(has_more)
-        is_settled = self.is_quiet or not self._requests.is_pending
+    def pack(self) -> tuple[float, float]:
+        """Return the numbers that this rank sends with its gradients. `unpack` gets their sums."""
+        has_request = bool(self._requests.pending or self._signals.received)
+        self._clock.hold()
+        return has_request or not self._data.is_sure_of_more(), self._is_first * self._clock.read()
+
+    def unpack(self, any_wants_to_sync: bool, seconds: float) -> bool:
+        """Return whether the ranks can do without a collective until the next update."""
+        self._clock.hold(seconds)
+        if not any_wants_to_sync:
+            self._data.note_all_are_sure()
+        return not (any_wants_to_sync or self._in_update)
+
+    def all_have_more(self, has_more: bool, can_skip_sync: bool) -> bool:
+        has_more = can_skip_sync or self.agree(has_more)
+        is_settled = can_skip_sync or not self._requests.pending
         self._collectives = _ranks.collectives() if is_settled else None
-        return has_more or self.is_quiet
+        return has_more
 
-    def must_follow_round(self) -> bool:
-        """A round with a collective has summarised, validated or saved, which calls users' code."""
-        if self._is_alone:
-            return True
+    def must_agree_after_pre_step(self) -> bool:
+        """Return whether the ranks must compare their requests after `pre_step`.
+
+        They must if a user's hook has a `pre_step`. They also must if a summary, a validation or a
+        save ran, which shows in the number of collectives, because the user's code there may have
+        asked to stop or save on one rank.
+        """
         collectives, self._collectives = self._collectives, None
-        return bool(self._asks_in_round) or collectives != _ranks.collectives()
+        return bool(self._in_pre_step) or collectives != _ranks.collectives()

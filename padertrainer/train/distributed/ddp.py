@@ -1,42 +1,38 @@
-"""The mode 'ddp'."""
+"""The strategy for `parallel='ddp'`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from padertrainer import _ranks, _tensors
-from padertrainer._types import UserModel, UserValue
-from padertrainer.train.compute.parallel import Distributed, broadcast, is_shareable
+from padertrainer import _ranks, _tensors, _torch
+from padertrainer._types import UserModel
+from padertrainer.train.core.run import Run
 from padertrainer.train.distributed.reducer import Reducer
+from padertrainer.train.distributed.strategy import Distributed, broadcast, is_shareable
 
-#: What `exchange` can sum.
+#: How many numbers travel with the gradients. From three ranks on, the size of a bucket decides
+#: the order of its sums, so another value would change the rounding of a resumed run.
 _MOST_NUMBERS = 9
 
 
 class DDP(Distributed):
-    """Each rank holds the whole model, and takes part in one `Reducer` of gradients per step.
+    """Each rank holds the whole model, and a `Reducer` averages the gradients.
 
-    `rounds_as_ddp` is for runs of format 1. From three ranks on, a bucket's size decides the order
-    of its sums.
+    `rounds_as_ddp` is for runs of checkpoint format 1, which torch's DDP has trained. Their buckets
+    must hold nothing but gradients to round as they did.
     """
 
-    def __init__(
-        self,
-        model: UserModel,
-        compile: bool | Mapping[str, UserValue],
-        accumulates: bool,
-        rounds_as_ddp: bool,
-    ) -> None:
-        super().__init__(model, compile, accumulates)
-        self._rides = not rounds_as_ddp or _ranks.world_size() == 2
+    def __init__(self, model: UserModel, rounds_as_ddp: bool) -> None:
+        super().__init__(model)
+        self._sends_numbers_along = not rounds_as_ddp or _ranks.world_size() == 2
         self._ever_trainable: set[torch.Tensor] = set()
         self._parameters = list(model.parameters())
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
         #: By the ids of the trainable parameters; a manual step has one for each optimizer.
-        self._exchanges: dict[tuple[int, ...], Reducer] = {}
+        self._reducers: dict[tuple[int, ...], Reducer] = {}
         self._under_way: Reducer | None = None
-        #: Copies of the buffers as they were last shared, while they seem to be constants.
+        #: Copies of the buffers as they were last shared, for as long as no rank has changed one.
         self._shared: list[torch.Tensor] | None = None
         self._warned = False
         shapes = [(tuple(x.shape), x.dtype) for x in (*self._parameters, *self._buffers())]
@@ -47,44 +43,73 @@ class DDP(Distributed):
         for parameter in filter(is_shareable, self._parameters):  # one by one, to spare memory
             broadcast([parameter])
         self.share_buffers()
-        if all(buffer.is_cpu for buffer in self._buffers()):  # on a GPU, comparing is a wait
+        if all(buffer.is_cpu for buffer in self._buffers()):  # comparing would wait for a GPU
             self._shared = [buffer.clone() for buffer in self._buffers()]
 
-    def _exchange_for(self, parameters: Sequence[torch.Tensor] | None) -> Reducer:
+    def _reducer_for(self, parameters: Sequence[torch.Tensor] | None) -> Reducer:
         if parameters is None:
             trainable = [p for p in self._parameters if p.requires_grad]
         else:  # a manual step may have frozen some since its backward pass
             trainable = [p for p in parameters if p in self._ever_trainable]
         key = tuple(map(id, trainable))
-        if key not in self._exchanges:
-            if parameters is None or len(self._exchanges) > 8:  # something was frozen or unfrozen
+        if key not in self._reducers:
+            if parameters is None or len(self._reducers) > 8:  # something was frozen or unfrozen
                 self.release()
-            self._exchanges[key] = Reducer(trainable, self._sparse, _MOST_NUMBERS + 1, self._rides)
-        return self._exchanges[key]
+            self._reducers[key] = Reducer(
+                trainable, self._sparse, _MOST_NUMBERS + 1, self._sends_numbers_along
+            )
+        return self._reducers[key]
 
-    def note_manual_backward(self) -> None:
+    def note_trainable(self) -> None:
+        """Called before each backward pass of a manual step, which may freeze and unfreeze."""
         self._ever_trainable.update(p for p in self._parameters if p.requires_grad)
 
-    def expect_backward(self, is_last: bool) -> None:
-        if is_last:
-            self._under_way = self._under_way or self._exchange_for(None)
-            self._under_way.expect_last_backward()
-        elif self._under_way is not None:
-            self._under_way.expect_nothing()
+    def join(self, run: Run) -> None:
+        super().join(run)
+        module = getattr(run.trainer.backward, '__module__', '')
+        self._backward_is_overridden = not module.startswith('padertrainer.')
 
-    def exchange(
+    def _backward(
+        self, inner: Callable[[torch.Tensor, bool], None], loss: torch.Tensor, reduces: bool
+    ) -> None:
+        if reduces and self._backward_is_overridden:
+            self._reduce_after_backward_of(loss)
+        elif reduces:
+            self._under_way = self._under_way or self._reducer_for(None)
+            self._under_way.expect_last_backward()
+        try:
+            super()._backward(inner, loss, reduces)
+        finally:
+            if self._under_way is not None:  # the pass has failed
+                self._under_way.expect_nothing()
+
+    def _reduce_after_backward_of(self, loss: torch.Tensor) -> None:
+        """Reduce within `loss.backward()`, so that the rest of an override sees mean gradients."""
+
+        def versions() -> list[tuple[int, int]]:
+            return [(id(x), _torch.version(x)) for x in _tensors.gradients(self._parameters)]
+
+        def reduce() -> None:
+            if not self.has_reduced and versions() != before:  # not after `autograd.grad`
+                self._reduce(after_backward=True)
+
+        before = versions()
+        loss.register_hook(lambda _: _torch.call_after_backward(reduce))
+
+    def average_gradients(
         self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
     ) -> Sequence[float]:
+        """A manual step gives the `parameters` of the optimizer that it applies."""
         if parameters is not None:
-            self.note_manual_backward()
-        exchange, self._under_way = self._under_way or self._exchange_for(parameters), None
+            self.note_trainable()
+        reducer, self._under_way = self._under_way or self._reducer_for(parameters), None
         buffers, shared = self._buffers(), self._shared
         differ = (
             shared is None
             or len(shared) != len(buffers)
             or not all(map(torch.equal, shared, buffers))
         )
-        differ, *sums = exchange.finish([differ, *numbers, *[0] * (_MOST_NUMBERS - len(numbers))])  # type: ignore[assignment]
+        differ, *sums = reducer.finish([differ, *numbers, *[0] * (_MOST_NUMBERS - len(numbers))])  # type: ignore[assignment]
         if differ:
             self._shared = None
         return sums[: len(numbers)]
@@ -93,7 +118,7 @@ class DDP(Distributed):
         if self._buffer_names and (may_have_changed or self._shared is None):
             super().share_buffers()
 
-    def check_agreement(self) -> None:
+    def check_weights(self) -> None:
         checksum = _tensors.total_norm([p.detach() for p in self._parameters]).item()
         highest, lowest = _ranks.maxima(checksum, -checksum)
         if highest + lowest > 1e-6 * highest and not self._warned:
@@ -105,5 +130,5 @@ class DDP(Distributed):
             )
 
     def release(self) -> None:
-        while self._exchanges:
-            self._exchanges.popitem()[1].close()
+        while self._reducers:
+            self._reducers.popitem()[1].close()

@@ -1,20 +1,23 @@
-"""The mode 'fsdp'.
+"""The strategy for `parallel='fsdp'`.
 
-The loss is computed in `review`, so wrapping the model alone would miss a parameter that
-only `review` uses. FSDP holds a module whose forward is the whole step.
+The loss is computed in `review`, so wrapping the model alone would miss a parameter that only
+`review` uses. FSDP therefore wraps a module whose forward is the whole step.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 
 from padertrainer import _ranks
 from padertrainer._nested import leaves
-from padertrainer._types import Dataset, Example, Untyped, UserModel, UserValue
-from padertrainer.train.compute.parallel import Distributed, Results, Step
+from padertrainer._types import Example, Results, Untyped, UserModel, UserValue
 from padertrainer.train.compute.review import is_skipped
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.strategy import Evaluate
+from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
 
 T = TypeVar('T')
@@ -43,7 +46,7 @@ def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
 
 
 class _Padding(BaseException):
-    """Leaves the step of an example that only keeps a rank in step."""
+    """Leaves the step of an example that a rank computes only to keep up with the others."""
 
 
 def _refuse_padding(*arguments: object) -> None:
@@ -58,37 +61,31 @@ def _with_a_graph(results: Results) -> Results:
     return (sum(x.reshape(-1)[:0].sum().abs() for x in outputs), *results[1:])
 
 
-class Sharded(Distributed):
+class FSDP(Distributed):
     """Each rank holds a part of each parameter, and a block is gathered while it runs."""
 
-    may_leave_alone = False
+    needs_lockstep = True
 
     def __init__(
-        self,
-        model: UserModel,
-        compile: bool | Mapping[str, UserValue],
-        accumulates: bool,
-        device: torch.device,
-        optimizers: Iterable[Optimizer],
+        self, model: UserModel, device: torch.device, optimizers: Iterable[Optimizer]
     ) -> None:
-        from padertrainer.train.distributed.sharding import Sharding
+        from padertrainer.train.distributed.sharding import Sharding  # slow to import
 
-        super().__init__(model, compile, accumulates)
+        super().__init__(model)
         self._root: Untyped = _WholeStep(model)
         self._sharding = Sharding(self._root, device, optimizers)
         self.share_buffers()
 
-    def training(self, step: Step) -> Callable[[Example, bool], Results]:
-        inner = super().training(step)
+    def join(self, run: Run) -> None:
+        super().join(run)
+        run.update.forward = partial(self._forward, run.update.forward)
 
-        def forward(example: Example, is_last: bool) -> Results:
-            self._sharding.announces_blocks = False  # an evaluation may have been left early
-            self._root.set_requires_gradient_sync(is_last)
-            return _through(self._root, lambda: _with_a_graph(inner(example, is_last)))
+    def _forward(self, inner: Untyped, example: Example, reduces: bool) -> Results:
+        self._sharding.announces_blocks = False  # an evaluation may have been left early
+        self._root.set_requires_gradient_sync(reduces)
+        return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
 
-        return forward
-
-    def evaluation(self, step: Callable[[Example], Results]) -> Callable[[Example], Results]:
+    def evaluation_step(self, step: Evaluate) -> Evaluate:
         def forward(example: Example) -> Results:
             def whole_step() -> Results:
                 results: Results = ()
@@ -98,13 +95,13 @@ class Sharded(Distributed):
                 return (None, *results)
 
             result = _through(self._root, whole_step)[1:]
-            self._root.reshard()  # no backward pass follows that would
+            self._root.reshard()  # in training, the backward pass does this
             return result
 
         return forward
 
-    def pad(self, evaluate: Callable[[Example], Results], example: Example) -> None:
-        """The step may be the user's own, so it runs, but only up to `review`."""
+    def _pad(self, evaluate: Evaluate, example: Example) -> None:
+        """Run the step, which may be the user's own, but leave it before `review`."""
         attributes: Untyped = vars(self._model)
         before, attributes['review'] = attributes.get('review'), _refuse_padding
         try:
@@ -113,15 +110,16 @@ class Sharded(Distributed):
             del attributes['review']
             attributes.update({} if before is None else {'review': before})
 
-    def in_step(
-        self, dataset: Dataset, is_cut: Callable[[], bool]
-    ) -> Iterator[tuple[Example, bool]]:
-        """Every forward pass needs all ranks, so one that has run out repeats an example."""
-        examples, spare = iter(dataset), _END
+    def evaluation_examples(
+        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool]
+    ) -> Iterator[Example]:
+        """Every forward pass needs all ranks, so a rank that has run out repeats an example."""
+        spare = _END
         while True:
             example = next(examples, _END)
             spare = spare if example is _END else example
-            busy, lacking, stop = _ranks.columns(example is not _END, spare is _END, is_cut())
+            facts = (example is not _END, spare is _END, is_interrupted())
+            busy, lacking, stop = _ranks.columns(*facts)
             self._sharding.announces_blocks = False
             if not any(busy) or any(stop):
                 return
@@ -130,14 +128,15 @@ class Sharded(Distributed):
                 donor = busy.index(1)
                 gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
                 spare = gift if spare is _END else spare
-            yield spare, example is not _END
+            if example is _END:
+                self._pad(step, spare)
+            else:
+                yield example
 
-    def exchange(
-        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
-    ) -> Sequence[float]:
+    def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
         return self._sharding.finish_gradients(numbers)
 
-    def leave_out(self, loss: UserValue) -> None:
+    def skip_backward(self, loss: UserValue) -> None:
         if not torch.is_tensor(loss):
             raise ValueError(
                 "With parallel='fsdp', an example that is left out still needs its forward pass, "

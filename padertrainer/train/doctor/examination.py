@@ -32,10 +32,10 @@ from padertrainer.train import preflight
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
-from padertrainer.train.engine.core import engine_of
 from padertrainer.train.hooks.release import graph_holders
 from padertrainer.train.listeners import roles_of
 from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.services import internals_of
 from padertrainer.train.trigger import total_updates
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Examination:
         check_iterable(name, data)
         with contextlib.ExitStack() as stack:
             if isinstance(data, DataModule):
-                stack.enter_context(engine_of(self._trial(1)).stage('train', [data]))
+                stack.enter_context(internals_of(self._trial(1)).stages.open('train', [data]))
                 if (state := copy.deepcopy(data.state_dict())) is not None:
                     stack.callback(data.load_state_dict, state)
             if stage == 'validation':
@@ -132,7 +132,7 @@ class Examination:
             recorder = Recorder()
             recorder.stop_at = stop_at
             trial = self._trial(folder, recorder)
-            if (precision := engine_of(trial).precision).scales:
+            if (precision := internals_of(trial).state.precision).scales:
                 precision.load_state_dict({'scale': self._scale, 'good_updates': 0})
             if validates:
                 options: dict[str, UserValue] = {

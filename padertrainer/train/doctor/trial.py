@@ -30,8 +30,8 @@ from padertrainer.data.position.kinds import Declared, kind_of
 from padertrainer.train import hooks
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
-from padertrainer.train.engine.core import engine_of
 from padertrainer.train.hooks.release import graph_holders
+from padertrainer.train.services import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -75,7 +75,7 @@ def stand_in(trainer: Trainer, folder: Path, window: int, own_hooks: list[UserHo
     trial.progress_metrics = {}
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
     trial.precision = trainer.precision  # with a loss scale of its own
-    engine_of(trial).skip_model_hooks()
+    internals_of(trial).stages.skip_model_hooks()
     vars(trial)['log_error_state'] = functools.partial(_log_error_state, trial, own_hooks)
     every_epoch = (1, 'epoch')
     trial.hooks = [

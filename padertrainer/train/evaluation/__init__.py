@@ -1,1 +1,1 @@
-"""Internal."""
+"""Validating, testing and predicting."""

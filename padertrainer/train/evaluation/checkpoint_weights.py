@@ -1,4 +1,4 @@
-"""Lending a model the weights of a checkpoint, for the time of an evaluation."""
+"""Giving a model the weights of a checkpoint for the time of an evaluation."""
 
 import contextlib
 import os
@@ -13,9 +13,9 @@ from padertrainer.checkpoint import encoding, files, formats, mean, slim
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
-from padertrainer.data.position.digest import digest
-from padertrainer.train.engine.events import Events
+from padertrainer.train.core.events import Events
 from padertrainer.train.hooks import Roles
+from padertrainer.train.listeners import copy_of_state, has_changed
 
 
 def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> list[Path]:
@@ -56,24 +56,23 @@ def _locate_one(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
 
 @contextlib.contextmanager
 def _unchanged(hook: UserHook) -> Iterator[None]:
-    """Afterwards `hook` has its attributes back, and its declared state if that was edited."""
+    """After the block, `hook` has its attributes and the content of its `state_dict` back."""
     if isinstance(hook, torch.nn.Module):  # the weights are put back anyway
         yield
         return
     attributes = dict(getattr(hook, '__dict__', {}))
-    has_pair = hasattr(hook, 'state_dict') and hasattr(hook, 'load_state_dict')
-    state = encoding.encode(hook.state_dict(), torch.clone) if has_pair else None
+    state = copy_of_state(hook)
     try:
         yield
     finally:
         getattr(hook, '__dict__', {}).clear()
         getattr(hook, '__dict__', {}).update(attributes)
-        if state is not None and digest(state) != digest(encoding.encode(hook.state_dict())):
+        if has_changed(hook, state):
             hook.load_state_dict(encoding.decode(state))
 
 
 def _read(model: torch.nn.Module, path: Path, events: Events, bases: Checkpoint) -> Checkpoint:
-    """Return the weights to evaluate. What the file lacks, `on_load_checkpoint` may fill in."""
+    """Return the weights to evaluate. `on_load_checkpoint` may add those that the file lacks."""
     checkpoint = files.load(path)
     if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get('model'), dict)):
         raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")

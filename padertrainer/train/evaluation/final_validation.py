@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _ranks
 from padertrainer._checks import is_number
 from padertrainer._types import Checkpoint, UserHook
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.data.position.digest import digest
-from padertrainer.train.engine.events import Events
+from padertrainer.train.core.requests import Rollback, Save, Stop
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.state import Reason
+from padertrainer.train.evaluation.validations import Validations
 from padertrainer.train.faults.stopping import is_stop
-from padertrainer.train.listeners import by_uid
+from padertrainer.train.listeners import by_uid, copy_of_state, has_changed
 from padertrainer.train.optimizer import param_groups
+from padertrainer.train.saving.saver import Saver
 from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
-    from padertrainer.train.engine.run import Run
     from padertrainer.train.trainer import Trainer
 
 _EVENTS = (
@@ -31,104 +34,106 @@ _EVENTS = (
 
 
 class FinalValidation:
-    """Owns the notes on what the run would be like without it. The final checkpoint holds them."""
+    """Validates when a run stops between two validations, and notes what that has changed.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.load_from(None)
+    The final checkpoint holds these notes. If the run is extended, they are used to go on as a run
+    that had never stopped there.
+    """
 
-    def load_from(self, position: Checkpoint | None) -> None:
-        ranks = (position or {}).get('ranks', ())
-        own = ranks[_ranks.rank()] if len(ranks) == _ranks.world_size() else {}
-        notes = own.get('provisional', (position or {}).get('provisional')) or {}
-        self.is_in_effect = bool(notes)
-        #: By uid, the earlier state of the hooks that the validation has changed.
-        self._earlier: Checkpoint = notes.get('hooks', {})
-        #: The earlier values of the buffers and the optimizer groups' numbers that it has changed.
-        self._values: Checkpoint = notes.get('values', {})
-        #: The files that these states name, which must outlive the new ranking.
-        self.kept_files: list[str] = notes.get('files', [])
-        #: The final file, if only the end of the run has caused it.
-        self._extra_file: str | None = notes.get('extra_file')
+    def __init__(self, trainer: Trainer, run: Run, validations: Validations, saver: Saver) -> None:
+        self._trainer, self._run, self._validations, self._saver = trainer, run, validations, saver
+        #: 'hooks' has by uid the earlier state of the hooks that the validation has changed, and
+        #: 'values' the earlier buffers and numbers of optimizer groups. 'files' are those that the
+        #: earlier rankings name. 'extra_file' is the final file, if only the stop has caused it.
+        self._notes: Checkpoint = {}
+        loaders = {Reason.RESUME: self._load, Reason.ROLLBACK: self._load_and_take_back}
+        run.state.add('provisional', lambda: self._notes or None, loaders, per_rank=True)
+        run.serve = partial(self._serve, run.serve)
+        saver.held_files = lambda: self._notes.get('files', [])
 
-    def state_dict(self) -> Checkpoint | None:
-        notes = {'hooks': self._earlier, 'files': self.kept_files, 'extra_file': self._extra_file}
-        return {**notes, 'values': self._values} if self.is_in_effect else None
+    def _load(self, notes: Checkpoint | None) -> None:
+        self._notes = notes or {}
 
-    def run(self) -> None:
-        """Called once the ranks have agreed to stop. In one process, an error costs no save."""
-        run = self._run
-        run.keeper.roll_back_if_agreed()
+    def _load_and_take_back(self, notes: Checkpoint | None) -> None:
+        self._load(notes)
+        self._take_back()
+
+    def _serve(self, inner: Callable[[], bool]) -> bool:
+        requests = self._run.requests
+        if Stop not in requests.pending:
+            if self._notes:
+                self._take_back()
+            return inner()
+        failure = None if requests.signal else self._validate_if_needed()
+        goes_on = inner()
+        if failure is not None:  # only now, so that the final weights are saved all the same
+            raise failure
+        return goes_on
+
+    def _validate_if_needed(self) -> Exception | None:
+        run, trainer = self._run, self._trainer
+        run.requests.serve_agreed(Rollback)
         roles = run.events.roles
         validated = {getattr(hook, 'last_validation', None) for hook in roles.validations}
-        if not roles.final_validations or validated == {run.trainer.iteration}:
-            return
-        name = file_name(run.trainer.iteration)
-        is_extra = not (run.keeper.is_saved or run.requests.save)
-        kept, before = run.keeper.retention().wanted(name), _states(run.events)
-        values = encode(_values(run.trainer), torch.clone)
+        if not roles.final_validations or validated == {trainer.iteration}:
+            return None
+        name, was_asked = file_name(trainer.iteration), Save in run.requests.pending
+        is_extra = not (was_asked or self._saver.has_regular_save())
+        kept = self._saver.retention().wanted(name)
+        states = {uid: copy_of_state(hook) for uid, hook in self._affected_hooks().items()}
+        values = encode(_values(trainer), torch.clone)
+
         failure = self._validate()
-        run.requests.forget_rollback()  # the score counts for no back-off, a user's included
-        now = encode(_values(run.trainer))
-        self._values = {
-            k: x for k, x in values.items() if digest(x) != digest(now.get(k))
-        } | self._values
-        after = _states(run.events)
-        changed = {uid: x for uid, x in before.items() if digest(x) != digest(after.get(uid))}
-        if changed and not self.is_in_effect:  # else a signal had cut an earlier attempt short
-            self.is_in_effect = True
-            self.kept_files, self._extra_file = sorted(kept), name if is_extra else None
-        self._earlier = changed | self._earlier
-        run.requests.agree()
-        if failure is not None:
-            run.keeper.serve(final=True)
-            raise failure
+        run.requests.drop(Rollback)  # this score must cause no back-off, nor a user's rollback
+        if not was_asked and run.requests.drop(Save):
+            run.requests.add(Save(is_extra=True))
+        run.strategy.agree()
+
+        hooks, now = self._affected_hooks(), encode(_values(trainer))
+        states = {uid: x for uid, x in states.items() if has_changed(hooks[uid], x)}
+        values = {key: x for key, x in values.items() if digest(x) != digest(now.get(key))}
+        # Notes exist already if a signal has ended an earlier attempt. Theirs are the older values.
+        notes = {'files': sorted(kept), 'extra_file': name if is_extra else None, **self._notes}
+        if states or self._notes:
+            hooks, values = states | notes.get('hooks', {}), values | notes.get('values', {})
+            self._notes = {**notes, 'hooks': hooks, 'values': values}
+        return failure
 
     def _validate(self) -> Exception | None:
         run = self._run
-        with contextlib.ExitStack() as stack:
-            for hook in run.events.roles.validations:
-                stack.enter_context(run.held_out(hook).rewound())
+        with self._validations.data_preserved():
             for validate in run.events.roles.final_validations:
                 try:
-                    validate(run.trainer)
+                    validate(self._trainer)
                 except Interrupted:
                     run.poll_signal()
                     break
                 except Exception as error:
-                    if not is_stop(error) and run.trainer.world_size == 1:
+                    if not (is_stop(error) or run.strategy.has_peers):
                         return error
-                    run.requests.absorb(error)  # the other ranks would not come to a save
+                    run.requests.absorb(error)  # raise now: other ranks would not come to a save
         return None
 
-    def take_back(self) -> None:
-        """The run goes on, as one that had never stopped here."""
-        for uid, hook in _witnesses(self._run.events).items():
-            if uid in self._earlier:
-                hook.load_state_dict(decode(self._earlier[uid]))
-        trainer = self._run.trainer
+    def _take_back(self) -> None:
+        notes, self._notes, trainer = self._notes, {}, self._trainer
+        states, values = notes.get('hooks', {}), notes.get('values', {})
+        for uid, hook in self._affected_hooks().items():
+            if uid in states:
+                hook.load_state_dict(decode(states[uid]))
         for name, buffer in trainer.model.named_buffers():
-            if name in self._values:
-                buffer.data = self._values[name].to(buffer.device)
+            if name in values:
+                buffer.data = values[name].to(buffer.device)
         for index, group in enumerate(param_groups(trainer.optimizer)):
-            group.update(decode(self._values.get(f'group {index}', {})))
-        if self._extra_file is not None:
-            self._run.keeper.discard_with_next_save(self._extra_file)
-        self.load_from(None)
+            group.update(decode(values.get(f'group {index}', {})))
+        if notes.get('extra_file'):
+            self._saver.checkpointer.store.discard_with_next_save(notes['extra_file'])
 
-
-def _witnesses(events: Events) -> dict[str, UserHook]:
-    """Return the hooks with a state pair that see a validation."""
-    seeing = {id(hook) for event in _EVENTS for hook, _ in events.table[event]}
-    seeing |= set(map(id, events.roles.validations))
-    return {
-        uid: hook
-        for uid, hook in by_uid(events.listeners).items()
-        if id(hook) in seeing
-        and hasattr(hook, 'state_dict')
-        and hasattr(hook, 'load_state_dict')
-        and not isinstance(hook, torch.nn.Module)
-    }
+    def _affected_hooks(self) -> dict[str, UserHook]:
+        """Return by uid the hooks that see a validation."""
+        events = self._run.events
+        seeing = {id(hook) for event in _EVENTS for hook, _ in events.table[event]}
+        seeing |= set(map(id, events.roles.validations))
+        return {uid: hook for uid, hook in by_uid(events.listeners).items() if id(hook) in seeing}
 
 
 def _values(trainer: Trainer) -> Checkpoint:
@@ -137,8 +142,3 @@ def _values(trainer: Trainer) -> Checkpoint:
     for index, group in enumerate(param_groups(trainer.optimizer)):
         values[f'group {index}'] = {k: x for k, x in group.items() if is_number(x)}
     return values
-
-
-def _states(events: Events) -> Checkpoint:
-    states = {uid: hook.state_dict() for uid, hook in _witnesses(events).items()}
-    return encode({uid: x for uid, x in states.items() if x is not None}, torch.clone)

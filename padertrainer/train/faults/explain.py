@@ -1,8 +1,11 @@
 """Finding where a NaN comes from, by running the examples of an update again."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import torch
@@ -10,10 +13,51 @@ import torch
 from padertrainer import _random
 from padertrainer._nested import leaves
 from padertrainer._tensors import is_finite, is_sharded
-from padertrainer._types import Device, Example, Review, UserModel
+from padertrainer._types import Device, Example, Review, Summary, UserModel, UserValue
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.compute.review import split_review
-from padertrainer.train.faults.guard import Fault
+from padertrainer.train.faults import error_state, memory
+from padertrainer.train.faults.finite_state import NotFinite
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+@dataclasses.dataclass
+class Fault:
+    """What was not finite, and the material to find out why."""
+
+    what: str
+    examples: list[Example]
+    #: The iteration of the faulty update, if the fault was noticed only after it.
+    iteration: int | None = None
+    #: Further entries for the error state.
+    evidence: dict[str, UserValue] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_gradients(
+        cls, norm: float, model: UserModel, summary: Summary, examples: list[Example]
+    ) -> Fault:
+        grad = {name: parameter.grad for name, parameter in model.named_parameters()}
+        evidence = {'grad': grad, 'optimizer_summary': summary}
+        return cls(f'grad_norm ({norm})', examples, evidence=evidence)
+
+
+def raise_explained(
+    fault: Fault, trainer: Trainer, precision: Precision, advice: str = ''
+) -> NoReturn:
+    """Search for the cause of `fault`, save the error state, and raise an error that names both."""
+    rerun = Rerun(trainer.model, trainer.loss_weights, trainer.device, precision)
+    example, finding = diagnose(fault, rerun)
+    remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
+    if limit := trainer.max_skipped_updates:
+        remedy = memory.limit_reached(limit)
+    saved = error_state.dump(trainer, example=example, **fault.evidence)
+    iteration = trainer.iteration if fault.iteration is None else fault.iteration
+    raise NotFinite(
+        f'The {fault.what} is not finite in the update at iteration {iteration}. '
+        f'{" ".join(filter(None, (finding, remedy, advice)))}\n{saved}'
+    )
 
 
 def first_bad(value: object, name: str) -> str | None:
@@ -41,7 +85,7 @@ def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
     """Return the example to blame, and what is known about the cause."""
     parameters = list(rerun.model.parameters())
     moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
-    # A second pass needs the weights of that update, in this process alone.
+    # A second pass needs the weights of that update, and must run without the other ranks.
     can_rerun = not (
         moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
     )
@@ -51,7 +95,7 @@ def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
 
 def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example, str]:
     inputs = [(example, path) for example in examples if (path := first_bad(example, 'example'))]
-    # It may be unused, or a mask: so it is named, and the search goes on.
+    # An infinite input may be a mask or may be unused, so name it and search on.
     note = f'The input {inputs[0][1]} is not finite.' if inputs else 'The inputs are finite.'
     suspect = inputs[0][0] if inputs else examples[-1]
     if rerun is None:
@@ -87,11 +131,11 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
     names = {
         module: f'module {name!r} ({type(module).__name__})' if name else "the model's forward"
         for name, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)  # takes no hooks
+        if not isinstance(module, torch.jit.ScriptModule)  # such a module takes no hooks
     }
     findings: list[str] = []
-    owners: dict[torch.autograd.graph.Node, str] = {}  # who made each node of the graph
-    running: list[tuple[str, int]] = []  # each with the number of findings before it
+    owners: dict[torch.autograd.graph.Node, str] = {}  # the module that made each node
+    running: list[tuple[str, int]] = []  # the open calls, and the findings before each
 
     def claim(value: object, owner: str) -> None:
         nodes = [leaf.grad_fn for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -114,7 +158,7 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
         claim(output, name)
         if first_bad(output, 'x'):
             findings.append(f'The first output that is not finite is that of {name}.')
-        else:  # whatever was inside did no harm
+        else:  # what was not finite within this module did no harm
             del findings[earlier:]
 
     def step() -> tuple[torch.Tensor, Review]:

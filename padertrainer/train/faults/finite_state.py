@@ -12,7 +12,10 @@ from padertrainer import _tensors
 from padertrainer._nested import leaves
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.weights import get_weights
-from padertrainer.train.faults.guard import NotFinite
+
+
+class NotFinite(RuntimeError):
+    """A loss, a gradient or the state holds NaN or infinity."""
 
 
 def _not_finite(weights: Mapping[str, torch.Tensor]) -> dict[str, bool]:

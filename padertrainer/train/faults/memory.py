@@ -9,7 +9,8 @@ import torch
 from padertrainer._nested import leaves
 from padertrainer._types import Example, UserModel
 
-_MOST_SPLITS = 20  # of one example into the next; it ends a `split_example` that shrinks nothing
+#: How often a part may be split again. It stops a `split_example` that shrinks nothing.
+_MOST_SPLITS = 20
 _SPLITTING = "define split_example(example) -> list in the model and pass accumulation='mean'"
 
 
@@ -54,6 +55,11 @@ def explained(error: Exception, example: Example, remedy: str) -> torch.OutOfMem
     return torch.OutOfMemoryError(f'{error}\nThe example holds {shapes}{more}. {remedy}')
 
 
+def limit_reached(limit: int) -> str:
+    earlier = 'The update before it was' if limit == 1 else f'The {limit} updates before it were'
+    return f'{earlier} dropped too, which is the limit (max_skipped_updates={limit}).'
+
+
 def remedy(has_split: bool, limit: int | None) -> str:
     """`limit` is `max_skipped_updates`, or None in an evaluation."""
     splitting = f'To have it split, {_SPLITTING}.'
@@ -62,5 +68,5 @@ def remedy(has_split: bool, limit: int | None) -> str:
     if limit is None:
         return splitting
     if limit:
-        return f'{splitting} It follows max_skipped_updates={limit} dropped updates.'
+        return f'{splitting} {limit_reached(limit)}'
     return f'{splitting} To drop such updates, pass max_skipped_updates to the Trainer.'

@@ -14,6 +14,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.checkpoint import ranking
+from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 from padertrainer.train.hooks.validation import ValidationHook
@@ -52,7 +53,7 @@ class BackOffValidationHook(ValidationHook):
         self.lr_update_factor = lr_update_factor
         self.back_off_patience = whole_or_none('back_off_patience', back_off_patience)
         self._best_of_others: list[str] = []  # when this hook's best was saved
-        self._under_way: tuple[str, int] | None = None  # the target, and the back-offs then left
+        self._under_way: int | None = None  # during a back-off, how many will be left
         if not n_back_off:
             return
         if not (is_number(lr_update_factor) and 0 < lr_update_factor < 1):
@@ -102,7 +103,7 @@ class BackOffValidationHook(ValidationHook):
         may_back_off = self.remaining_back_offs > 0 and not self.is_provisional
         if may_back_off and self.n_degradations > (self.back_off_patience or 0):
             best = self.ckpt_ranking[0][0]
-            self._under_way = (best, self.remaining_back_offs - 1)
+            self._under_way = self.remaining_back_offs - 1
             if services_of(trainer).roll_back_now(best, self.lr_update_factor):
                 self._count_back_off(trainer)
 
@@ -112,7 +113,8 @@ class BackOffValidationHook(ValidationHook):
     def _count_back_off(self, trainer: Trainer) -> None:
         """The rollback has brought back this hook's own state from before the back-off."""
         if self._under_way is not None:
-            (best, self.remaining_back_offs), self._under_way = self._under_way, None
+            self.remaining_back_offs, self._under_way = self._under_way, None
             self._ranked.count = self._stopping.count = 0
+            best = file_name(trainer.iteration)
             rate = float(param_groups(trainer.optimizer)[0]['lr'])
             _console.say(f'Backing off to {best}; the learning rate is now {rate:.3g}.')

@@ -47,6 +47,7 @@ class GradientStatisticsHook(TriggeredHook):
         self.batch_size = 1 if clean_loss is None else whole('batch_size', batch_size, 1)
         self._clean: list[torch.Tensor] = []
         self._example: list[torch.Tensor] = []
+        self._batch_counts = False
         self._update_squares: list[torch.Tensor] = []
         self._reset()
 
@@ -81,17 +82,18 @@ class GradientStatisticsHook(TriggeredHook):
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         self._example = [g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients]
 
-    def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
-        self._example = []  # it may have been left out
-
     def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
-        if self._example:
+        self._batch_counts = True
+
+    def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
+        # Only now is the weight that of the whole batch, which may have been split.
+        if self._example and self._batch_counts:
             weight, _ = services_of(trainer).gradient_weights
             weighted = _torch.foreach_mul(self._example, weight)
             self._clean = list(
                 _torch.foreach_add(self._clean, weighted) if self._clean else weighted
             )
-            self._example = []
+        self._example, self._batch_counts = [], False
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
         named = applied_gradients(trainer)

@@ -16,12 +16,14 @@ from padertrainer.train.hooks.base import Hook, Priority
 from padertrainer.train.hooks.divergence import Series
 from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
-from padertrainer.train.trigger import may_fire
+from padertrainer.train.trigger import may_fire, repeating
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-_LAG = 24  # updates, by when a GPU's values have arrived; so timing does not change the run
+#: A GPU's values are judged this many updates later. They have arrived by then, and as the number
+#: is fixed, timing does not change the run.
+_LAG = 24
 _UPDATES_PER_COLLECTIVE = 8
 
 
@@ -54,6 +56,7 @@ class RollbackHook(Hook):
                 raise ValueError(f'{name}={value!r} is not valid. Give a number above 0.')
         self.max_rollbacks, self.lr_factor = whole('max_rollbacks', max_rollbacks), lr_factor
         self._settings = (whole('window', window, 2), whole('patience', patience, 2), tolerance)
+        self._loads_a_regular_save = False
         self._restart()
 
     def _restart(self) -> None:
@@ -65,7 +68,9 @@ class RollbackHook(Hook):
         }
         #: By iteration, the sum of the losses, their number and the squared norm, until judged.
         self._values: dict[int, list[float]] = {}
-        self._judged = self._arrived = 0  # the first iteration that has not
+        #: The first iteration that has not been judged, and the first whose values are not here.
+        self._judged = self._arrived = 0
+        #: The iterations of the files to go back to, and the one at which a trigger may save.
         self._saved: list[int] = []
         self._foreseen: int | None = None
         self._cause: str | None = None
@@ -80,22 +85,31 @@ class RollbackHook(Hook):
         roles.restarts.append(self._restart)
 
     def _files_to_keep(self, saving: str) -> list[str]:
-        """A save after a signal or a stop is no target: an uninterrupted run would lack it."""
-        if self._foreseen is not None and saving == file_name(self._foreseen):
-            self._saved = sorted({*self._saved, self._foreseen})
         return list(map(file_name, self._saved))
+
+    def _note_regular_save(self, iteration: int) -> None:
+        if iteration == self._foreseen:  # a trigger has caused it
+            self._saved = sorted({*self._saved, iteration})
+
+    def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        if _is_regular(checkpoint):
+            self._note_regular_save(trainer.iteration)
+
+    def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        self._loads_a_regular_save = _is_regular(checkpoint)
 
     def state_dict(self) -> Checkpoint:
         series = {name: one.state_dict() for name, one in self._series.items()}
         values = {iteration: list(row) for iteration, row in self._values.items()}
         notes = {'judged': self._judged, 'saved': list(self._saved), 'history': list(self.history)}
-        return {'series': series, 'values': values, **notes}
+        return {'series': series, 'values': values, 'foreseen': self._foreseen, **notes}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         for name, one in self._series.items():
             one.load_state_dict(state_dict['series'][name])
         self._values = {iteration: list(row) for iteration, row in state_dict['values'].items()}
         self._judged, self._saved = state_dict['judged'], list(state_dict['saved'])
+        self._foreseen = state_dict.get('foreseen')
         self.history = max(self.history, list(state_dict['history']), key=len)
 
     def set_last(self, iteration: int, epoch: int) -> None:
@@ -137,7 +151,8 @@ class RollbackHook(Hook):
             if trainer.world_size > 1 and services.serve_rollback():
                 return
         may_save = any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers)
-        self._foreseen = now if may_save else None
+        # When a resume repeats this call, the triggers have already fired.
+        self._foreseen = now if may_save or (repeating.get() and self._foreseen == now) else None
         oldest = self._target(self._judged)
         self._saved = [iteration for iteration in self._saved if iteration >= (oldest or 0)]
 
@@ -160,7 +175,7 @@ class RollbackHook(Hook):
     # Going back
 
     def _target(self, iteration: int) -> int | None:
-        """The update before the first bad value may have done the harm, so its result is out."""
+        """Return a save from before the update that precedes the first bad value."""
         onset = min([iteration, *(x.onset for x in self._series.values() if x.onset is not None)])
         return max((x for x in self._saved if x < onset), default=min(self._saved, default=None))
 
@@ -189,7 +204,7 @@ class RollbackHook(Hook):
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         causes, self._cause = _ranks.gather(self._cause), None
-        self._saved = [trainer.iteration]  # what was kept before it may be gone
+        self._saved = [trainer.iteration]  # earlier files may have been deleted
         if cause := next(filter(None, causes), None):
             self.history.append(f'{cause} Rolled back to iteration {trainer.iteration}.')
             _console.say(self.history[-1])
@@ -202,3 +217,10 @@ class RollbackHook(Hook):
             self._restart()
             self.history, self._cause = history, cause
         super().restore_hook_state(trainer, state)
+        if self._loads_a_regular_save:  # the saved state was taken before the file was noted
+            self._note_regular_save(trainer.iteration)
+
+
+def _is_regular(checkpoint: Checkpoint) -> bool:
+    """Return False for a save that a stop or a signal has caused, which must not be a target."""
+    return bool(checkpoint.get('run', {}).get('is_regular'))

@@ -94,9 +94,21 @@ class LRSchedulerHook(TriggeredHook):
                 stacklevel=3,
             )
 
+    def _warn_if_advanced(self) -> None:
+        steps = getattr(self.lr_scheduler, 'last_epoch', self._steps)
+        if steps > 0 and not self._on_plateau:
+            warnings.warn(
+                f'The run starts at iteration 0, but its {type(self.lr_scheduler).__name__} has '
+                f'already made {steps} steps, and goes on from there. To go on with the run, pass '
+                'resume=True. To start the schedule anew, build a new Trainer and scheduler, and '
+                'load only the weights with model.load_checkpoint(path).',
+                stacklevel=2,
+            )
+
     def register_roles(self, roles: Roles) -> None:
         roles.checks.append(self._check_optimizer)
         roles.schedules.append(schedule_of(self.lr_scheduler))
+        roles.restarts.append(self._warn_if_advanced)
         if self._on_plateau:
             roles.needed_metrics.append(self.metric)
             roles.score_listeners.append(self._step_on_score)

@@ -93,7 +93,11 @@ class Services:
 
     @property
     def gradient_weights(self) -> tuple[float | torch.Tensor, float | torch.Tensor]:
-        """What the current example's gradient is multiplied by, and the update's divided by."""
+        """What the current example's gradient is multiplied by, and the update's divided by.
+
+        For an example that was split, the first is the weight of the current part, and in
+        `on_train_batch_end` that of all parts together.
+        """
         return 1.0, 1.0
 
     @property
@@ -169,5 +173,5 @@ class Services:
 
 def services_of(trainer: Trainer) -> Services:
     """Return the services of the trainer that a hook was called with, which may be a stand-in."""
-    engine = getattr(trainer, '_Trainer__engine', None)
-    return engine if isinstance(engine, Services) else Services(trainer)
+    services = getattr(trainer, '_Trainer__services', None)
+    return services if isinstance(services, Services) else Services(trainer)

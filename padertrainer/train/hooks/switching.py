@@ -44,6 +44,7 @@ class OptimizerModes(Hook):
 
     def register_roles(self, roles: Roles) -> None:
         roles.evaluation_weights.insert(0, self._evaluating)
+        roles.alike_on_all_ranks.append(self)
 
     def _parameters(self, trainer: Trainer, tied: bool = False) -> dict[str, torch.Tensor]:
         wrappers = with_modes(trainer.optimizer).values()

@@ -14,6 +14,7 @@ import torch
 from padertrainer import _console
 from padertrainer._types import Summary, Untyped
 from padertrainer.train.hooks.base import Hook
+from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ class WaitFinder(Hook):
         self._watching = contextlib.ExitStack()
         #: By a hook's name and the user's line, the updates in which it has waited there.
         self._found: dict[tuple[str, str], set[int]] = collections.defaultdict(set)
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.alike_on_all_ranks.append(self)
 
     def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
         if trainer.iteration == self._iteration:  # a manual step applies several optimizers

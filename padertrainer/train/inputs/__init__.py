@@ -1,1 +1,1 @@
-"""Internal."""
+"""The training data as a run sees it."""

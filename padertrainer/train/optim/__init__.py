@@ -1,1 +1,1 @@
-"""Internal."""
+"""Giving optimizers their parameters, choosing their kernels, and loading their state."""

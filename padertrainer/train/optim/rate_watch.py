@@ -2,35 +2,48 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable
 
-from padertrainer._types import UserHook, UserOptimizer
+from padertrainer._types import UserHook
+from padertrainer.train.core.run import Run
 from padertrainer.train.optimizer import param_groups
 
 
 class RateWatch:
-    """Judges the first change of the rates after they were multiplied by `factor`.
+    """Wraps the `pre_step` calls until the rates first change, and judges that change.
 
-    The `informed` hooks listen to `on_rollback`, so they are trusted with any change.
+    Build it after the rates were multiplied by `factor`. Hooks that listen to `on_rollback` know
+    of the factor, so they may make any change.
     """
 
-    def __init__(self, optimizer: UserOptimizer, factor: float, informed: Iterable[UserHook]):
-        self._optimizer, self._factor = optimizer, factor
-        self._informed = set(map(id, informed))
-        self._rates = self._read()
-        self.is_done = False
+    def __init__(self, run: Run, factor: float) -> None:
+        self._optimizer, self._factor, self._pre_step = run.trainer.optimizer, factor, run.pre_step
+        self._informed = {id(hook) for hook, _ in run.events.table['on_rollback']}
+        self._trainer, self._rates = run.trainer, self._read()
+        #: The iteration after the one in which the rates first changed, or 0.
+        self._ends_at = 0
+        run.pre_step.wrapper = self._watch
+
+    def _watch(self, call: Callable[[], None], hook: UserHook) -> None:
+        if self._ends_at and self._trainer.iteration >= self._ends_at:
+            self._pre_step.wrapper = None
+            return call()
+        self._check(None)
+        call()
+        if self._pre_step.wrapper == self._watch:  # else this hook has caused another rollback
+            self._check(hook)
 
     def _read(self) -> list[float]:
         rates = [group['lr'] for group in param_groups(self._optimizer)]
         # Reading a rate from a GPU would make the host wait.
         return [float(rate) if getattr(rate, 'is_cpu', True) else 0.0 for rate in rates]
 
-    def check(self, hook: UserHook) -> None:
-        """Called after the `pre_step` of `hook`; with None, after any other code."""
+    def _check(self, hook: UserHook) -> None:
+        """Judge what the `pre_step` of `hook` has done. None stands for any other code."""
         before, self._rates = self._rates, self._read()
         if before == self._rates:
             return
-        self.is_done = True
+        self._ends_at = self._ends_at or self._trainer.iteration + 1
         for low, now in zip(before, self._rates, strict=False):
             undone = low > 0 and now > 0 and math.log(now / low) / -math.log(self._factor) > 0.5
             if undone and id(hook) not in self._informed:

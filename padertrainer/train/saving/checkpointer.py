@@ -1,9 +1,13 @@
 """From a trainer's state to the checkpoint store: snapshots, background writes and rankings."""
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import functools
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,10 +15,11 @@ import torch
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Checkpoint, Device, UserOptimizer
-from padertrainer.checkpoint import encoding, files, placement, ranking
+from padertrainer.checkpoint import encoding, files, placement, ranking, recovery
 from padertrainer.checkpoint.background import Job, Snapshots
+from padertrainer.checkpoint.lock import is_at
 from padertrainer.checkpoint.ranking import Ranker
-from padertrainer.checkpoint.retention import iteration_of
+from padertrainer.checkpoint.retention import Cause
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.train.faults.finite_state import StateCheck
@@ -23,6 +28,7 @@ from padertrainer.train.optimizer import by_name
 
 if TYPE_CHECKING:
     from padertrainer.checkpoint.part_writer import PartWriter
+    from padertrainer.train.trainer import Trainer
 
 #: A model with fewer bytes of parameters and buffers is written at once: a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
@@ -35,14 +41,15 @@ class Retention:
     roles: Roles
     keep_last: int | None
     #: Further files to keep.
-    held: Sequence[str] = ()
+    held: Sequence[str]
+    cause: Cause
 
     def newest_to_keep(self) -> int | None:
         limits = [ranker.max_checkpoints for ranker in self.roles.validations]
         return 1 if self.keep_last is None and limits and None not in limits else self.keep_last
 
     def wanted(self, saving: str) -> set[str]:
-        """Called before the file `saving` takes the hooks' state, which this may change."""
+        """Return the files to keep. Call it before the hooks' state is taken, which it trims."""
         for ranker in self.roles.validations:
             ranking.trim(ranker, saving)
         ranked = {name for ranker in self.roles.validations for name, _ in ranker.ckpt_ranking}
@@ -55,8 +62,8 @@ class Checkpointer:
     `on_saved` is called with the path of each file, in the training thread, once it is durable.
     """
 
-    def __init__(self, storage_dir: Path, on_saved: Callable[[Path], None]) -> None:
-        self.folder = storage_dir / 'checkpoints'
+    def __init__(self, trainer: Trainer, on_saved: Callable[[Path], None]) -> None:
+        self._trainer, self.folder = trainer, trainer.storage_dir / 'checkpoints'
         self._on_saved = on_saved
         self._job: tuple[Job, Path] | None = None
         self._snapshots = Snapshots()
@@ -64,10 +71,12 @@ class Checkpointer:
         self._is_large = self._is_on_device = False
         self._later_files_are_abandoned = False
         self._last_file: Path | None = None
+        #: Whether the folder was moved or deleted while the last file was being written.
+        self.has_lost_a_write = False
 
     @functools.cached_property
     def store(self) -> Store:
-        """It lists the folder when it is first needed, and so once the lock is held."""
+        """The store is built on first use, so that it lists the folder once the lock is held."""
         return Store(self.folder)
 
     def note_initial_weights(self, model: torch.nn.Module) -> StateCheck:
@@ -83,18 +92,15 @@ class Checkpointer:
         self,
         path: Path,
         compose: Callable[[], Checkpoint],
-        model: torch.nn.Module,
-        optimizer: UserOptimizer,
         in_store: bool,
         retention: Retention | None,
         background: bool,
-        in_parts: bool,
     ) -> None:
-        """Write what `compose` returns. Unless `in_store`, it is neither linked nor rotated.
-
-        With `in_parts`, each rank writes what it holds of the sharded tensors.
-        """
+        """Write what `compose` returns. Unless `in_store`, it is neither linked nor rotated."""
         self.wait()
+        model, optimizer = self._trainer.model, self._trainer.optimizer
+        in_parts = in_store and self._trainer.sharded_checkpoints
+        in_parts = in_parts and any(map(_tensors.is_sharded, model.parameters()))
         check = self._check or self.note_initial_weights(model)
         wanted = retention.wanted(path.name) if retention else set()
         background = background and self._is_large
@@ -115,39 +121,58 @@ class Checkpointer:
             return
         if in_store and _ranks.rank() == 0:
             links = ranking.links(retention.roles.validations) if retention else {}
+            cause = retention.cause if retention else Cause.REGULAR
             keep_last = retention.newest_to_keep() if retention else None
-            state['store'] = self.store.plan(path.name, links, wanted, keep_last, abandons)
+            state['store'] = self.store.plan(path.name, links, wanted, keep_last, abandons, cause)
+        in_run = retention is not None  # only a run can save again if the folder vanishes
         if background:
             coming = _coming_state(optimizer)
-            self._job = (Job(lambda: self._write(state, path, check, writer, coming)), path)
+            self._job = (Job(lambda: self._write(state, path, check, writer, coming, in_run)), path)
         else:
-            self._write(state, path, check, writer, [])
+            self._write(state, path, check, writer, [], in_run)
             self._announce(path)
 
     def _announce(self, path: Path) -> None:
-        if _ranks.rank() == 0:
+        if _ranks.rank() == 0 and not self.has_lost_a_write:
             self._on_saved(path)
+
+    @contextlib.contextmanager
+    def _watching_the_folder(self) -> Iterator[None]:
+        """If the folder is moved or deleted during the block, note that and ignore the error."""
+        try:
+            descriptor = os.open(self.folder, os.O_RDONLY)
+        except OSError:  # the first save creates it
+            self.has_lost_a_write |= self._last_file is not None and not self.folder.exists()
+            yield
+            return
+        try:
+            yield
+        except OSError:
+            if is_at(descriptor, self.folder):
+                raise
+        finally:
+            self.has_lost_a_write |= not is_at(descriptor, self.folder)
+            os.close(descriptor)
 
     def _write(
         self,
         state: Checkpoint,
         path: Path,
         check: StateCheck,
-        writer: 'PartWriter | None',
+        writer: PartWriter | None,
         coming: list[torch.Tensor],
+        is_watched: bool,
     ) -> None:
         if writer is None:
             check(state)
-        else:
-            state = writer.write(state, check)
-        if _ranks.rank() != 0:
-            return
-        if 'store' in state:
-            self.store.commit(state)
-            self._last_file = path
-        else:
-            files.save(state, path)
-        self._snapshots.reserve(coming)
+        if writer is None and 'store' not in state:
+            return files.save(state, path)
+        with self._watching_the_folder() if is_watched else contextlib.nullcontext():
+            state = state if writer is None else writer.write(state, check)
+            if _ranks.rank() == 0:
+                self.store.commit(state)
+                self._last_file = path
+                self._snapshots.reserve(coming)
 
     def poll(self) -> None:
         if self._job is not None and not self._job[0].is_alive():
@@ -162,13 +187,15 @@ class Checkpointer:
 
     def has_vanished(self) -> bool:
         """Whether the folder, or all in it, was deleted or moved since the last save."""
-        if self._last_file is None or self._job is not None or self._last_file.exists():
+        if self._job is not None:
             return False
+        if self.has_lost_a_write or self._last_file is None or self._last_file.exists():
+            return self.has_lost_a_write
         # padertorch's validation hook deletes files before the next save, but leaves the links.
         return not (self.folder.is_dir() and any(self.folder.iterdir()))
 
     def start_in_empty_folder(self, rankers: Sequence[Ranker]) -> None:
-        self._last_file = None
+        self._last_file, self.has_lost_a_write = None, False
         vars(self).pop('store', None)
         for ranker in rankers:
             ranking.keep_only(ranker, ())
@@ -190,56 +217,38 @@ class Checkpointer:
         path = _ranks.on_first(lambda: self.store.newest('meta')[0])  # so that all load the same
         return path, files.load(path, map_location)
 
-    def existing(self, name: str | None) -> str:
-        """Return `name` once all writes are done, or raise if there is no such file."""
-        self.wait()
-        if name is None or not (self.folder / name).is_file():
-            raise FileNotFoundError(
-                f'Cannot roll back: {self.folder} holds no {name or "ranked checkpoint"}. '
-                'Ask only once it is saved, and keep it with keep_last or max_checkpoints.'
-            )
-        return name
+    def abandon_later(
+        self, iteration: int, rankers: Sequence[Ranker], abandoned: list[list[recovery.Entry]]
+    ) -> None:
+        """After a rollback, have the next save delete the later files, and mend the rankings.
 
-    def abandon_later(self, iteration: int, rankers: Sequence[Ranker]) -> None:
-        """After a rollback: the next save deletes the later files. Rank only what will be left."""
+        `abandoned` are the rankings from before the rollback.
+        """
         self._later_files_are_abandoned, self._last_file = True, None
-        names = _ranks.on_first(self.store.candidates)
-        left = {name for name in names if (iteration_of(name) or 0) <= iteration}
-        for ranker in rankers:
-            ranking.keep_only(ranker, left)
+        loaded = [ranker.ckpt_ranking for ranker in rankers]
+        rankings = _ranks.on_first(
+            lambda: recovery.rankings_after_rollback(self.store, iteration, loaded, abandoned)
+        )
+        for ranker, entries in zip(rankers, rankings, strict=True):
+            ranker.ckpt_ranking[:] = entries
 
-    def recover(self, path: Path, checkpoint: Checkpoint, rankers: Sequence[Ranker]) -> None:
-        """After loading `path` for a resume: finish its save, and rank only what is there."""
+    def recover(self, path: Path, checkpoint: Checkpoint, rankers: Sequence[Ranker]) -> Cause:
+        """After loading `path` for a resume, finish its save and return why it was saved."""
+        plan = checkpoint.get('store', {})
 
         def tidy() -> set[str]:
-            self.store.recover(path, int(checkpoint['iteration']), checkpoint.get('store', {}))
-            present = {file.name for file in self.folder.iterdir()}
-            for ranker in rankers:
-                self._check_best(ranker, path.name, present)
-            return present
+            self.store.recover(path, int(checkpoint['iteration']), plan)
+            return recovery.files_after_resume(self.store, path.name, rankers)
 
         present, self._last_file = _ranks.on_first(tidy), path
         for ranker in rankers:
             ranking.keep_only(ranker, present)
         _ranks.on_first(lambda: self.store.link(ranking.links(rankers)))
-
-    def _check_best(self, ranker: Ranker, loaded: str, present: set[str]) -> None:
-        """Take damaged files out of `present`, until the best of `ranker` is an intact one."""
-        for name, _ in ranker.ckpt_ranking:
-            if name == loaded or self.store.is_intact(name):
-                return
-            if self.store.restore_from_copy(name, ranking.link_of(ranker)):
-                present.add(name)
-                return
-            present.discard(name)
-            warnings.warn(
-                f'The best checkpoint {name} is damaged or gone. The next takes its place.',
-                stacklevel=2,
-            )
+        return Cause(plan.get('cause', 'regular'))
 
 
 def _coming_state(optimizer: UserOptimizer) -> list[torch.Tensor]:
-    """Return a model of each tensor that a fresh optimizer will have added by the next save."""
+    """Return a tensor like each that a fresh optimizer will have added by the next save."""
     return [
         parameter
         for wrapper in by_name(optimizer).values()
@@ -251,7 +260,7 @@ def _coming_state(optimizer: UserOptimizer) -> list[torch.Tensor]:
 
 
 def _on_host(
-    snapshots: Snapshots, always_copy: bool, writer: 'PartWriter | None', tensor: torch.Tensor
+    snapshots: Snapshots, always_copy: bool, writer: PartWriter | None, tensor: torch.Tensor
 ) -> torch.Tensor | None:
     is_sharded = _tensors.is_sharded(tensor)
     own = _tensors.local(tensor) if is_sharded else tensor

@@ -15,7 +15,7 @@ from padertrainer import _ranks, _tensors
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint import slim
 from padertrainer.checkpoint.weights import plain_key
-from padertrainer.train.hooks import Hook
+from padertrainer.train.hooks import Hook, Roles
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -27,7 +27,7 @@ def _parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _sums_of_bits(tensors: list[torch.Tensor]) -> list[int]:
-    """A hint at any change, which unlike a checksum needs no copy to the host."""
+    """Return numbers that show a change of the tensors, without copying these to the host."""
     sums = []
     for tensor in tensors:
         content = _tensors.local(tensor).contiguous().reshape(-1).view(torch.uint8)
@@ -38,20 +38,24 @@ def _sums_of_bits(tensors: list[torch.Tensor]) -> list[int]:
 
 
 class Frozen(Hook):
-    """Owns their checksums, and the base values of those that have been trained since.
+    """Owns the checksums of frozen parameters, and the first values of those that were unfrozen.
 
-    It listens to a run that has slim files, or may have, to copy a value before its first step.
+    A run that has or may have slim checkpoints gets this hook. It copies a parameter that has been
+    unfrozen before the optimizer changes it, because earlier checkpoints need that value.
     """
 
     def __init__(self) -> None:
         self.bases: dict[str, torch.Tensor] = {}
         self._checksums: dict[str, str] | None = None
-        self._sums: dict[str, int] = {}  # when each checksum was last found right
+        self._sums: dict[str, int] = {}  # from when each checksum was last found to be right
         self._watched: list[torch.Tensor] = []
 
     @property
     def priority(self) -> int:
-        return -1  # what other hooks freeze at the start is the script's choice
+        return -1  # last, so that it sees what other hooks freeze in `on_train_start`
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.alike_on_all_ranks.append(self)
 
     def _known(self, model: torch.nn.Module) -> dict[str, str]:
         if self._checksums is None:
@@ -81,7 +85,7 @@ class Frozen(Hook):
                 del checksums[name]
 
     def _forget_changed(self, model: torch.nn.Module) -> list[str]:
-        """A frozen parameter may change all the same, as a teacher's does."""
+        """Drop and name the frozen parameters that have changed, as an EMA teacher's do."""
         checksums = self._known(model)
         watched = {k: p.detach() for k, p in _parameters(model).items() if k in checksums}
         sums = dict(zip(watched, _sums_of_bits(list(watched.values())), strict=True))
@@ -95,7 +99,7 @@ class Frozen(Hook):
         return changed
 
     def add_to(self, checkpoint: Checkpoint, model: torch.nn.Module, is_slim: bool) -> None:
-        """Add the entry 'frozen' if this file or an earlier one is slim; slim this one down."""
+        """Leave out the frozen parameters if `is_slim`, and add the entry 'frozen' if needed."""
         if not is_slim:
             if self._checksums is not None:
                 earlier = {'earlier': dict(self._checksums), 'bases': dict(self.bases)}
@@ -117,7 +121,7 @@ class Frozen(Hook):
         checkpoint['frozen'] = {'checksums': checksums, 'bases': dict(self.bases)}
 
     def load(self, checkpoint: Checkpoint, model: torch.nn.Module, is_slim: bool) -> Checkpoint:
-        """Return `checkpoint` with all the weights, and go on from its knowledge."""
+        """Return `checkpoint` with all weights, and take over its checksums and first values."""
         whole = slim.filled(checkpoint, model, self.bases)
         if 'frozen' in checkpoint:
             self._checksums = {

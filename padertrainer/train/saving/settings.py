@@ -9,7 +9,7 @@ import torch
 
 from padertrainer import _console
 from padertrainer._checks import plain
-from padertrainer._types import Checkpoint, UserValue
+from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks import Roles
@@ -22,7 +22,7 @@ _OPTIONS = (
     'virtual_minibatch_size', 'accumulation', 'precision', 'max_skipped_updates', 'keep_last',
     'compile', 'parallel', 'loss_weights', 'save_frozen', 'sharded_checkpoints',
 )  # fmt: skip
-# The rates have a line of their own, and the kernel is this process's choice.
+# A resume reports the rates in a line of its own, and each process chooses its own kernel.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}
 
 
@@ -50,24 +50,32 @@ def group_settings(groups: list[Checkpoint]) -> list[Checkpoint]:
     return [{k: _plain(v) for k, v in g.items() if k not in _NO_SETTINGS} for g in groups]
 
 
-def _optimizer_settings(label: str, optimizer: torch.optim.Optimizer) -> Checkpoint:
-    """Return the first group's settings, and of the others those that differ."""
-    groups = [
-        {'lr': _plain(group.get('initial_lr', group.get('lr'))), **settings}
-        for group, settings in zip(
-            optimizer.param_groups, group_settings(optimizer.param_groups), strict=True
-        )
-    ]
-    result = {label: type(optimizer).__name__}
-    result.update({f'{label}.{key}': value for key, value in groups[0].items()})
-    for index, group in enumerate(groups):
-        changes = {key: value for key, value in group.items() if value != groups[0].get(key)}
-        result.update({f'{label}.group_{index}.{key}': value for key, value in changes.items()})
+def _optimizer_settings(optimizer: UserOptimizer) -> Checkpoint:
+    """Return each optimizer's class, its first group's settings, and how other groups differ."""
+    result = {}
+    for name, wrapper in by_name(optimizer).items():
+        label, own = 'optimizer' if name is None else f'optimizer.{name}', wrapper.optimizer
+        groups = [
+            {'lr': _plain(group.get('initial_lr', group.get('lr'))), **settings}
+            for group, settings in zip(
+                own.param_groups, group_settings(own.param_groups), strict=True
+            )
+        ]
+        result[label] = type(own).__name__
+        result.update({f'{label}.{key}': value for key, value in groups[0].items()})
+        for index, group in enumerate(groups):
+            changes = {key: value for key, value in group.items() if value != groups[0].get(key)}
+            result.update({f'{label}.group_{index}.{key}': x for key, x in changes.items()})
+        if entries := group_entries(wrapper):
+            result[f'{label}.groups'] = str(entries)
     return result
 
 
 class RunSettings:
-    """Made before a run loads or changes anything. `record` is a checkpoint's entry 'training'."""
+    """The script's settings, noted before a run loads or changes anything.
+
+    In the methods, `record` is the entry 'training' of a checkpoint.
+    """
 
     def __init__(self, trainer: Trainer, roles: Roles) -> None:
         settings = {name: _plain(getattr(trainer, name)) for name in _OPTIONS}
@@ -80,17 +88,13 @@ class RunSettings:
                 value = _plain(getattr(wrapper, key, None))
                 settings[key if name is None else f'{name}.{key}'] = value
             self._groups[name] = group_settings(wrapper.optimizer.param_groups)
-        #: With those of the optimizers, whose saved values win on a resume.
+        #: These include the optimizers' settings, whose saved values hold on a resume.
         self.all_settings = {**settings, 'ranks': trainer.world_size}
-        for name, wrapper in by_name(trainer.optimizer).items():
-            label = 'optimizer' if name is None else f'optimizer.{name}'
-            self.all_settings.update(_optimizer_settings(label, wrapper.optimizer))
-            if entries := group_entries(wrapper):
-                self.all_settings[f'{label}.groups'] = str(entries)
+        self.all_settings.update(_optimizer_settings(trainer.optimizer))
         periods = [getattr(hook, 'trigger', None) for hook in roles.summaries]
         if all(map(triggers.is_built_in, periods)):
             self.all_settings['the summary trigger'] = ', '.join(map(repr, periods))
-        #: The trainable parameters now, and once `on_train_start` has had its say.
+        #: The names of the trainable parameters now, and after `on_train_start`.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None
 
@@ -112,10 +116,12 @@ class RunSettings:
             _console.say(f"The script's settings hold, not the saved ones: {'; '.join(changes)}.")
 
     def note_saved_optimizers(self, trainer: Trainer, saved: Checkpoint | None) -> None:
-        """Their settings have won. A file of format 1 has no provenance to say what they were."""
-        for name, wrapper in by_name(trainer.optimizer).items() if saved is None else ():
-            label = 'optimizer' if name is None else f'optimizer.{name}'
-            self.all_settings.update(_optimizer_settings(label, wrapper.optimizer))
+        """Record the loaded optimizers' settings, which hold in place of the script's.
+
+        `saved` is the checkpoint's provenance. Format 1 has none.
+        """
+        if saved is None:
+            self.all_settings.update(_optimizer_settings(trainer.optimizer))
         then = saved['settings'] if saved else {}
         self.all_settings.update({k: x for k, x in then.items() if k.startswith('optimizer')})
 
@@ -125,7 +131,7 @@ class RunSettings:
         if record is None:
             return
         now, saved = set(self._started), set(record['trainable'])
-        if now == saved:  # the same trainer may be training on, with all that its run has changed
+        if now == saved:  # this may be the trainer of the saved run, with that run's changes
             self._started = record['script']['started']
             if set(self._built) == saved:
                 self._built = record['script']['built']
@@ -141,7 +147,7 @@ class RunSettings:
             )
 
     def restore_trainable(self, model: torch.nn.Module, record: Checkpoint) -> bool:
-        """Make trainable what was, and return True; unless the script now starts with others."""
+        """Restore what was trainable, unless the script now starts otherwise. Say if it did."""
         if set(self._started) != set(record['script']['started']):
             return False
         wanted = set(record['trainable'])

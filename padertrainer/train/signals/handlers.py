@@ -26,17 +26,11 @@ class TrainingInterrupted(SystemExit):
 
 
 class Interrupted(BaseException):
-    """Leaves a validation or a replay, whose result a stopping run does not need."""
+    """Leaves work that a stopping run does not need, such as a validation or a replay."""
 
 
 def interruption(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else TrainingInterrupted(number)
-
-
-def _loads_data(frame: FrameType) -> bool:
-    module = frame.f_globals.get('__name__', '')
-    is_evaluation = module.startswith('padertrainer.') and frame.f_code.co_name == 'in_step'
-    return is_evaluation or module.endswith('engine.feed') or module.startswith('lazy_dataset')
 
 
 class Signals:
@@ -86,15 +80,12 @@ class Signals:
 
     @classmethod
     def after_fork(cls) -> None:
-        """A child gets its usual handlers back; one that the data starts counts as a worker."""
+        """Give a child process its usual handlers back, or a worker's if the data started it."""
         active, cls._active = cls._active, None
         if active is not None:
             active.restore_handlers()
-            frames = list(traceback.walk_stack(inspect.currentframe()))
-            is_loading = any(_loads_data(f) for f, _ in frames)
-            modules = {f.f_globals.get('__name__', '').rpartition('.')[2] for f, _ in frames}
-            # Not a hook's process: a handler cannot end one that is stuck in native code.
-            if 'popen_fork' in modules and is_loading:
+            frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+            if workers.is_started_by_the_data(frames):
                 workers.become_worker(os.getppid())
 
 

@@ -1,9 +1,10 @@
 """Keeping the processes that load data alive through a signal to the whole job.
 
 Schedulers and terminals signal every process, but the last update still needs its examples. A
-worker that gets a signal therefore looks whether the training process is stopping too, which it
-says by a file, and then lets the signal pass. Handlers are used, not a mask: a program that
-the worker starts would inherit that, and could not be terminated.
+worker that gets a signal therefore looks for a file by which the training process announces that
+it is stopping, and ignores the signal if the file appears. This is done with handlers and not with
+a signal mask, because a program that the worker starts would inherit the mask and could not be
+terminated.
 """
 
 # ruff: noqa: SLF001 (neither torch nor the fork server has a public hook for a worker's start)
@@ -17,20 +18,44 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import TypeVar
 
 from torch.utils.data._utils import signal_handling
 
 _NAMES = ('SIGTERM', 'SIGUSR1', 'SIGXCPU', 'SIGINT')
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
-#: The training process, for workers that are started afresh and so inherit nothing else.
+#: Holds the training process's id, for spawned workers, which inherit only the environment.
 _VARIABLE = 'PADERTRAINER_TRAINING_PROCESS'
-#: The training process notices a signal only between two native calls, which can be long. But
-#: pools end their workers with SIGTERM, and a user who presses Ctrl-C is waiting.
+#: How long a worker waits for the announcement. The training process notices a signal only between
+#: two native calls, which can be long. The short wait is for SIGTERM, with which pools end their
+#: workers, and for Ctrl-C, after which the user is waiting.
 _SECONDS_TO_NOTICE, _SECONDS_IF_AWAITED = 30.0, 0.3
+
+
+F = TypeVar('F', bound=Callable[..., object])
+_loading_code: set[CodeType] = set()
+
+
+def loads_data(function: F) -> F:
+    """Decorate a function, so that the processes which are started within it count as workers."""
+    _loading_code.add(function.__code__)
+    return function
+
+
+def is_started_by_the_data(frames: list[FrameType]) -> bool:
+    """Return whether the stack of a new process shows that it is a worker of the data.
+
+    A hook's process must not count, because a handler cannot end one that is stuck in native code.
+    """
+    modules = [frame.f_globals.get('__name__', '') for frame in frames]
+    # lazy_dataset starts its pools from threads of its own.
+    is_loading = any(module.startswith('lazy_dataset') for module in modules)
+    is_loading = is_loading or any(frame.f_code in _loading_code for frame in frames)
+    return is_loading and any(module.endswith('.popen_fork') for module in modules)
 
 
 def _notice(pid: int) -> Path:
@@ -44,7 +69,7 @@ _terminators: dict[type, object] = {}
 
 
 def announce_stop() -> None:
-    """From now on workers let signals pass, so a pool that ends its own must kill them."""
+    """Make workers ignore signals from now on. A pool must then kill its workers to end them."""
     with contextlib.suppress(OSError):
         _notice(os.getpid()).touch(exist_ok=False)
     for name in _POPEN_MODULES:
@@ -58,7 +83,7 @@ def protected() -> Iterator[None]:
     preloaded = multiprocessing.forkserver._forkserver._preload_modules  # type: ignore[attr-defined]
     if __name__ not in preloaded:  # torch's workers leave when their fork server dies
         multiprocessing.set_forkserver_preload([*preloaded, __name__])
-    _withdraw_notice()  # of a killed process with the same number
+    _withdraw_notice()  # a killed process with the same id may have left its file
     os.environ[_VARIABLE] = str(os.getpid())
     try:
         yield

@@ -1,0 +1,106 @@
+"""Choosing the file that a run goes back to, and keeping its best model when files are lost."""
+
+import warnings
+from collections.abc import Sequence
+
+from padertrainer.checkpoint import ranking
+from padertrainer.checkpoint.ranking import Ranker
+from padertrainer.checkpoint.retention import LATEST, file_name, iteration_of
+from padertrainer.checkpoint.store import Store
+
+Entry = tuple[str, float]
+
+
+def latest_regular(store: Store) -> str:
+    """Return what 'latest' means for a rollback: the latest file of an uninterrupted run."""
+    if store.regular in (None, store.latest) or store.target(LATEST) not in (None, store.latest):
+        return LATEST  # no stop has saved it, or somebody has pointed the link elsewhere on purpose
+    assert store.regular is not None
+    if (store.folder / store.regular).is_file():
+        return store.regular
+    warnings.warn(
+        f'The rollback is not exact: a run without a stop would go back to {store.regular}, which '
+        f'has been deleted, so this one goes to {store.latest}. Raise keep_last to avoid that.',
+        stacklevel=2,
+    )
+    return LATEST
+
+
+def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> str:
+    """Return `name`, or the file that takes its place if it is damaged or gone.
+
+    For a best file that is the next in its ranking. Else it is the closest earlier file, or the
+    closest later one.
+    """
+    if name is not None and store.is_intact(name):
+        return name
+    rankings = [ranker.ckpt_ranking for ranker in rankers if ranking.best_of(ranker) == name]
+    ranked = [other for entries in rankings for other, _ in entries]
+    wanted = iteration_of(store.latest or '' if name == LATEST else name or '')
+
+    def distance(other: str) -> tuple[bool, int]:
+        iteration = iteration_of(other) or 0
+        if wanted is None:
+            return False, -iteration
+        return iteration > wanted, abs(iteration - wanted)
+
+    numbered = [other for other in store.candidates() if iteration_of(other) is not None]
+    for other in [*ranked, *sorted(numbered, key=distance)] if name is not None else ():
+        if other != name and store.is_intact(other):
+            warnings.warn(
+                f'{store.folder / name} is damaged or gone, so the run goes back to {other}.',
+                stacklevel=2,
+            )
+            return other
+    raise FileNotFoundError(
+        f'Cannot roll back: {store.folder} holds no {name or "ranked checkpoint"}. '
+        'Ask only once it is saved, and keep it with keep_last or max_checkpoints.'
+    )
+
+
+def rankings_after_rollback(
+    store: Store, iteration: int, loaded: list[list[Entry]], abandoned: list[list[Entry]]
+) -> list[list[Entry]]:
+    """Return the `loaded` rankings of `iteration`, with only the files that will be left.
+
+    The best file of that time may have been deleted when a better one came. The better one, which
+    heads the `abandoned` ranking, then stays the best. It gets a name that no save will overwrite.
+    """
+    own, result = file_name(iteration), []
+    in_use = {name for entries in (*loaded, *abandoned) for name, _ in entries}
+
+    def is_later(name: str) -> bool:
+        return (iteration_of(name) or 0) > iteration
+
+    def is_left(name: str) -> bool:
+        return name == own or (not is_later(name) and (store.folder / name).is_file())
+
+    for entries, later in zip(loaded, abandoned, strict=True):
+        best = entries[0][0] if entries else None
+        if best != own and not (best and is_left(best) and store.is_intact(best)):
+            entries = entries[1:]
+            if heir := next((x for x in later if store.is_intact(x[0])), None):
+                name = store.set_aside(heir[0], in_use) if is_later(heir[0]) else heir[0]
+                in_use.add(name)
+                if heir is later[0] or not entries:
+                    entries = [(name, heir[1]), *(x for x in entries if x[0] != name)]
+        result.append([entry for entry in entries if is_left(entry[0])])
+    return result
+
+
+def files_after_resume(store: Store, loaded: str, rankers: Sequence[Ranker]) -> set[str]:
+    """Return the files that may stay ranked, such that the best of each ranking is intact."""
+    present = {file.name for file in store.folder.iterdir()}
+    for ranker in rankers:
+        for name, _ in ranker.ckpt_ranking:
+            if name == loaded or store.is_intact(name):
+                break
+            if store.restore_from_copy(name, ranking.link_of(ranker)):
+                present.add(name)
+                break
+            present.discard(name)
+            warnings.warn(
+                f'The best checkpoint {name} is damaged or gone. The next takes its place.',
+                stacklevel=2,
+            )
+    return present

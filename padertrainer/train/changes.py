@@ -1,0 +1,55 @@
+"""Refusing the changes to a trainer that could apply only in part once a run has begun."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+from padertrainer._types import UserHook
+from padertrainer.train.core.run import Run
+
+#: A run reads these attributes once, after `setup` and the load of a checkpoint.
+FIXED_OPTIONS = frozenset(
+    ('model', 'precision', 'accumulation', 'max_skipped_updates', 'compile', 'parallel',
+     'save_frozen', 'storage_dir')
+)  # fmt: skip
+
+
+def refuse(name: str, value: object) -> None:
+    shown = f'a {type(value).__name__}' if name == 'model' else repr(value)
+    where = 'before train' if name == 'storage_dir' else "before train, or in a hook's setup"
+    raise RuntimeError(
+        f'trainer.{name} cannot be set to {shown} during a run, which has already been built for '
+        f'its present value. Set it {where}. To change it later, stop the run and resume.'
+    )
+
+
+class FixedHooks:
+    """A run calls and saves the hooks that it began with, and warns if the list changes.
+
+    It is no error, since padertorch's scripts edit `trainer.hooks` freely.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
+        self._hooks, self._last_seen = list(run.trainer.hooks), list(run.trainer.hooks)
+        run.poll = partial(self._poll, run.poll)
+
+    def __call__(self) -> list[UserHook]:
+        return self._hooks
+
+    def _poll(self, inner: Callable[[], None]) -> None:
+        if self._trainer.hooks != self._last_seen:
+            self._warn()
+        inner()
+
+    def _warn(self) -> None:
+        before, now = self._last_seen, list(self._trainer.hooks)
+        self._last_seen = now
+        for verb, hooks, others in (('added to', now, before), ('removed from', before, now)):
+            if names := [type(x).__name__ for x in hooks if id(x) not in map(id, others)]:
+                warnings.warn(
+                    f'{", ".join(names)} was {verb} trainer.hooks during the run. That has no '
+                    'effect on this run or its checkpoints. Register hooks before train, or in '
+                    "a hook's setup.",
+                    stacklevel=2,
+                )

@@ -1,0 +1,44 @@
+"""Putting the model on its device, under the strategy that the trainer's `parallel` names."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _connection, _ranks
+from padertrainer._checks import one_of
+from padertrainer.train.core.strategy import SingleDevice
+from padertrainer.train.distributed.ddp import DDP
+from padertrainer.train.distributed.fsdp import FSDP
+from padertrainer.train.optimizer import by_name
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+def checked_parallel(parallel: str) -> str:
+    one_of('parallel', parallel, ('ddp', 'fsdp'))
+    # In older versions FSDP hangs when the ranks use different parameters in an update.
+    if parallel == 'fsdp' and _ranks.world_size() > 1 and torch.__version__ < '2.13':
+        raise ValueError(
+            f"parallel='fsdp' needs torch 2.13 or newer, not {torch.__version__}. "
+            "Upgrade torch, or pass parallel='ddp'."
+        )
+    return parallel
+
+
+def place(
+    trainer: Trainer, device: torch.device, trains: bool, rounds_as_ddp: bool = False
+) -> SingleDevice:
+    """Return the strategy, whose `release` undoes what it has done to the model."""
+    has_peers = _ranks.world_size() > 1
+    if has_peers:
+        _connection.group()
+    if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
+        strategy: SingleDevice = FSDP(trainer.model, device, by_name(trainer.optimizer).values())
+    else:
+        trainer.to(device)
+        strategy = DDP(trainer.model, rounds_as_ddp) if has_peers and trains else SingleDevice()
+    trainer.device = device  # an override of `to` may not have set it
+    return strategy

@@ -1,0 +1,74 @@
+"""The validations that hooks make during a run, and the state of their data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from padertrainer._types import Checkpoint
+from padertrainer.data import loader_context
+from padertrainer.data.position.validation_data import HasData, ValidationData
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.state import Reason
+from padertrainer.train.evaluation.evaluator import Evaluator
+from padertrainer.train.hooks import Phase
+from padertrainer.train.hooks.roles import Measurer
+from padertrainer.train.listeners import by_uid
+from padertrainer.train.signals.handlers import Interrupted
+from padertrainer.train.trigger import repeating
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+class Validations:
+    def __init__(self, trainer: Trainer, run: Run, evaluator: Evaluator) -> None:
+        self._trainer, self._run, self._evaluator = trainer, run, evaluator
+        self._hooks = by_uid(run.events.roles.validations)
+        self._data: dict[int, ValidationData] = {}
+        run.state.add('validation', self._state, {Reason.RESUME: self._load}, per_rank=True)
+        run.seek = partial(self._seek, run.seek)
+
+    def _data_of(self, hook: HasData) -> ValidationData:
+        return self._data.setdefault(id(hook), ValidationData(hook))
+
+    def _state(self) -> Checkpoint:
+        return {uid: self._data_of(hook).state_dict() for uid, hook in self._hooks.items()}
+
+    def _load(self, state: Checkpoint | None) -> None:
+        if state is not None:
+            for uid, hook in self._hooks.items():
+                with loader_context.evaluating():
+                    self._data_of(hook).load_state_dict(state.get(uid, {}))
+
+    @contextlib.contextmanager
+    def data_preserved(self) -> Iterator[None]:
+        """After the block, all validation data is in the state that it had before."""
+        with contextlib.ExitStack() as stack:
+            for hook in self._hooks.values():
+                stack.enter_context(self._data_of(hook).rewound())
+            yield
+
+    def _seek(self, inner: Callable[[], bool]) -> bool:
+        with self.data_preserved():  # it may share a generator with the training data
+            return inner()
+
+    def measure(self, hook: Measurer, name: str | None) -> dict[str, float]:
+        """Validate for `hook`. In `pre_step`, a signal ends it by raising Interrupted."""
+        run, trainer, data = self._run, self._trainer, self._data_of(hook)
+        run.settle()
+        may_leave = run.phase is Phase.BOUNDARY and hook in trainer.hooks
+        is_interrupted = (lambda: bool(run.signals.received)) if may_leave else None
+        write = partial(hook.dump_summary, trainer)
+        token = repeating.set(False)  # triggers within a validation have not been asked before
+        try:
+            with data.rewound(after=Interrupted):
+                return self._evaluator.measure(hook, data.dataset, name, write, is_interrupted)
+        finally:
+            repeating.reset(token)
+
+    def close(self) -> None:
+        """Let the loaders' workers go now, and not when the garbage collector finds the run."""
+        self._data.clear()

@@ -1,0 +1,87 @@
+"""Beginning a run: from nothing, or from the newest checkpoint."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _console, _ranks
+from padertrainer._types import Checkpoint, UserHook, UserOptimizer
+from padertrainer.train.core.events import Events
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.state import Reason
+from padertrainer.train.listeners import by_uid
+from padertrainer.train.optimizer import param_groups
+from padertrainer.train.saving import resuming, trigger_state
+from padertrainer.train.saving.saver import Saver
+from padertrainer.train.saving.trainer_state import TrainerState
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+def start_anew(trainer: Trainer, saver: Saver, events: Events) -> None:
+    _ranks.on_first(saver.checkpointer.store.start_over)
+    if trainer.iteration >= 0:  # this trainer has run before, or has loaded a state
+        trigger_state.restart(events.listeners)
+        for restart in events.roles.restarts:
+            restart()
+    trainer.iteration = trainer.epoch = 0
+
+
+def load_newest(trainer: Trainer, run: Run, own_hooks: list[UserHook]) -> None:
+    asked = _rates(trainer.optimizer)
+    trainer.load_checkpoint()  # through the instance, so that an override is called
+    rates = _rates(trainer.optimizer)
+    _console.say(
+        f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the saved '
+        f'learning rate {rates}' + ('.' if rates == asked else f' (a new run starts at {asked}).')
+    )
+    run.state.is_saved = True
+    for hook in own_hooks:
+        hook.set_last(trainer.iteration, trainer.epoch)
+
+
+def _rates(optimizer: UserOptimizer) -> str:
+    return ', '.join(f'{float(group["lr"]):.6g}' for group in param_groups(optimizer))
+
+
+def add_parts(run: Run, state: TrainerState, device: torch.device) -> None:
+    """Add those parts of the run's state that no feature owns."""
+    trainer, summaries = run.trainer, run.events.roles.summaries
+
+    def load_snapshot_flags(flags: list[bool] | None) -> None:
+        for summary, flag in zip(summaries, flags or (), strict=False):
+            trainer.model.create_snapshot = summary.create_snapshot = flag
+
+    def report_other_hooks(triggers: Checkpoint | None) -> None:
+        before, now = set(triggers or ()), set(by_uid(state.hooks()))
+        if triggers is not None and before != now:
+            _console.say(
+                f'The hooks differ: added {sorted(now - before)}, gone {sorted(before - now)}.'
+            )
+
+    add, resume = run.state.add, Reason.RESUME
+    add('iteration', lambda: trainer.iteration, {})
+    add('seed', lambda: state.seed, {})
+    add('device', lambda: str(device), {}, per_rank=True)
+    add(
+        'create_snapshot',
+        lambda: [x.create_snapshot for x in summaries],
+        {resume: load_snapshot_flags},
+    )
+    # `TrainerState.apply` loads the triggers, as a load outside a run needs them too.
+    add('triggers', lambda: trigger_state.get_own(state.hooks()), {resume: report_other_hooks})
+    add('other_triggers', lambda: trigger_state.get_others(run.events.listeners), {})
+
+
+def load_parts(run: Run, state: TrainerState, device: torch.device) -> None:
+    """After `load_newest`: take the data, the generators and all else to where they were."""
+    trainer = run.trainer
+    parts = resuming.parts_for_a_resume(
+        state.resume_state, device, trainer.iteration, trainer.epoch
+    )
+    run.state.load(parts, Reason.RESUME)
+    if trainer.iteration < 0:  # the checkpoint was saved before any training
+        trainer.iteration = trainer.epoch = 0

@@ -1,0 +1,199 @@
+"""What a trainer's `state_dict` and its checkpoints hold, and loading these with clear errors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _ranks
+from padertrainer._types import Checkpoint, Device, UserHook, UserValue
+from padertrainer.checkpoint import encoding, formats, placement
+from padertrainer.checkpoint.live_parts import without_live_parts
+from padertrainer.checkpoint.weights import get_weights, set_weights
+from padertrainer.compat.hooks import warn_of_lost_schedules
+from padertrainer.configurable import recursive_class_to_str
+from padertrainer.train.compute.precision import Precision
+from padertrainer.train.core.stages import Stages
+from padertrainer.train.core.state import Reason
+from padertrainer.train.distributed import rank_states
+from padertrainer.train.listeners import by_uid
+from padertrainer.train.optim import optimizer_state
+from padertrainer.train.optim.state_placement import keys_on_host
+from padertrainer.train.optimizer import by_name
+from padertrainer.train.saving import provenance, trigger_state
+from padertrainer.train.saving.frozen import Frozen
+from padertrainer.train.saving.settings import RunSettings, trainable
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+class TrainerState:
+    """Owns the state that outlives a run, but is no attribute of the trainer."""
+
+    def __init__(self, trainer: Trainer, stages: Stages, precision: str) -> None:
+        self._trainer, self._stages = trainer, stages
+        self.precision = Precision(precision)
+        self.frozen = Frozen()
+        #: The entry 'run' of the checkpoint that was last saved or loaded.
+        self.resume_state: Checkpoint | None = None
+        #: What a Loader without a seed of its own follows.
+        self.seed: int | None = None
+        #: What the script had set up when the last run began.
+        self.settings: RunSettings | None = None
+        #: Why a load would happen now. It is None outside a run.
+        self.reason: Reason | None = None
+        #: Returns the hooks whose state is saved. A run keeps to those that it began with.
+        self.hooks: Callable[[], list[UserHook]] = stages.hooks
+
+    def agree_on_seed(self) -> int:
+        """Take the seed of the checkpoint that was last saved or loaded, or else rank 0's."""
+        saved = (self.resume_state or {}).get('seed')
+        self.seed = _ranks.from_first(torch.initial_seed()) if saved is None else saved
+        return self.seed
+
+    def present_resume_state(self) -> Checkpoint | None:
+        """Return `resume_state` if the trainer is still at its iteration."""
+        saved = self.resume_state
+        return saved if saved and saved['iteration'] == self._trainer.iteration else None
+
+    def _settings(self) -> RunSettings:
+        return self.settings or RunSettings(self._trainer, self._stages.roles)
+
+    def provenance(self) -> Checkpoint:
+        return provenance.describe(self._settings().all_settings)
+
+    # Checkpoints
+
+    def compose(self, resume_state: Checkpoint | None) -> Checkpoint:
+        """Return what to write. With a `resume_state`, a run can go on from it exactly."""
+        trainer = self._trainer
+        checkpoint = trainer.state_dict()
+        if resume_state is not None:
+            checkpoint['run'] = resume_state
+        self._stages.current.events.on_save_checkpoint(checkpoint)
+        if resume_state is not None and self.reason is not None and _ranks.world_size() > 1:
+            rank_states.add(checkpoint)
+        self.frozen.add_to(checkpoint, trainer.model, not trainer.save_frozen)
+        return checkpoint
+
+    def apply(self, encoded: Checkpoint, device: Device) -> Checkpoint | None:
+        """Load the content of a file into the trainer, and return its entry 'run'."""
+        trainer, events = self._trainer, self._stages.current.events
+        encoded = rank_states.for_this_rank(placement.restored(encoded, device), device)
+        checkpoint = formats.migrated(encoding.decode(encoded))
+        checkpoint = self.frozen.load(checkpoint, trainer.model, not trainer.save_frozen)
+        events.on_load_checkpoint(checkpoint)
+        trainer.load_state_dict(checkpoint)
+        saved = checkpoint.get('run', {})
+        trigger_state.set_own(self.hooks(), saved.get('triggers', {}))
+        others = saved.get('other_triggers', {})
+        trigger_state.set_others(events.listeners, others, trainer.iteration, trainer.epoch)
+        return checkpoint.get('run')
+
+    # The state dict
+
+    def _hook_states(self) -> dict[str, tuple[UserHook, UserValue]]:
+        model = self._trainer.model  # it may be a hook too, but its state is the weights
+        hooks = [hook for hook in self.hooks() if hook is not model and hasattr(hook, 'state_dict')]
+        states = {id(hook): hook.state_dict() for hook in hooks}
+        stateful = by_uid(hook for hook in hooks if states[id(hook)] is not None)
+        return {uid: (hook, states[id(hook)]) for uid, hook in stateful.items()}
+
+    def state_dict(self) -> Checkpoint:
+        trainer, wrappers = self._trainer, by_name(self._trainer.optimizer)
+        optimizers = {name: one.state_dict() for name, one in wrappers.items()}
+        for one in optimizers.values():
+            if 'param_groups' in one:
+                one['param_groups'] = without_live_parts(one['param_groups'], 'param_groups')
+        state = {
+            'format_version': formats.FORMAT_VERSION,
+            'model': without_live_parts(get_weights(trainer.model), 'model'),
+            'optimizer': optimizers.get(None, optimizers),
+            'iteration': trainer.iteration,
+            'epoch': trainer.epoch,
+            'hooks': {uid: state for uid, (_, state) in self._hook_states().items()},
+            'training': {
+                'script': self._settings().state_dict(),
+                'trainable': trainable(trainer.model),
+                'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
+                'on_host': {name: keys_on_host(one.optimizer) for name, one in wrappers.items()},
+            },
+            'provenance': self.provenance(),
+        }
+        config = getattr(trainer.model, 'config', None)
+        if isinstance(config, Mapping) and 'factory' in config:
+            state['config'] = recursive_class_to_str(config)
+        if self.precision.scales:
+            state['loss_scale'] = self.precision.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, UserValue]) -> None:
+        trainer = self._trainer
+        formats.check_version(state, 'The state')
+        try:
+            set_weights(trainer.model, state['model'])
+        except RuntimeError as error:
+            raise RuntimeError(
+                f'The model differs from the one in the checkpoint. {error}\nUse the earlier '
+                'model; or start in a new folder, from model.load_checkpoint(path, strict=False).'
+            ) from error
+        # Differences between script and checkpoint are reported once, and not at each rollback.
+        record, reports = state.get('training'), self.reason is not Reason.ROLLBACK
+        is_same_script = record is None or self._load_trainable(record)
+        optimizer_state.load(
+            trainer.optimizer, trainer.model, state['optimizer'], record, is_same_script, reports
+        )
+        if is_same_script and self.settings is not None and self.reason is Reason.RESUME:
+            self.settings.note_saved_optimizers(trainer, state.get('provenance'))
+        trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
+        if self.precision.scales and 'loss_scale' in state:
+            self.precision.load_state_dict(state['loss_scale'])
+        self._load_hooks(state.get('hooks', {}), reports, is_ours='format_version' in state)
+
+    def _load_trainable(self, record: Checkpoint) -> bool:
+        """See to the trainable parameters. Return False if the script has changed them."""
+        settings, model = self.settings, self._trainer.model
+        if settings is None or self.reason is None:  # outside a run, the user decides what trains
+            return True
+        if self.reason is Reason.RESUME:
+            settings.note_resumed(record)
+        else:
+            settings.restore_trainable(model, record)
+        layouts = optimizer_state.layouts(self._trainer.optimizer, model)
+        return settings.is_like(record) or layouts == record['groups']
+
+    def _load_hooks(self, saved: Checkpoint, reports: bool, is_ours: bool) -> None:
+        trainer = self._trainer
+        stateful = {uid: hook for uid, (hook, _) in self._hook_states().items()}
+        new = [uid for uid in stateful if uid not in saved]
+        hooks = [hook for hook in self.hooks() if hook is not trainer.model]
+        for uid, hook in by_uid(hooks).items():  # a fresh hook may have no state yet
+            if uid in saved and uid not in stateful and id(hook) not in map(id, stateful.values()):
+                stateful[uid] = hook
+        states = {id(hook): saved.get(uid) for uid, hook in stateful.items()}
+        for hook in self.hooks():
+            state = states.get(id(hook))
+            if hasattr(hook, 'restore_hook_state'):
+                hook.restore_hook_state(trainer, state)
+                continue
+            if hasattr(hook, 'set_last'):
+                hook.set_last(trainer.iteration, trainer.epoch)
+            if state is not None:
+                hook.load_state_dict(state)
+        if not reports:
+            return
+        warn_of_lost_schedules(hooks)
+        if gone := [uid for uid in saved if uid not in stateful]:
+            warnings.warn(
+                f'The checkpoint holds state of the hooks {gone}, which are not registered now. '
+                'It is dropped; register them to keep it.',
+                stacklevel=2,
+            )
+        if new and is_ours:
+            warnings.warn(
+                f'The hooks {new} are not in the checkpoint and start anew.', stacklevel=2
+            )

@@ -1,0 +1,233 @@
+"""Putting one call of `train` together, from the core and the features that the trainer uses."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _ranks
+from padertrainer._types import Dataset, UserHook
+from padertrainer.checkpoint.lock import is_locked_here, locked
+from padertrainer.data import loader_context
+from padertrainer.summary.output import SilentWriter, open_writer
+from padertrainer.train import preflight
+from padertrainer.train import trigger as triggers
+from padertrainer.train.changes import FixedHooks
+from padertrainer.train.core.events import reraise
+from padertrainer.train.core.loop import loop
+from padertrainer.train.core.requests import Rollback, Save, Stop
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.stages import Stage, Stages
+from padertrainer.train.core.state import Reason
+from padertrainer.train.core.update import Update
+from padertrainer.train.distributed.placement import place
+from padertrainer.train.distributed.strategy import Distributed
+from padertrainer.train.distributed.uneven_data import RankData
+from padertrainer.train.evaluation.evaluator import Evaluator
+from padertrainer.train.evaluation.final_validation import FinalValidation
+from padertrainer.train.evaluation.validations import Validations
+from padertrainer.train.hooks import Phase
+from padertrainer.train.inputs.train_data import TrainData
+from padertrainer.train.listeners import roles_of
+from padertrainer.train.saving import starting
+from padertrainer.train.saving.restorer import Restorer
+from padertrainer.train.saving.run_folder import claim_folder
+from padertrainer.train.saving.saver import Saver
+from padertrainer.train.saving.settings import RunSettings
+from padertrainer.train.saving.trainer_state import TrainerState
+from padertrainer.train.signals.handlers import interruption
+from padertrainer.train.wrappers import logging
+from padertrainer.train.wrappers.compiling import compile_model
+from padertrainer.train.wrappers.empty_batches import EmptyBatches
+from padertrainer.train.wrappers.loss_weighting import LossWeighting
+from padertrainer.train.wrappers.manual_step import ManualUpdate
+from padertrainer.train.wrappers.non_finite import NonFiniteGuard
+from padertrainer.train.wrappers.out_of_memory import handle_lack_of_memory
+from padertrainer.train.wrappers.routing import Routing
+from padertrainer.train.wrappers.running_statistics import RunningStatistics
+from padertrainer.train.wrappers.stops import Stops
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+@dataclasses.dataclass
+class Features:
+    """Those features of a run that the trainer's methods and the hooks' services talk to."""
+
+    update: Update
+    guard: NonFiniteGuard
+    weighting: LossWeighting
+    validations: Validations
+
+
+class Training:
+    """Builds a `Run`, plugs the features into it, and releases all at the end."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        stages: Stages,
+        state: TrainerState,
+        evaluator: Evaluator,
+        routing: Routing,
+        device: torch.device,
+    ) -> None:
+        self._trainer, self._stages, self._state = trainer, stages, state
+        self._evaluator, self._routing, self._device = evaluator, routing, device
+        self._resources = contextlib.ExitStack()
+        self.run = run = Run(trainer)
+        self.saver = Saver(trainer, run, stages, state, self._lock_folder_again)
+        self.restorer = Restorer(trainer, run, stages, state, self.saver, device)
+        #: None until `setup` is over and a checkpoint is loaded.
+        self.features: Features | None = None
+
+    def _lock_folder_again(self) -> None:
+        if not is_locked_here(self._trainer.storage_dir):
+            self._resources.enter_context(locked(self._trainer.storage_dir))
+
+    def execute(
+        self, data: Dataset, own_hooks: list[UserHook], resume: bool | str, replay: bool
+    ) -> None:
+        """`own_hooks` are added for this run alone, such as the progress bar."""
+        trainer, run = self._trainer, self.run
+        with self._resources as resources:
+            resources.enter_context(run.signals)
+            resumes = _ranks.on_first(lambda: claim_folder(trainer.storage_dir, resume, resources))
+            resources.enter_context(_ranks.ending_all_on_error())
+            resources.callback(self._release)
+            self._stages.absorb, self._state.reason = run.requests.absorb, Reason.RESUME
+            sources = [data, *(hook.iterator for hook in roles_of(trainer.hooks).validations)]
+            with self._stages.open('train', sources, own_hooks) as stage, self._failing_on_error():
+                kind = RankData if trainer.world_size > 1 else TrainData
+                train_data = kind(data, trainer, run.signals, self._request_stop, replay)
+                resources.callback(train_data.close)
+                self._train(stage, train_data, own_hooks, resumes)
+            run.poll_signal()
+            run.serve_after_the_end()  # what `teardown` has requested
+        run.poll_signal()
+        if run.requests.signal:  # it came after the last update, but the script must not go on
+            raise interruption(run.requests.signal)
+
+    def _request_stop(self, signal: int) -> None:
+        self.run.requests.add(Stop(signal))
+
+    def _train(
+        self, stage: Stage, data: TrainData, own_hooks: list[UserHook], resumes: bool
+    ) -> None:
+        trainer, run, state, events = self._trainer, self.run, self._state, stage.events
+        settings = state.settings = RunSettings(trainer, events.roles)
+        state.hooks = FixedHooks(run)
+        preflight.warn_of_rival_schedules(events.roles, trainer)
+        run.progress.clock.hold(0.0)
+        for hook in events.listeners:
+            triggers.use_clock(getattr(hook, 'trigger', None), run.progress.clock)
+        state.resume_state = None
+        if resumes:
+            starting.load_newest(trainer, run, own_hooks)
+        else:
+            starting.start_anew(trainer, self.saver, events)
+        rounds_as_ddp = (state.resume_state or {}).get('rounds_as_ddp', False)
+        run.state.add('rounds_as_ddp', lambda: rounds_as_ddp, {})
+        preflight.set_train_mode(trainer.model)
+
+        def start_and_loop() -> None:
+            events.on_train_start()
+            settings.note_started(trainer.model)
+            state.reason = Reason.ROLLBACK
+            loop(run)
+
+        with (
+            loader_context.entered(loader_context.LoaderContext(state.agree_on_seed())),
+            self._placed(stage, rounds_as_ddp) as stage,
+        ):
+            self.features = self._plug_in_features(stage, data)
+            starting.add_parts(run, state, self._device)
+            if resumes:
+                starting.load_parts(run, state, self._device)
+            with self._writing(trainer.iteration + 1 if resumes else 0):
+                run.train(start_and_loop)
+
+    def _plug_in_features(self, stage: Stage, data: TrainData) -> Features:
+        """The order matters: each feature wraps those before it."""
+        trainer, run, precision = self._trainer, self.run, self._state.precision
+        self.saver.checkpointer.note_initial_weights(trainer.model)
+        trainer.optimizer_zero_grad()
+        trainer.train_timer.clear()
+        trainer.validate_timer.clear()
+        manual = None
+        if hasattr(trainer.model, 'manual_step'):
+            manual = ManualUpdate(trainer, stage, precision, self._routing)
+        run.equip(stage, data, manual or Update(trainer, stage, precision))
+
+        compile_model(run, trainer.compile)
+        statistics = RunningStatistics(run.update, trainer.model)
+        if isinstance(run.strategy, Distributed):
+            run.strategy.join(run)
+        else:
+            Stops(run, statistics, lambda: manual is not None and manual.batch_has_stepped)
+        guard = NonFiniteGuard(trainer, run, precision, lambda: weighting.advice())
+        weighting = LossWeighting(run, trainer.accumulation == 'mean', precision, manual is None)
+        if manual is None:
+            EmptyBatches(run, statistics)
+        elif trainer.max_skipped_updates:
+            manual.undo_dropped_updates(guard.admits)
+        handle_lack_of_memory(trainer, run, guard)
+        if isinstance(run.strategy, Distributed):
+            run.strategy.share_buffers_after_updates()
+        logging.collect_after_updates(run)
+        validations = Validations(trainer, run, self._evaluator)
+        self._resources.callback(validations.close)
+        FinalValidation(trainer, run, validations, self.saver)
+        return Features(run.update, guard, weighting, validations)
+
+    @contextlib.contextmanager
+    def _placed(self, outer: Stage, rounds_as_ddp: bool) -> Iterator[Stage]:
+        readback = logging.choose_readback(self._device, outer.events)
+        strategy = place(self._trainer, self._device, True, rounds_as_ddp)
+        stage = dataclasses.replace(outer, strategy=strategy, readback=readback)
+        with self._stages.within(stage):
+            try:
+                yield stage
+            except (KeyboardInterrupt, SystemExit):
+                if self.run.phase is Phase.ENDED:  # all ranks have agreed on this signal
+                    strategy.release()
+                raise
+            strategy.release()
+
+    @contextlib.contextmanager
+    def _writing(self, first_step: int) -> Iterator[None]:
+        trainer, writer = self._trainer, SilentWriter()
+        if trainer.rank == 0:
+            writer = open_writer(trainer.writer_cls, trainer.storage_dir, first_step)
+        before, trainer.writer = trainer.writer, writer
+        try:
+            yield
+        finally:
+            trainer.writer = before
+            writer.close()
+
+    @contextlib.contextmanager
+    def _failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.run.phase is not Phase.ENDED:
+                self.run.phase = Phase.FAILED
+            raise
+
+    def _release(self) -> None:
+        stages, state, run = self._stages, self._state, self.run
+        stages.absorb, state.reason, state.hooks = reraise, None, stages.hooks
+        self.saver.checkpointer.free_buffers()
+        if run.phase is Phase.ENDED and run.requests.pending.keys() & {Save, Rollback}:
+            warnings.warn(
+                'A save or rollback was requested too late, and is not carried out. '
+                'Ask for it in on_train_end, on_exception or close.',
+                stacklevel=2,
+            )
