@@ -48,7 +48,7 @@ def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> 
     for other in [*ranked, *sorted(numbered, key=distance)] if name is not None else ():
         if other != name and store.is_intact(other):
             warnings.warn(
-                f'{store.folder / name} is damaged or gone, so the run goes back to {other}.',
+                f'{name} in {store.folder} is damaged or gone, so the run goes back to {other}.',
                 stacklevel=2,
             )
             return other

@@ -172,7 +172,7 @@ class TrainerServices(Services):
 
     @property
     def save_is_due(self) -> bool:
-        run = self.training and self.training.run
+        run = self.training.run if self.training else None
         return run is not None and Save in run.requests.pending and not run.strategy.has_peers
 
     def save_now(self) -> None:
@@ -196,7 +196,7 @@ class TrainerServices(Services):
 
     def _serve_now(self, *kinds: type[Rollback]) -> bool:
         """Serve the requests, if the caller is a hook's `pre_step`. All ranks must call it."""
-        run = self.training and self.training.run
+        run = self.training.run if self.training else None
         if run is None or phase_for_saving(run, self.stages) is not Phase.BOUNDARY:
             return False
         run.strategy.agree()

@@ -127,11 +127,10 @@ class Training:
         run.progress.clock.hold(0.0)
         for hook in events.listeners:
             triggers.use_clock(getattr(hook, 'trigger', None), run.progress.clock)
-        state.resume_state = None
         if resumes:
-            starting.load_newest(trainer, run, own_hooks)
+            starting.load_newest(trainer, run, state, own_hooks)
         else:
-            starting.start_anew(trainer, self.saver, events)
+            starting.start_anew(trainer, state, self.saver, events)
         rounds_as_ddp = (state.resume_state or {}).get('rounds_as_ddp', False)
         run.state.add('rounds_as_ddp', lambda: rounds_as_ddp, {})
         preflight.set_train_mode(trainer.model)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 
-def start_anew(trainer: Trainer, saver: Saver, events: Events) -> None:
+def start_anew(trainer: Trainer, state: TrainerState, saver: Saver, events: Events) -> None:
+    state.resume_state = None
     _ranks.on_first(saver.checkpointer.store.start_over)
     if trainer.iteration >= 0:  # this trainer has run before, or has loaded a state
         trigger_state.restart(events.listeners)
@@ -30,7 +31,8 @@ def start_anew(trainer: Trainer, saver: Saver, events: Events) -> None:
     trainer.iteration = trainer.epoch = 0
 
 
-def load_newest(trainer: Trainer, run: Run, own_hooks: list[UserHook]) -> None:
+def load_newest(trainer: Trainer, run: Run, state: TrainerState, own_hooks: list[UserHook]) -> None:
+    state.resume_state = None  # an override of `load_checkpoint` may not set it
     asked = _rates(trainer.optimizer)
     trainer.load_checkpoint()  # through the instance, so that an override is called
     rates = _rates(trainer.optimizer)
