@@ -1,13 +1,18 @@
-"""The position in the training data, and the way back to it.
+"""The position in the training data, and how a resume returns to it.
 
-When a checkpoint is saved in the middle of a pass, `position` examples are trained on
-and one more, the pending one, is fetched. A resume restores the state from the start
-of the pass, skips or replays `position` examples, restores the mark that was set before
-the last fetch, fetches again and compares. If no mark was set, the checkpoint holds the
-pending example itself.
+When a checkpoint is saved in the middle of a data epoch, `position` examples have been trained
+on, and one more has been fetched: the pending example. A resume restores the state from the start
+of the epoch, and skips or replays `position` examples. It then restores `rng_before_fetch`, fetches
+the pending example again, and compares its checksum.
+
+`rng_before_fetch` holds the state of the random generators, and of a source with `state_dict`.
+Its key in a checkpoint is 'mark'. Recording it is slow, so the trainer asks for it only if a save
+is likely. After an unexpected save, the checkpoint holds the pending example itself. If that would
+change the types in the source's examples, `rng_before_fetch` is recorded before every fetch.
 """
 
 import collections
+import copy
 import ctypes
 import threading
 import warnings
@@ -17,11 +22,11 @@ import torch
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
-from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
 from padertrainer.data.position.kinds import kind_of
+from padertrainer.data.position.stored_example import can_store, with_types_of
 
 END: Example = object()
 _NOT_FETCHED: Example = object()
@@ -43,17 +48,18 @@ def warn_inexact(reason: str) -> None:
 
 
 def _torch_state() -> bytes:
-    """It is read twice per fetch, and the way through NumPy takes twice as long."""
+    """Return the state of torch's generator. This runs twice per fetch, and NumPy is slower."""
     state = torch.default_generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 class Cursor:
-    """Hands out the examples of one source, pass by pass."""
+    """Hands out the examples of one source. A pass is one iteration over it: a data epoch."""
 
     def __init__(self, source: Dataset, passes: int = 0) -> None:
         self.source = source
-        self.passes = passes  # begun so far; unlike the epoch, no rollback turns it back
+        #: The number of passes begun so far. A rollback resets `trainer.epoch`, but not this.
+        self.passes = passes
         self.position = 0
         self.pending = _NOT_FETCHED
         #: The global generators that the source was seen to draw from after its first example.
@@ -63,14 +69,18 @@ class Cursor:
         self._iterator: Iterator[Example] | None = None
         self._just_loaded = self._is_announced = False
         self._start: Checkpoint = {}
-        self._mark: Checkpoint | None = None
-        # A replay lacks the model's draws from torch's generator. A stream that reshuffles on
-        # its way still comes back, given the states at the last few fetches that drew.
+        self._rng_before_fetch: Checkpoint | None = None
+        #: Whether the source has given an example that a checkpoint cannot hold unchanged.
+        self._must_refetch = False
+        self._has_checked_example = False
+        # The state of torch's generator before the last few fetches that drew from it. A replay
+        # restores these states, because it lacks the model's draws in between. A stream that
+        # reshuffles within a pass then gets the same order again.
         self._draws: collections.deque[tuple[int, bytes]] = collections.deque([], _REMEMBERED_DRAWS)
         self._threads: tuple[set[str], str | None] | None = None
 
     def _thread_draws(self) -> tuple[set[str], str | None]:
-        """See `probes.thread_draws`. The first call must come before any thread is started."""
+        """Return `probes.thread_draws`, cached. Call this before the source starts a thread."""
         if self._threads is None:
             self._threads = probes.thread_draws(self.history)
         return self._threads
@@ -78,7 +88,7 @@ class Cursor:
     # Passes
 
     def announce_pass(self) -> None:
-        """Call `set_epoch` early on all but samplers, so that a hook's own call comes after it."""
+        """Call `set_epoch` on all parts but samplers, early enough for a hook to override it."""
         self._is_announced = True
         for path, part in search.with_set_epoch(self.source).items():
             if not search.is_sampler(path):
@@ -92,7 +102,7 @@ class Cursor:
         self._is_announced = False
         self._thread_draws()
         self._open()
-        if self.pending is END and self._just_loaded:  # the loaded state was a pass's end
+        if self.pending is END and self._just_loaded:  # The source was saved at a pass's end.
             _random.set_state(self._start['random'])
             self._open()
         self._just_loaded = False
@@ -102,12 +112,20 @@ class Cursor:
         _random.leave_to_threads(self._thread_draws()[0])
         if self._kind.replays:
             self._start['digest'] = digest(self.pending)
+        self._check_example_once()
+
+    def _check_example_once(self) -> None:
+        if not (self._has_checked_example or self._kind.refetches or self.pending is END):
+            self._has_checked_example = True
+            self._must_refetch |= not can_store(self.pending)
 
     def _open(self) -> None:
-        self.position, self._mark = 0, None
+        self.position, self._rng_before_fetch = 0, None
         self._draws.clear()
         random, threads = _random.get_state(), set(threading.enumerate())
         self._start = {'random': random, 'history': self.history.capture(), 'epoch_is_set': True}
+        if self._must_refetch:
+            self._start.update(self._kind.state_between_passes())
         iterator = self._kind.begin()
         self.pending = next(iterator, END)
         self._iterator = iterator
@@ -140,13 +158,14 @@ class Cursor:
         self.pending = example
         self.position -= 1
 
-    def fetch(self, mark: bool = False) -> None:
-        """Fetch the pending example; with `mark`, so that a resume can fetch it again."""
+    def fetch(self, save_rng: bool = False) -> None:
+        """Fetch the pending example. With `save_rng`, record what a resume needs to refetch it."""
         if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
-        self._mark = self._here() if mark or self._kind.always_marks else None
-        watched = self._mark['random'] if self._mark and self._kind.replays else None
+        save_rng = save_rng or self._must_refetch or self._kind.always_saves_rng
+        self._rng_before_fetch = rng = self._current_rng() if save_rng else None
+        watched = rng['random'] if rng and self._kind.replays else None
         is_early = self.position <= _WATCHED_FETCHES and self.passes == 1
         if watched is None and is_early and (self._kind.replays or _ranks.world_size() > 1):
             watched = _random.get_state()
@@ -158,7 +177,7 @@ class Cursor:
             self.drawn |= _random.changed_since(watched)
 
     def finish(self) -> None:
-        """End the pass, which lets a loader's workers and a pipeline's threads go."""
+        """End the pass. Dropping the iterator stops the source's workers and threads."""
         if self._iterator is not None:
             self._iterator = None
             _random.leave_to_threads(())
@@ -166,24 +185,28 @@ class Cursor:
 
     # Saving
 
-    def _here(self) -> Checkpoint:
-        here = {'random': _random.get_state(), 'generators': self.history.generators()}
-        return {**here, **self._kind.state_within_pass()}
+    def _current_rng(self) -> Checkpoint:
+        rng = {'random': _random.get_state(), 'generators': self.history.generators()}
+        return {**rng, **self._kind.state_within_pass()}
 
     def state_dict(self) -> Checkpoint:
         kind = self._kind
         state: Checkpoint = {'passes': self.passes, 'drawn': sorted(self.drawn)}
-        state.update(length=kind.size(), outline=kind.outline())
+        state.update(length=kind.size(), outline=kind.outline(), must_refetch=self._must_refetch)
         if self._threads is not None and self._threads[1] == 'shared':
             state['threads'] = sorted(self._threads[0])
         if self._iterator is None:
             return {**state, 'history': self.history.capture(), **kind.state_between_passes()}
         state.update(position=self.position, start=self._start, draws=list(self._draws))
-        state.update(mark=self._mark or self._here(), digest=None)
-        if self.pending is not _NOT_FETCHED:  # else the source has raised StopTraining
+        state.update(mark=self._rng_before_fetch or self._current_rng(), digest=None)
+        # No example is pending if the source has raised StopTraining.
+        if self.pending is not _NOT_FETCHED:
             state['digest'] = digest(self.pending)
-            if self._mark is None and not kind.refetches and storable(self.pending):
-                state['example'] = self.pending
+            if self._rng_before_fetch is None and not kind.refetches and self.pending is not END:
+                if can_store(self.pending):
+                    state['example'] = self.pending
+                else:
+                    state['must_refetch'] = self._must_refetch = True
         return state
 
     # Resuming
@@ -193,17 +216,18 @@ class Cursor:
         return _count(state) if 'position' in state and self._must_replay(state) else 0
 
     def _must_replay(self, state: Checkpoint) -> bool:
-        # Only loading moves on a generator that one thread has to itself.
+        # If a prefetching thread has a generator to itself, only loading can advance it.
         return self._thread_draws()[1] == 'private' or self._kind.must_replay(state['mark'])
 
     def load_state_dict(
         self, state: Checkpoint, tick: Callable[[], None], ends_pass: bool = False
     ) -> None:
-        """Go back to `state`, calling `tick` now and then. Leaves the global generators alone.
+        """Return to the position in `state`, without changing the global generators.
 
-        With `ends_pass`, the rest of a pass in progress is given up.
+        A replay calls `tick` for each example. With `ends_pass`, skip the rest of the saved pass.
         """
         self.passes, self.drawn = state['passes'], set(state.get('drawn', ()))
+        self._must_refetch = state.get('must_refetch', False)
         old = 'format_1' in state and self.history.parts()
         saved_by = History(self.source, search.reachable_in_format_1) if old else self.history
         reasons = []
@@ -214,7 +238,7 @@ class Cursor:
                 reasons.append(probes.THREADS)
             if self.passes > ('position' in state):
                 for loader in skipping.persistent_loaders(self.source):
-                    iter(loader)  # only its first pass draws seeds for the workers
+                    iter(loader)  # Such a loader draws its workers' seeds in the first pass only.
                     reasons.append(probes.PERSISTENT)
             if 'position' not in state:
                 saved_by.rewind(state['history'])
@@ -244,51 +268,90 @@ class Cursor:
     def _seek(
         self, state: Checkpoint, saved_by: History, tick: Callable[[], None], is_doubted: bool
     ) -> list[str]:
-        self.position, start, mark = state['position'], state['start'], state['mark']
+        self.position, start, rng_before_fetch = state['position'], state['start'], state['mark']
+        is_reusable = 'example' not in state and saved_by is self.history
+        kept = copy.deepcopy(rng_before_fetch) if is_reusable else None
         self._draws.extend(state['draws'])
         self._set_epoch_again(start)
-        replay, count, reasons = self._must_replay(state), _count(state), []
+        replay, count = self._must_replay(state), _count(state)
+        reasons: list[str] = []
+        # Checkpoints without 'must_refetch' have stored the example even if it lost its types.
+        may_lack_types = 'example' in state and 'must_refetch' not in state
+        template = self._fetch_template(state, saved_by) if may_lack_types and not replay else END
         _random.set_state(start['random'])
         saved_by.rewind(start['history'])
         self._start = start
-        if saved_by is not self.history:  # the next checkpoint needs today's paths
+        if saved_by is not self.history:  # The next checkpoint must use the current format's paths.
             self._start = {**start, 'history': self.history.capture()}
+        if self._must_refetch and count == 0:
+            # The first fetch may also draw the order of the pass, so repeat it from the start.
+            self._kind.load_between_passes(copy.deepcopy(start))
+            self._iterator = self._kind.begin()
+            self.pending = next(self._iterator, END)
+            _random.leave_to_threads(self._thread_draws()[0])
+            self._rng_before_fetch = None
+            is_same = state['digest'] in (None, digest(self.pending))
+            return [] if is_same else [self._did_not_come_back()]
         if replay:
-            reasons += self._replay(count, mark, tick, is_doubted)
+            reasons, template = self._replay(count, rng_before_fetch, tick, is_doubted)
         else:
-            # A stored example is compared with nothing, so hidden state would not show.
+            # A stored example is not fetched again, so no checksum would reveal hidden state.
             if 'example' in state and not is_doubted and self._has_hidden_state():
                 reasons.append(probes.HIDDEN)
-            self._iterator = self._kind.jump(count, mark)
-            saved_by.restore(mark['generators'])
+            self._iterator = self._kind.jump(count, rng_before_fetch)
+            saved_by.restore(rng_before_fetch['generators'])
         assert self._iterator is not None
-        if replay:  # its threads are running, and have loaded ahead
+        if replay:  # The source's threads have loaded ahead, so keep their generators as they are.
             _random.leave_to_threads(self._thread_draws()[0])
-        _random.set_state(mark['random'])
+        _random.set_state(rng_before_fetch['random'])
         _random.leave_to_threads(self._thread_draws()[0])
-        self._mark = None
-        self.pending = state['example'] if 'example' in state else next(self._iterator, END)
-        if 'example' not in state:
+        if 'example' in state:
+            self.pending = state['example']
+        else:
+            self.pending = next(self._iterator, END)
             self._kind.note_started()
-        is_comparable = mark.get('dealt', (0, _ranks.world_size()))[1] == _ranks.world_size()
+        if may_lack_types and template is not END and not can_store(template):
+            reasons += self._restore_types(template, state['digest'])
+        self._check_example_once()
+        # A save may follow before the next fetch, and must then be able to refetch this example.
+        self._rng_before_fetch = kept if self._must_refetch else None
+        ranks = _ranks.world_size()
+        is_comparable = rng_before_fetch.get('dealt', (0, ranks))[1] == ranks
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
             reasons.append(self._did_not_come_back())
         return reasons
+
+    def _fetch_template(self, state: Checkpoint, saved_by: History) -> Example:
+        """Return an example that shows the source's types: the pending one, or else a later one."""
+        _random.set_state(state['start']['random'])
+        saved_by.rewind(state['start']['history'])
+        template = next(self._kind.jump(state['position'], copy.deepcopy(state['mark'])), END)
+        return next(self._kind.begin(), END) if template is END else template
+
+    def _restore_types(self, template: Example, saved_digest: int) -> list[str]:
+        """Give the pending example the types of `template`. Return why that is not exact."""
+        guessed: list[str] = []
+        if digest(template) == saved_digest:
+            self.pending = template
+        else:
+            self.pending = with_types_of(template, self.pending, guessed)
+        return [f'the checkpoint lacks the attribute {x!r} of its example' for x in guessed]
 
     def _did_not_come_back(self) -> str:
         return f'example {self.position} of this epoch did not come back as it was saved'
 
     def _set_epoch_again(self, start: Checkpoint) -> None:
         parts = list(search.with_set_epoch(self.source).values())
-        if 'epoch_is_set' not in start:  # format 1 told only the samplers
+        if 'epoch_is_set' not in start:  # Format 1 called `set_epoch` on samplers only.
             found = search.reachable_in_format_1(self.source).items()
             parts = [x for path, x in found if search.is_sampler(path) and hasattr(x, 'set_epoch')]
         for part in parts:
             part.set_epoch(self.passes - 1)
 
     def _replay(
-        self, count: int, mark: Checkpoint, tick: Callable[[], None], is_doubted: bool
-    ) -> list[str]:
+        self, count: int, rng_before_fetch: Checkpoint, tick: Callable[[], None], is_doubted: bool
+    ) -> tuple[list[str], Example]:
+        """Load `count` examples. Return why the resume is not exact, and the last example."""
         _console.say(
             f'The resume must load {count:,} examples again to find its place in the data. '
             'A pt.data.Loader needs none if its dataset draws only from the global generators. '
@@ -298,8 +361,8 @@ class Cursor:
         may_remember = bool(self.drawn) and not is_doubted
         may_remember = may_remember and (not can_try or probes.remembers_draws(self.history))
         self._iterator = iterator = self._kind.begin()
-        reasons, draws = [], dict(self._draws)
-        interleaved: set[str] = set()  # the generators that somebody else has drawn from too
+        reasons, draws, example = [], dict(self._draws), END
+        interleaved: set[str] = set()  # Generators that the model or a hook drew from too.
         for index in _console.bar(range(count), desc='Replaying the data', leave=False):
             tick()
             if index in draws and draws[index] != _torch_state():
@@ -307,18 +370,19 @@ class Cursor:
                 _random.set_state({'torch': draws[index]})
             example = next(iterator, END)
             if example is END:
-                return [self._did_not_come_back()]
+                return [self._did_not_come_back()], END
             if index == 0 and self._start.get('digest') not in (None, digest(example)):
                 reasons.append(self._did_not_come_back())
-        unknown = self.drawn & (interleaved | _random.changed_since(mark['random']))
-        # With few draws the replay had the right state at each. Rare ones begin inner passes.
+        unknown = self.drawn & (interleaved | _random.changed_since(rng_before_fetch['random']))
+        # If the source drew only a few times, the replay has restored torch's state for each draw.
+        # Draws that lie far apart are taken for reshuffles, which do not depend on earlier draws.
         are_rare = bool(draws) and max(draws) - min(draws) > 2 * _REMEMBERED_DRAWS
         if len(draws) < _REMEMBERED_DRAWS or (are_rare and not can_try):
             unknown.discard('torch')
         if may_remember and unknown:
             doubt = '' if can_try else 'a one-off iterator cannot be checked, and perhaps '
             reasons.append(doubt + probes.REMEMBERED)
-        return reasons
+        return reasons, example
 
 
 def _count(state: Checkpoint) -> int:
@@ -327,5 +391,5 @@ def _count(state: Checkpoint) -> int:
 
 
 def suits_any_ranks(state: Checkpoint) -> bool:
-    """Whether rank 0's `state` is the position of all ranks, however many there are."""
+    """Return whether rank 0's `state` gives the position for any number of ranks."""
     return 'dealt' in state.get('mark', state)

@@ -1,4 +1,4 @@
-"""The kinds of source: what each saves of itself, and how it gets back into a pass."""
+"""The kinds of data source: what each one saves, and how it resumes within a pass (an epoch)."""
 
 import copy
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from padertrainer.data.position.history import History
 
 
 class Replayed:
-    """Any iterable. Its state is searched for, and a pass is repeated up to the position."""
+    """Any iterable. `History` searches it for state, and a resume loads the pass again."""
 
     #: Whether a resume may have to load the examples before the position.
     replays = True
@@ -22,8 +22,8 @@ class Replayed:
     is_guessed = True
     #: Whether a resume always fetches the pending example again, so that it is never stored.
     refetches = False
-    #: Whether that takes a mark before every fetch.
-    always_marks = False
+    #: Whether the cursor must record `rng_before_fetch` before every fetch.
+    always_saves_rng = False
 
     def __init__(self, source: Dataset, history: History | None = None) -> None:
         self.source = source
@@ -36,7 +36,7 @@ class Replayed:
         return self.history.outline()
 
     def state_within_pass(self) -> Checkpoint:
-        """Return what a mark holds besides the generators."""
+        """Return what `rng_before_fetch` holds besides the random generators."""
         return {}
 
     def state_between_passes(self) -> Checkpoint:
@@ -45,14 +45,14 @@ class Replayed:
     def load_between_passes(self, state: Checkpoint) -> None:
         pass
 
-    def must_replay(self, mark: Checkpoint) -> bool:
+    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
         return True
 
     def begin(self) -> Iterator[Example]:
         return iter(self.source)
 
-    def jump(self, count: int, mark: Checkpoint) -> Iterator[Example]:
-        """Begin a pass after its first `count` examples, unless `must_replay`."""
+    def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
+        """Begin a pass after its first `count` examples. Not called if `must_replay` is true."""
         raise NotImplementedError
 
     def note_started(self) -> None:
@@ -68,27 +68,28 @@ class Skipped(Replayed):
         super().__init__(source, history)
         self.is_guessed = type(source) not in (list, tuple, range)
 
-    def must_replay(self, mark: Checkpoint) -> bool:
+    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
         return False
 
-    def jump(self, count: int, mark: Checkpoint) -> Iterator[Example]:
+    def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         return skipping.skip(self.source, count)
 
 
 class Planned(Replayed):
-    """Our Loader. Its position is a count over all ranks, so their number may change."""
+    """A `pt.data.Loader`. Its position counts all ranks' batches, so their number may change."""
 
     replays = is_guessed = False
     refetches = True
 
     def __init__(self, source: Loader) -> None:
         super().__init__(source)
-        self.always_marks = bool(self.history.generators() or self.history.stateful_parts())
-        #: The batch with which this process began to deal, less a round for each skipped example.
+        self.always_saves_rng = bool(self.history.generators() or self.history.stateful_parts())
+        #: The batch at position `p` has the number `offset + p * world_size + rank` in the epoch.
+        #: `offset` is 0 unless the run was resumed on another number of ranks.
         self.offset = 0
 
     def size(self) -> None:
-        return None  # `outline` covers it, for any number of ranks
+        return None  # `outline` covers the size, and does not depend on the number of ranks.
 
     def outline(self) -> int:
         return self.source.checksum() + self.history.outline()
@@ -100,14 +101,13 @@ class Planned(Replayed):
     def state_between_passes(self) -> Checkpoint:
         return {'dealt': None}
 
-    def must_replay(self, mark: Checkpoint) -> bool:
-        if 'dealt' not in mark:  # the run has so far had another source
+    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
+        if 'dealt' not in rng_before_fetch:  # The checkpoint was saved with another source.
             return True
-        if not (
-            self.always_marks and self.source.workers and mark['dealt'] == (0, _ranks.world_size())
-        ):
+        has_same_ranks = rng_before_fetch['dealt'] == (0, _ranks.world_size())
+        if not (self.always_saves_rng and self.source.workers and has_same_ranks):
             return False
-        # The workers' copies of the dataset's own state move on only by loading.
+        # Each worker has a copy of the dataset's state, and only loading can advance that copy.
         items = (self.source.dataset[index % len(self.source.dataset)] for index in range(3))
         return bool(self.history.stateful_parts()) or probes.draws(self.history, items)[1]
 
@@ -115,16 +115,16 @@ class Planned(Replayed):
         self.offset = 0
         return iter(self.source)
 
-    def jump(self, count: int, mark: Checkpoint) -> Iterator[Example]:
-        offset, ranks = mark['dealt']
-        self.history.restore(mark['parts'])
+    def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
+        offset, ranks = rng_before_fetch['dealt']
+        self.history.restore(rng_before_fetch['parts'])
         batch = offset + count * ranks
         self.offset = batch - count * _ranks.world_size()
         return self.source.starting_at(batch)
 
 
 class Declared(Replayed):
-    """A source with `state_dict` and `load_state_dict`. Its insides are its own business."""
+    """A source with `state_dict` and `load_state_dict`. Only what they cover is saved."""
 
     replays = is_guessed = False
 
@@ -141,18 +141,19 @@ class Declared(Replayed):
         if 'source' in state:
             self.source.load_state_dict(state['source'])
 
-    def must_replay(self, mark: Checkpoint) -> bool:
-        return 'source' not in mark
+    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
+        return 'source' not in rng_before_fetch
 
-    def jump(self, count: int, mark: Checkpoint) -> Iterator[Example]:
-        self.source.load_state_dict(mark['source'])
+    def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
+        self.source.load_state_dict(rng_before_fetch['source'])
         return iter(self.source)
 
 
 class DeclaredWithinPass(Declared):
     """torchdata's StatefulDataLoader, and a Hugging Face stream without a shuffle buffer.
 
-    Their state is a place in one pass. Loaded between passes, it would cut the next one short.
+    Their state is a position within one pass. It is not loaded between passes, because the next
+    pass would then start at that position.
     """
 
     def __init__(self, source: Dataset, history: History) -> None:
@@ -166,12 +167,13 @@ class DeclaredWithinPass(Declared):
     def load_between_passes(self, state: Checkpoint) -> None:
         pass
 
-    def must_replay(self, mark: Checkpoint) -> bool:
-        # The state holds no worker's generator.
-        return super().must_replay(mark) or any(probes.workers_draw(self.history))
+    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
+        # Replay if the workers draw random numbers, because the state lacks their generators.
+        return super().must_replay(rng_before_fetch) or any(probes.workers_draw(self.history))
 
     def note_started(self) -> None:
-        if self._stream is not None:  # or it would start there whenever this epoch comes again
+        # Clear the loaded state, or the stream would start there whenever this epoch comes again.
+        if self._stream is not None:
             self._stream.load_state_dict(None)
 
 
@@ -181,7 +183,7 @@ def _hub_stream(source: Dataset) -> Dataset:
 
 
 def _has_shuffle_buffer(stage: object) -> bool:
-    """The state of a Hugging Face stream leaves out what is in such a buffer."""
+    """Return whether a Hugging Face stream has a shuffle buffer, which its state leaves out."""
     inner = [value for key, value in vars(stage).items() if 'iterable' in key]
     stages = [x for value in inner for x in (value if isinstance(value, list) else [value])]
     is_buffer = 'Buffer' in type(stage).__name__
@@ -195,12 +197,12 @@ def kind_of(source: Dataset) -> Replayed:
     if stream is None and search.has_state(source):
         return Declared(source)
     history = History(source)
-    has_pair = stream is source or skipping.is_stateful_loader(source)
-    if has_pair and not (stream is not None and _has_shuffle_buffer(stream)):
+    saves_position = stream is source or skipping.is_stateful_loader(source)
+    if saves_position and not (stream is not None and _has_shuffle_buffer(stream)):
         return DeclaredWithinPass(source, history)
     if skipping.can_skip(source) and not history.stateful_parts():
         return Skipped(source, history)
     kind = Replayed(source, history)
-    # Trying a one-off iterator would use it up, and trying a stream would start a download.
+    # Do not probe a one-off iterator, which would be used up, or a stream, which would download.
     kind.is_guessed = stream is None and not isinstance(source, Iterator)
     return kind
