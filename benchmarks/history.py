@@ -1,6 +1,7 @@
-"""Costs that must not grow with a run's past, and the cost of an evaluation."""
+"""How costs grow with a run's past and with a model's size, and the cost of an evaluation."""
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -38,6 +39,45 @@ def resume_ratio(many, rounds):
         return statistics.median(
             train(long, many + index, 10**6) / train(short, 5 + index, 10**6)
             for index in range(rounds)
+        )
+
+
+def tensors_ratio(few, rounds):
+    """The CPU time of a resume with ten times as many tensors as `few`, over that with `few`."""
+
+    class Layers(pt.Model):
+        def __init__(self, tensors):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(tensors // 2))
+
+        def forward(self, example):
+            return sum(parameter.sum() for parameter in self.parameters())
+
+        def review(self, example, output):
+            return {'loss': output}
+
+    class Resumed(Exception):
+        """Ends a run before its first update, so that each round loads the same checkpoint."""
+
+    class Stopwatch(pt.train.hooks.Hook):
+        def pre_step(self, trainer):
+            raise Resumed(time.process_time())
+
+    def seconds(folder, tensors):
+        trainer = trainer_for(Layers(tensors), folder, 2)
+        trainer.register_hook(Stopwatch())
+        gc.collect()
+        start = time.process_time()
+        try:
+            trainer.train([1.0] * 2, resume=True)
+        except Resumed as resumed:
+            return resumed.args[0] - start
+
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        trainer_for(Layers(few), small, 1).train([1.0] * 2)
+        trainer_for(Layers(10 * few), large, 1).train([1.0] * 2)
+        return statistics.median(
+            seconds(large, 10 * few) / seconds(small, few) for _ in range(rounds)
         )
 
 
@@ -104,10 +144,12 @@ def main():
     many, updates, examples = (round(size * options.scale) for size in (500, 100, 2000))
     with quietly():
         resume = resume_ratio(many, rounds=5)
-        peak_of_an_interval(1)  # imports what a first summary needs
+        tensors = tensors_ratio(many, rounds=3)
+        peak_of_an_interval(1)  # The first summary imports modules, which must not count.
         memory = peak_of_an_interval(10 * updates) / peak_of_an_interval(updates)
         evaluation = evaluation_ratio(examples, rounds=15)
     print(f'Time to the first update with {many} kept checkpoints over 5: {resume:.2f}')
+    print(f'CPU time of a resume with {10 * many} tensors over {many}: {tensors:.2f}')
     print(f'Peak memory with {10 * updates} updates in an interval over {updates}: {memory:.2f}')
     print('evaluate over a loop on the bare net: {:.2f}; on the Model: {:.2f}'.format(*evaluation))
 

@@ -1,6 +1,7 @@
 """Loading the optimizers' state, with the parameter groups that the run had at that time."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 import torch
 
@@ -12,7 +13,7 @@ from padertrainer.train.optim.state_placement import keep_on_host
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
 from padertrainer.train.saving import settings
 
-#: By optimizer, the names of the parameters in each group. None is one outside the model.
+#: For each optimizer, the parameter names in each group. A parameter outside the model is None.
 Layouts = dict[str | None, list[list[str | None]]]
 
 
@@ -32,7 +33,7 @@ def load(
     is_same_script: bool,
     reports: bool,
 ) -> None:
-    """`record` is the checkpoint's entry 'training', which format 1 lacks."""
+    """Load `saved` into the optimizers. `record` is the entry 'training', or None in format 1."""
     wrappers, own_layouts = by_name(optimizer), layouts(optimizer, model)
     saved = {None: saved} if 'param_groups' in saved else saved
     if saved.keys() != wrappers.keys():
@@ -58,7 +59,8 @@ def load(
             elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(
                 settings.parameters_by_name(model)
             ):
-                state = _reordered(own, state, theirs)  # else the modules have been renamed
+                # All saved names still exist, so the order has changed and no module was renamed.
+                state = _reordered(own, state, theirs)
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
         _load_one(wrapper, state, then if reports else None)
 
@@ -66,7 +68,10 @@ def load(
 def _drop_users_choice(
     wrapper: Optimizer, module: torch.nn.Module | None, state: Checkpoint, record: Checkpoint | None
 ) -> bool:
-    """Runs of format 1 were trained in one group, whatever `set_parameters` had been given."""
+    """Put all parameters into one group if the saved run did, and return whether that happened.
+
+    Runs of format 1 were trained in one group, whatever `set_parameters` had been given.
+    """
     if module is None or not binding.holds_users_choice(wrapper):
         return False
     every, groups = list(map(id, module.parameters())), wrapper.optimizer.param_groups
@@ -93,7 +98,7 @@ def _names(layout: list[list[str | None]]) -> set[str | None]:
 def _reordered(
     own: list[list[str | None]], state: Checkpoint, theirs: list[list[str | None]]
 ) -> Checkpoint:
-    """torch goes by position, and would give each parameter another's state."""
+    """Return `state` in the script's order of parameters, because torch matches by position."""
     groups = []
     for index, (now, then, group) in enumerate(
         zip(own, theirs, state['param_groups'], strict=True)
@@ -114,7 +119,7 @@ def _saved_sizes(state: Checkpoint) -> list[int]:
 
 def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
     own, theirs = wrapper.optimizer.param_groups[0], state['param_groups'][0]
-    for setting in ('betas', 'momentum', 'rho', 'alpha'):  # they tell the kinds apart
+    for setting in ('betas', 'momentum', 'rho', 'alpha'):  # These differ between optimizers.
         if (setting in own) != (setting in theirs):
             raise ValueError(
                 f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in '
@@ -123,7 +128,7 @@ def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
 
 
 def _regroup(wrapper: Optimizer, model: torch.nn.Module, layout: list[list[str | None]]) -> None:
-    """Remove the groups that the run has added since, or add those that it had added by then."""
+    """Remove the groups that were added after the checkpoint, and add those that are missing."""
     groups, parameters = wrapper.optimizer.param_groups, settings.parameters_by_name(model)
     del groups[len(layout) :]
     for names in layout[len(groups) :]:
@@ -140,8 +145,8 @@ def _for_other_groups(
 ) -> Checkpoint:
     """Return the script's own groups, with the saved state of each parameter that has one."""
     indices = [index for group in state['param_groups'] for index in group['params']]
-    by_parameter = dict(zip(sum(theirs, []), map(state['state'].get, indices), strict=True))
-    entries = {i: by_parameter.get(name) for i, name in enumerate(sum(own, [])) if name}
+    by_parameter = dict(zip(chain(*theirs), map(state['state'].get, indices), strict=True))
+    entries = {i: by_parameter.get(name) for i, name in enumerate(chain(*own)) if name}
     _console.say(
         "The optimizer holds other parameters than it did. The script's groups and rates hold, "
         'and each parameter keeps the state that it had.'
@@ -151,7 +156,10 @@ def _for_other_groups(
 
 
 def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | None) -> None:
-    """`then` are the groups' settings in the script of the saved run; None reports nothing."""
+    """Load one optimizer, and report the settings in which the script differs from `state`.
+
+    `then` holds each group's settings in the saved run's script. With None, report nothing.
+    """
     own = wrapper.optimizer.param_groups
     sizes = [len(group['params']) for group in own]
     if sizes != _saved_sizes(state):
@@ -164,7 +172,7 @@ def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | No
     groups = with_live_parts(state['param_groups'], own)
     wrapper.load_state_dict({**state, 'param_groups': groups})
     for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):
-        for key in old.keys() - group.keys():  # from a scheduler that is new in this run
+        for key in old.keys() - group.keys():  # Keep keys that a newly added scheduler has set.
             group[key] = old[key]
     for parameter, entries in wrapper.optimizer.state.items():
         for key, value in entries.items():
@@ -176,7 +184,7 @@ def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpo
     for index, (ours, theirs) in enumerate(zip(asked[: len(then) or None], saved, strict=False)):
         where = f' in group {index}' if len(asked) > 1 else ''
         for key, value in ours.items():
-            # What the script has not changed may differ all the same, by a schedule.
+            # Report only what the script has changed. A schedule may have changed other settings.
             is_unchanged = index < len(then) and then[index].get(key, value) == value
             if not is_unchanged and theirs.get(key, value) != value:
                 changes.append(f'{key}={theirs[key]!r}, not {value!r}{where}')
