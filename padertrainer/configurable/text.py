@@ -1,6 +1,5 @@
-"""Configs as JSON and YAML text, however an editor has saved them."""
+"""Reading and writing configs as JSON or YAML. Errors name the file and the line."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -12,20 +11,16 @@ from padertrainer._checks import one_of
 
 MOST_BYTES = 1_000_000
 MOST_LEVELS = 64
-MOST_VALUES = 500_000  # with every alias written out
+MOST_VALUES = 500_000  # A YAML alias counts as all the values that it stands for.
 
-# YAML 1.1 wants a dot and a signed exponent, and takes `1e-3` for a string.
+# Read `1e-3` as a number. YAML 1.1 takes it for a string, because it has no dot.
 _FLOAT = ('tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$'))
 _FLOAT_STARTS = list('-+.0123456789')
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"?)(\s*:)?|[][{}]')
-_BOMS = {
-    codecs.BOM_UTF32_LE: 'utf-32', codecs.BOM_UTF32_BE: 'utf-32',
-    codecs.BOM_UTF16_LE: 'utf-16', codecs.BOM_UTF16_BE: 'utf-16',
-}  # fmt: skip
 
 
 class _Fault(Exception):
-    """Raised with a line number and what is wrong there."""
+    """An error in a config. Its arguments are the line number and the problem."""
 
 
 def _is_json(suffix: str) -> bool:
@@ -50,7 +45,7 @@ def parse(content: str | bytes, suffix: str, name: str = 'The config') -> Any:
         config = _parse_json(text) if _is_json(suffix) else _parse_yaml(text)
     except _Fault as fault:
         line, problem = fault.args
-        # As a repr, which shows tabs and odd spaces.
+        # Quote the line as a repr, so that tabs and unusual spaces are visible.
         quote = ''.join(
             f' The line reads {x[:60]!r}.' for x in text.split('\n')[line - 1 : line] if x
         )
@@ -62,13 +57,11 @@ def parse(content: str | bytes, suffix: str, name: str = 'The config') -> Any:
 
 
 def _decode(content: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS.items() if content.startswith(bom)), None)
-    encoding = encoding or json.detect_encoding(content)  # also finds UTF-16 without a mark
     try:
-        return content.decode(encoding)
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b'\n', 0, error.start) + 1
-        raise _Fault(line, f'this is not {encoding}; save the file as UTF-8') from None
+        raise _Fault(line, f'this is not {error.encoding}; save the file as UTF-8') from None
 
 
 def _parse_json(text: str) -> Any:
@@ -104,7 +97,8 @@ def _parse_yaml(text: str) -> Any:
             except (ValueError, KeyError, IndexError, OverflowError, AttributeError) as error:
                 raise _Fault(node.start_mark.line + 1, str(error)) from None
 
-    Loader.add_constructor('tag:yaml.org,2002:timestamp', Loader.construct_yaml_str)  # as in JSON
+    # Keep dates as strings, as JSON does.
+    Loader.add_constructor('tag:yaml.org,2002:timestamp', Loader.construct_yaml_str)
     Loader.add_implicit_resolver(*_FLOAT, _FLOAT_STARTS)
     try:
         _check_yaml(yaml.parse(text, Loader))
@@ -122,7 +116,7 @@ def _check_yaml(events: Any) -> None:
     import yaml
 
     count = 0
-    anchors: dict[Any, tuple[int, int]] = {}  # the values and levels behind each anchor
+    anchors: dict[Any, tuple[int, int]] = {}  # Each anchor's number of values, and its depth.
     stack: list[dict[str, Any]] = []
     for event in events:
         line, height = event.start_mark.line + 1, 0
@@ -178,7 +172,7 @@ def render(config: Any, suffix: str) -> str:
     class Dumper(yaml.SafeDumper):
         pass
 
-    Dumper.add_implicit_resolver(*_FLOAT, _FLOAT_STARTS)  # so that the string '1e-3' gets quotes
+    Dumper.add_implicit_resolver(*_FLOAT, _FLOAT_STARTS)  # The string '1e-3' then gets quotes.
     for kind in (np.ndarray, np.generic):
         Dumper.add_multi_representer(kind, lambda dumper, x: dumper.represent_data(x.tolist()))
     return yaml.dump(config, Dumper=Dumper, sort_keys=False)

@@ -60,3 +60,13 @@ def test_faults_name_file_and_line(tmp_path, name):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=f'{name}.*{message}'):
         pt.io.load_config(tmp_path / name)
+
+
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16-le', 'utf-16-be', 'utf-32-le', 'utf-32-be'])
+def test_each_byte_order_mark(encoding):
+    assert pt.io.loads_config(f'\ufeff{YAML}'.encode(encoding)) == CONFIG
+
+
+def test_another_encoding_is_refused_with_its_line():
+    with pytest.raises(ValueError, match='line 3: this is not utf-8; save the file as UTF-8'):
+        pt.io.loads_config(YAML.encode('cp1252'))
