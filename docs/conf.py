@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 project = 'padertrainer'
 extensions = ['sphinx.ext.autodoc']
 default_role = 'literal'
@@ -8,3 +11,20 @@ autodoc_typehints = 'none'
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 html_theme_options = {'page_width': '1100px'}
+
+API = (Path(__file__).parent.parent / 'tests' / 'api.txt').read_text()
+BASES = {name: bases.split(', ') for name, bases in re.findall(r'(\w+): class\((.*)\)', API)}
+MEMBERS = set(re.findall(r'^[\w.]+\.(\w+)\.(\w+)(?:\(|$)', API, re.MULTILINE))
+
+
+def skip_unlisted(app, what, name, member, skip, options):
+    """Hide a member of a class unless api.txt lists it for that class or for one of its bases."""
+    if what == 'module':
+        return None
+    owner = app.env.temp_data['autodoc:class']
+    is_listed = any((kind, name) in MEMBERS for kind in [owner, *BASES.get(owner, [])])
+    return None if is_listed else True
+
+
+def setup(app):
+    app.connect('autodoc-skip-member', skip_unlisted)
