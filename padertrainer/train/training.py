@@ -177,6 +177,7 @@ class Training:
         elif trainer.max_skipped_updates:
             manual.undo_dropped_updates(guard.admits)
         handle_lack_of_memory(trainer, run, guard)
+        weighting.add_up_parts()
         if isinstance(run.strategy, Distributed):
             run.strategy.share_buffers_after_updates()
         logging.collect_after_updates(run)

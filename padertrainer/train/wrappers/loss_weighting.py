@@ -40,10 +40,13 @@ class LossWeighting:
         update.add_count('weights_on_device')
         if weighs:
             update.forward = partial(self._forward, update.forward)
-        if takes_mean:
-            update.learn = partial(self._learn, update.learn)
         update.backward = partial(self._backward, update.backward)
         update.step = partial(self._step, update.step)
+
+    def add_up_parts(self) -> None:
+        """Wrap the splitting: after a split batch, `factor` is the weight of all its parts."""
+        if self._takes_mean:
+            self._update.learn = partial(self._learn, self._update.learn)
 
     def advice(self) -> str:
         """Return what to add to the error for a value that is not finite."""
@@ -71,7 +74,6 @@ class LossWeighting:
     def _learn(
         self, inner: Callable[[Example, bool], None], example: Example, reduces: bool
     ) -> None:
-        """After a batch that was split, make `factor` the weight of all its parts together."""
         before = self._update.counts.copy()
         inner(example, reduces)
         after = self._update.counts
