@@ -28,12 +28,11 @@ test-simulated: $(VENV)/.test
 	SIMULATED_GPUS=2 $(BIN)/python -m pytest -q -m 'cuda or any_device'; \
 	status=$$?; wait $$! && exit $$status
 
-# A wheel would load the system's C++ library, which is too old for conda's packages. Types are
-# checked only against the pinned versions.
+# A wheel would load the system's C++ library, which is too old for conda's packages.
 test-versions: test-with-oldest test-with-newest
 test-with-%: $(ENVS)/%/.test
 	CONDA_PREFIX=$(abspath $(ENVS))/$* LD_PRELOAD=$(abspath $(ENVS))/$*/lib/libstdc++.so.6 \
-		$(ENVS)/$*/bin/python -m pytest $(PYTEST) --ignore tests/test_types.py
+		$(ENVS)/$*/bin/python -m pytest $(PYTEST)
 
 test-slurm: $(VENV)/.test
 	TEST_SLURM=1 $(BIN)/python -m pytest -q tests/slurm

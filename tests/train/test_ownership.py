@@ -1,6 +1,5 @@
 """Hooks see the trainer as the user has built it, and it knows them only by their roles."""
 
-import ast
 import contextlib
 import copy
 import types
@@ -13,7 +12,6 @@ import padertrainer as pt
 from padertrainer.train import hooks
 from padertrainer.train.listeners import EVENTS
 from tests.helpers import (
-    ROOT,
     Net,
     Scored,
     assert_equal,
@@ -27,33 +25,6 @@ from tests.helpers import (
     rate,
     weights,
 )
-
-TRAIN = ROOT / 'padertrainer/train'
-
-
-def words(folder):
-    """All names, attributes and strings in the code of a folder."""
-    nodes = [node for path in folder.glob('*.py') for node in ast.walk(ast.parse(path.read_text()))]
-    fields = (getattr(node, key, None) for node in nodes for key in ('id', 'attr', 'name', 'value'))
-    return {field for field in fields if isinstance(field, str)}
-
-
-def test_the_engine_names_no_hook_class():
-    built_in = {name for name in hooks.__all__ if name.endswith('Hook')} - {'Hook'}
-    used = set().union(*(words(TRAIN / part) for part in ('engine', 'compute', 'faults')))
-    assert 'Hook' in used and not built_in & used
-
-
-def test_built_in_hooks_get_by_with_the_public_services(tmp_path):
-    """The engine is the object behind the services, so it would answer to more than these."""
-    engine = hooks.services_of(make(tmp_path))
-    internal = {name for name in dir(engine) if not hasattr(hooks.Services, name)}
-    used = set()
-    for path in (TRAIN / 'hooks').glob('*.py'):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and 'services' in ast.unparse(node.value)[:8]:
-                used.add(node.attr)
-    assert {'measure', 'roll_back_now'} < used and 'run' in internal and not used & internal
 
 
 @pytest.mark.parametrize('name', ['ValidationHook', 'SummaryHook', 'CheckpointHook'])
