@@ -1,14 +1,20 @@
+import itertools
 import json
+import platform
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from matplotlib.figure import Figure
 
+import padertrainer as pt
 from padertrainer.cli import main
 from tests.checkpoint.test_survival import DAMAGE, flip, train
-from tests.helpers import Scored, every, examples, make, on, oracle, python
+from tests.helpers import Scored, every, examples, load, make, on, oracle, python
 from tests.train.test_resume import Remembers
 
 
@@ -17,6 +23,12 @@ def status(capsys, *arguments, expect=0):
     assert main(['status', '--json', *map(str, arguments)]) == expect
     output = capsys.readouterr()
     return json.loads(output.out), output.err.splitlines()
+
+
+def cells(lines):
+    """Cut a table at its header's columns, so that a row that is not aligned comes out wrong."""
+    starts = [0, *(gap.end() for gap in re.finditer(' {2,}', lines[0])), None]
+    return [[line[a:b].rstrip() for a, b in itertools.pairwise(starts)] for line in lines]
 
 
 @pytest.fixture
@@ -39,8 +51,9 @@ def old_run(tmp_path):
 
 def test_status(run, old_run, capsys):
     (ours, old), _ = status(capsys, '--verify', run, old_run)
-    assert ours.pop('provenance')['settings']['optimizer'] and old['provenance'] is None
-    assert ours.pop('updates_per_second') > 0 and old['updates_per_second'] > 0
+    provenance, speed = ours.pop('provenance'), ours.pop('updates_per_second')
+    assert provenance['settings']['optimizer'] and old['provenance'] is None
+    assert speed > 0 and old['updates_per_second'] > 0
     best = {
         'validation': 'validation',
         'metric': 'score',
@@ -65,9 +78,35 @@ def test_status(run, old_run, capsys):
         0.5,
     ]
     assert main(['status', str(run), str(old_run)]) == 0
-    header, first, second = capsys.readouterr().out.splitlines()[:3]
-    assert first.split()[-5:] == ['score', 'ckpt_5.pth', '-1', 'ckpt_6.pth', '4']
-    assert header.index('BEST') == first.index('ckpt_5') == second.index('ckpt_3')
+    overview, origin, settings = capsys.readouterr().out.split('\n\n')
+    lines, speeds = overview.splitlines(), [f'{x:.4g}' for x in (speed, old['updates_per_second'])]
+    header, *rows = cells(lines[:3])
+    assert (
+        ' '.join(header) == 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
+    )
+    assert [row[:6] for row in rows] == [
+        [str(run), 'not running', '6', '1', '0.001', speeds[0]],
+        [str(old_run), 'maybe running', '4', '4', '0.0001', speeds[1]],
+    ]
+    assert [row[6:] for row in rows] == [
+        ['score', 'ckpt_5.pth', '-1', 'ckpt_6.pth', '4'],
+        ['score', 'ckpt_3.pth', '0.5', 'ckpt_4.pth', '4'],
+    ]
+    assert lines[3:] == [
+        f'{run}: rollbacks and back-offs to iteration 2',
+        f'{old_run}: rollbacks and back-offs to iteration 1',
+    ]
+    commit = (provenance['git']['commit'] or 'none')[:12]
+    changed = ', changed' if provenance['git']['changed'] else ''
+    versions = f'python {platform.python_version()}, torch {torch.__version__}'
+    assert origin.splitlines() == [
+        f'{run}: {shlex.join(sys.orig_argv)}',
+        f'  commit {commit}{changed}; {versions}, padertrainer {pt.__version__}',
+    ]
+    assert cells(settings.splitlines()) == [
+        ['SETTING', str(run)],
+        *([key, str(value)] for key, value in load(run)['provenance']['settings'].items()),
+    ]
 
 
 def test_a_run_in_progress(tmp_path, capsys):

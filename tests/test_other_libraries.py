@@ -33,7 +33,8 @@ def test_layers_and_losses_are_padertorchs_own():
                 getattr(pt, typo)
         assert not hasattr(pt, 'InteractiveTrainer')
         assert pt.utils.normalize_axis is theirs.utils.normalize_axis
-        assert pt.trainer.StopTraining is hooks.StopTraining and hooks.IntervalTrigger
+        assert pt.trainer.StopTraining is hooks.StopTraining
+        assert hooks.IntervalTrigger is pt.train.trigger.IntervalTrigger
 
 
 def test_without_padertorch_the_error_says_where_they_are(monkeypatch):

@@ -1,6 +1,7 @@
 """The recipes and benchmarks, briefly. FSDD names a folder of the real recordings."""
 
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -19,31 +20,49 @@ def number(pattern, result):
     return float(re.search(pattern, result.stdout)[1])
 
 
+def assert_no_warning(output):
+    """Python may report a library's invalid escape sequence when it first compiles that file."""
+    allowed = re.compile(r'-packages/\S+: SyntaxWarning: ')
+    lines = [line for line in output.splitlines() if 'Warning' in line and not allowed.search(line)]
+    assert not lines, output
+
+
+def recipe(*arguments):
+    result = python(*arguments)
+    assert_no_warning(result.stderr)
+    return result
+
+
+def recipe_on_two_ranks(*arguments):
+    statuses, output = torchrun(['--nproc-per-node=2', *arguments])
+    assert statuses == [0], output
+    assert_no_warning(output)  # such as that the ranks' weights differ
+
+
 def test_digits_reaches_97_percent_and_runs_again(tmp_path):
-    first, second = (python(EGS / 'digits/train.py', tmp_path) for _ in range(2))
+    first, second = (recipe(EGS / 'digits/train.py', tmp_path) for _ in range(2))
     assert number(r'([\d.]+)%', first) == number(r'([\d.]+)%', second) >= 97
-    assert 'Resuming' in second.stdout and 'UserWarning' not in first.stderr + second.stderr
+    assert 'Resuming' in second.stdout
 
 
 def test_gan_on_two_ranks(tmp_path):
-    statuses, output = torchrun(['--nproc-per-node=2', EGS / 'gan/train.py', tmp_path, 2])
-    assert statuses == [0] and 'UserWarning' not in output, output  # as of weights that differ
+    recipe_on_two_ranks(EGS / 'gan/train.py', tmp_path, 2)
     assert 'training/samples' in tensorboard(tmp_path).Tags()['tensors']
     assert (tmp_path / 'samples.png').exists()
 
 
 def test_label_noise(tmp_path):
-    python(EGS / 'label_noise/train.py', tmp_path, 2)
+    recipe(EGS / 'label_noise/train.py', tmp_path, 2)
     assert len(curves(tmp_path / 'noise_0.2')['training/grad/tr_G']) == 2
     assert (tmp_path / 'statistics.png').exists()
 
 
 def test_the_mask_estimator_on_synthetic_signals(tmp_path):
-    result = python(EGS / 'mask_estimator/train.py', '--storage-dir', tmp_path, '--epochs', 1)
-    assert 'synthetic, not speech' in result.stdout and 'UserWarning' not in result.stderr
+    result = recipe(EGS / 'mask_estimator/train.py', '--storage-dir', tmp_path, '--epochs', 1)
+    assert 'synthetic, not speech' in result.stdout
     assert (
         number(
-            r'([\d.]+) dB', python(EGS / 'mask_estimator/evaluate.py', '--storage-dir', tmp_path)
+            r'([\d.]+) dB', recipe(EGS / 'mask_estimator/evaluate.py', '--storage-dir', tmp_path)
         )
         > 5
     )
@@ -69,14 +88,13 @@ def test_spoken_digits(tmp_path, tones, ranks):
     command = [EGS / 'spoken_digits/train.py', 'with', f'recordings={tones}', 'epochs=8']
     command += [f'trainer.storage_dir={run}', 'trainer.model.channels=32', 'batch_size=10']
     if ranks == 1:
-        python(*command)
+        recipe(*command)
     else:
-        statuses, output = torchrun(['--nproc-per-node=2', *command])
-        assert statuses == [0] and 'UserWarning' not in output, output
+        recipe_on_two_ranks(*command)
     assert len(load(run)['run']['ranks']) == ranks
     assert 'validation/confusion' in tensorboard(run).Tags()['tensors']
     assert (
-        number(r'([\d.]+)%', python(EGS / 'spoken_digits/evaluate.py', tones, '--storage-dir', run))
+        number(r'([\d.]+)%', recipe(EGS / 'spoken_digits/evaluate.py', tones, '--storage-dir', run))
         >= 80
     )
 
@@ -85,13 +103,14 @@ def test_whisper(tmp_path, tones):
     hub = pytest.importorskip('huggingface_hub')
     try:
         hub.hf_hub_download('openai/whisper-tiny', 'model.safetensors')
-    except OSError as error:
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        # The hub is out of reach or refuses. Other OSErrors, such as a full disk, are failures.
         pytest.skip(f'whisper-tiny cannot be fetched: {error}')
     for path in tones.iterdir():
         if not re.fullmatch(r'[12]_a_(0|5|10)\.wav', path.name):
             path.unlink()
-    result = python(EGS / 'whisper/train.py', tones, '--storage-dir', tmp_path, '--updates', 3)
-    assert 'Word error rate: untuned' in result.stdout and 'UserWarning' not in result.stderr
+    result = recipe(EGS / 'whisper/train.py', tones, '--storage-dir', tmp_path, '--updates', 3)
+    assert 'Word error rate: untuned' in result.stdout
     (_, first), (_, last) = curves(tmp_path)['validation/loss']
     assert last < first and (tmp_path / 'checkpoints/ckpt_3.pth').stat().st_size < 15e6
     assert (tmp_path / 'lora.safetensors').exists()
@@ -100,12 +119,12 @@ def test_whisper(tmp_path, tones):
 @pytest.mark.skipif('FSDD' not in os.environ, reason='FSDD does not name a folder of recordings')
 def test_both_speech_recipes_on_real_recordings(tmp_path):
     folder, masks, digits = Path(os.environ['FSDD']), tmp_path / 'masks', tmp_path / 'digits'
-    python(EGS / 'mask_estimator/train.py', folder, '--storage-dir', masks, '--epochs', 1)
-    result = python(
+    recipe(EGS / 'mask_estimator/train.py', folder, '--storage-dir', masks, '--epochs', 1)
+    result = recipe(
         EGS / 'mask_estimator/evaluate.py', folder, '--storage-dir', masks, '--part', 'validation'
     )
     assert number(r'([\d.]+) dB', result) > 8
-    python(
+    recipe(
         EGS / 'spoken_digits/train.py',
         'with',
         f'recordings={folder}',
@@ -118,9 +137,8 @@ def test_both_speech_recipes_on_real_recordings(tmp_path):
 def test_the_benchmarks_run():
     folder = ROOT / 'benchmarks'
     options = ['--workloads', 'mlp', '--rounds', 1, '--scale', 0.01, '--json']
-    assert (
-        json.loads(python(folder / 'update.py', *options).stdout)['mlp']['floor']['to_floor'] == 1
-    )
+    rows = json.loads(python(folder / 'update.py', *options).stdout)['mlp']
+    assert 0 < rows['padertrainer']['to_floor'] < math.inf
     assert 'Items per second' in python(folder / 'loader.py', '--batches', 10, '--rounds', 1).stdout
     assert 'evaluate over' in python(folder / 'history.py', '--scale', 0.02).stdout
     assert 'padertrainer: 0 of 3 kills' in python(folder / 'kills.py', '--kills', 3).stdout
