@@ -87,11 +87,15 @@ class Troubled(Net):
         }
 
 
+def halves(example):
+    middle = len(example['x']) // 2
+    spans = [slice(middle), slice(middle, None)]
+    return [{**example, 'x': example['x'][rows], 'y': example['y'][rows]} for rows in spans]
+
+
 class Splits(Troubled):
     def split_example(self, example):
-        middle = len(example['x']) // 2
-        halves = [slice(middle), slice(middle, None)]
-        return [{**example, 'x': example['x'][rows], 'y': example['y'][rows]} for rows in halves]
+        return halves(example)
 
 
 class Erratic(Net):
@@ -135,11 +139,15 @@ def erratic(new, *arguments, **options):
     return new(Erratic, *arguments, loss_weights={'fit': 1, 'size': 0.1}, **options)
 
 
-def with_frozen_layer():
-    """The frozen values are exact on every machine, as a slim checkpoint's checksums demand."""
-    model = Net(dropout=0)
-    for parameter in model.first.requires_grad_(False).parameters():
+def freeze(layer):
+    """Give it the same values with every seed and CPU, as a slim checkpoint's checksums demand."""
+    for parameter in layer.requires_grad_(False).parameters():
         parameter.copy_((torch.arange(parameter.numel()) % 7 - 3).view_as(parameter) / 8)
+
+
+def with_frozen_layer():
+    model = Net(dropout=0)
+    freeze(model.first)
     return model
 
 
