@@ -174,7 +174,7 @@ class PreStep:
             if id(getattr(hook, 'trigger', None)) not in stops
         }
         self._order = list(by_uid(hook for hook, _ in self._calls))
-        self._hooks_to_come, self._was_interrupted = 0, False
+        self._hooks_to_come, self.was_interrupted = 0, False
         #: The uids of the hooks that had been called when the loaded checkpoint was saved.
         self._called_before_save: Collection[str] = ()
         #: The number of hooks that were still to come at that save, and the random state then.
@@ -186,7 +186,7 @@ class PreStep:
     def call_hooks(self) -> None:
         """Raises Interrupted if a signal has ended a validation."""
         trainer, requests = self._trainer, self._requests
-        self._hooks_to_come, self._was_interrupted = len(self._calls), False
+        self._hooks_to_come, self.was_interrupted = len(self._calls), False
         for hook, method in self._calls:
             try:
                 if self._called_before_save or self._saved_random or self.wrapper:
@@ -195,7 +195,7 @@ class PreStep:
                     self._hooks_to_come -= 1
                     method(trainer)
             except Interrupted:
-                self._was_interrupted = True
+                self.was_interrupted = True
                 raise
             except Exception as error:
                 requests.absorb(error)
@@ -228,7 +228,7 @@ class PreStep:
 
     def state_dict(self) -> Checkpoint:
         # An interrupted hook starts its work again, so it counts as still to come.
-        to_come = self._hooks_to_come + self._was_interrupted
+        to_come = self._hooks_to_come + self.was_interrupted
         to_come = self._saved_to_come if self._saved_random else to_come
         return {
             'hooks_to_come': to_come,

@@ -45,7 +45,7 @@ def between_updates(run: Run) -> bool:
         run.requests.serve_agreed(Rollback)  # no hook may see ruined weights
     try:
         run.pre_step.call_hooks()
-    except Interrupted:  # a signal has ended a validation, which the resume will repeat
+    except Interrupted:  # a stop or a signal has ended a validation, which a resume repeats
         run.requests.add(Save(is_extra=True))
         run.poll_signal()
     goes_on = not run.strategy.must_agree() or serve_requests(run)

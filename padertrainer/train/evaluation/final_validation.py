@@ -64,7 +64,9 @@ class FinalValidation:
             if self._notes:
                 self._take_back()
             return inner()
-        failure = None if requests.signal else self._validate_if_needed()
+        # A validation that was interrupted is still due, and a resume makes it as a regular one.
+        is_interrupted = requests.signal or self._run.pre_step.was_interrupted
+        failure = None if is_interrupted else self._validate_if_needed()
         goes_on = inner()
         if failure is not None:  # only now, so that the final weights are saved all the same
             raise failure

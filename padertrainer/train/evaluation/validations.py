@@ -40,8 +40,11 @@ class Validations:
     def _load(self, state: Checkpoint | None) -> None:
         if state is not None:
             for uid, hook in self._hooks.items():
-                with loader_context.evaluating():
-                    self._data_of(hook).load_state_dict(state.get(uid, {}))
+                try:
+                    with loader_context.evaluating():
+                        self._data_of(hook).load_state_dict(state.get(uid, {}))
+                except Exception as error:  # it reads some examples, to check the data
+                    self._run.requests.absorb(error)
 
     @contextlib.contextmanager
     def data_preserved(self) -> Iterator[None]:
@@ -56,7 +59,11 @@ class Validations:
             return inner()
 
     def measure(self, hook: Measurer, name: str | None) -> dict[str, float]:
-        """Validate for `hook`. In `pre_step`, a signal ends it by raising Interrupted."""
+        """Validate for `hook`.
+
+        In `pre_step`, a signal or a StopTraining from the model or the data raises Interrupted. A
+        resume then repeats the validation.
+        """
         run, trainer, data = self._run, self._trainer, self._data_of(hook)
         run.settle()
         may_leave = run.phase is Phase.BOUNDARY and hook in trainer.hooks
@@ -65,7 +72,13 @@ class Validations:
         token = repeating.set(False)  # triggers within a validation have not been asked before
         try:
             with data.rewound(after=Interrupted):
-                return self._evaluator.measure(hook, data.dataset, name, write, is_interrupted)
+                try:
+                    return self._evaluator.measure(hook, data.dataset, name, write, is_interrupted)
+                except Exception as error:
+                    if not may_leave or run.strategy.has_peers:
+                        raise
+                    run.requests.absorb(error)
+                    raise Interrupted from None
         finally:
             repeating.reset(token)
 
