@@ -147,7 +147,7 @@ def main():
         tensors = tensors_ratio(many, rounds=3)
         peak_of_an_interval(1)  # The first summary imports modules, which must not count.
         memory = peak_of_an_interval(10 * updates) / peak_of_an_interval(updates)
-        evaluation = evaluation_ratio(examples, rounds=15)
+        evaluation = evaluation_ratio(examples, rounds=45)
     print(f'Time to the first update with {many} kept checkpoints over 5: {resume:.2f}')
     print(f'CPU time of a resume with {10 * many} tensors over {many}: {tensors:.2f}')
     print(f'Peak memory with {10 * updates} updates in an interval over {updates}: {memory:.2f}')

@@ -16,6 +16,9 @@ foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
+#: `torch.no_grad` and `torch.set_grad_enabled` take as long as a small kernel.
+set_grad_enabled = torch._C._set_grad_enabled
+
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """Return the live table of a module's buffers; `named_buffers` is too slow for each update."""
@@ -42,7 +45,7 @@ def note_step(optimizer: object) -> None:
 
 
 def swap_grad_mode(enabled: bool) -> bool:
-    """Set the mode and return the earlier one. `torch.no_grad` takes as long as a small kernel."""
+    """Set the mode and return the earlier one."""
     before = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(enabled)
+    set_grad_enabled(enabled)
     return before

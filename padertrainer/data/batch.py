@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from padertrainer._nested import map_nested
 from padertrainer.utils import to_numpy
 
 __all__ = ['Sorter', 'example_to_device', 'example_to_numpy']
 
-_CPU = torch.device('cpu')
+#: A trainer on the CPU passes this very object, which is quicker to recognise than an equal one.
+CPU = torch.device('cpu')
 
 
 def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | None = None) -> Any:
@@ -23,14 +25,15 @@ def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | N
     are moved if they have a `to` method, and `example` itself is not changed.
     A copy to a GPU goes through pinned memory and does not block.
     """
-    if device is not None and type(device) is not torch.device:
-        device = torch.device(device)
-    if memo is None and device == _CPU and type(example) in (tuple, list, dict):
-        for leaf in example.values() if type(example) is dict else example:
-            if type(leaf) is not torch.Tensor or not leaf.is_cpu:
+    kind = type(example)
+    if device is CPU and memo is None and (kind is tuple or kind is dict or kind is list):
+        for leaf in example.values() if kind is dict else example:
+            if type(leaf) is not Tensor or not leaf.is_cpu:
                 break
         else:  # the usual case on the CPU: nothing to move
-            return type(example)(example)
+            return example if kind is tuple else example.copy()
+    if device is not None and type(device) is not torch.device:
+        device = torch.device(device)
     moved = {} if memo is None else memo
 
     def move(leaf: Any) -> Any:

@@ -39,6 +39,8 @@ def flat(value: Any, key: str) -> list[Any]:
         return value.reshape(-1).tolist() if value.ndim else [value.item()]
     if isinstance(value, (int, float, str, complex)):  # labels may pass as strings
         return [value]
+    if type(value) is list and set(map(type, value)) <= {float}:  # the usual case, quickly
+        return list(value)
     if isinstance(value, Sequence):
         return [number for item in value for number in flat(item, key)]
     raise ValueError(
@@ -49,6 +51,14 @@ def flat(value: Any, key: str) -> list[Any]:
 
 def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
     """Add `review`, keeping nothing that has a graph. `folds` suits only a weighted mean."""
+    if len(review) == 1 and 'scalars' in review:  # the most common review, quickly
+        scalars = review['scalars']
+        if len(scalars) == 1 and 'loss' in scalars and type(loss := scalars['loss']) is float:
+            losses = summary['scalars']['loss']
+            if not folds or len(losses) < _LONGEST_UNFOLDED:
+                return losses.append(loss)
+    if not _KEYS.issuperset(review):
+        check_keys(review)
     weight = review.get('weight')
     if weight is not None and weight == 0:  # there was nothing to learn from its example
         return
@@ -59,6 +69,8 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                 values = lists[key]
                 if type(value) is float:
                     values.append(value)
+                    if weight is None and len(values) <= _LONGEST_UNFOLDED:  # the usual case
+                        continue
                     count = 1
                 elif type(value) is torch.Tensor and not value.ndim:
                     values.append(value.item())

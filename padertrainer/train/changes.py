@@ -4,23 +4,47 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-from padertrainer._types import UserHook
+from padertrainer._types import Untyped, UserHook
 from padertrainer.train.core.run import Run
+from padertrainer.train.hooks import Phase, services_of
 
-#: A run reads these attributes once, after `setup` and the load of a checkpoint.
-FIXED_OPTIONS = frozenset(
-    ('model', 'precision', 'accumulation', 'max_skipped_updates', 'compile', 'parallel',
-     'save_frozen', 'storage_dir')
+#: A run reads these attributes once, after `setup` and the load of a checkpoint. So it does
+#: `precision`, which is a property and calls `check` itself.
+_FIXED = (
+    'model', 'accumulation', 'max_skipped_updates', 'compile', 'parallel', 'save_frozen',
+    'storage_dir',
 )  # fmt: skip
 
 
-def refuse(name: str, value: object) -> None:
+def check(trainer: Untyped, name: str, value: object) -> None:
+    """Raise if the attribute `name` may not be set to `value` now."""
+    services = services_of(trainer)
+    if services.phase in (Phase.IDLE, Phase.ENDED, Phase.FAILED) or value == getattr(trainer, name):
+        return
+    if name != 'storage_dir' and getattr(services, 'features', None) is None:
+        return
     shown = f'a {type(value).__name__}' if name == 'model' else repr(value)
     where = 'before train' if name == 'storage_dir' else "before train, or in a hook's setup"
     raise RuntimeError(
         f'trainer.{name} cannot be set to {shown} during a run, which has already been built for '
         f'its present value. Set it {where}. To change it later, stop the run and resume.'
     )
+
+
+def fix_options(trainer_class: type) -> None:
+    for name in _FIXED:
+        setattr(trainer_class, name, _Checked(name))
+
+
+class _Checked:
+    """A descriptor that checks an assignment. It has no `__get__`, so reading stays direct."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, trainer: object, value: object) -> None:
+        check(trainer, self._name, value)
+        vars(trainer)[self._name] = value
 
 
 class FixedHooks:

@@ -9,6 +9,7 @@ pattern on the parameters' names, or a list of them. A parameter gets the settin
 that matches, later ones winning. A Trainer builds the groups.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -73,7 +74,8 @@ class Optimizer:
     def clip_grad(self) -> torch.Tensor:
         """Clip the gradients and return their norm before clipping."""
         self.check_if_set()
-        gradients = _tensors.gradients(parameters_of(self))
+        groups = self.optimizer.param_groups
+        gradients = [x for group in groups for p in group['params'] if (x := p.grad) is not None]
         norm = _tensors.total_norm(gradients)
         limit = self.gradient_clipping
         if limit is None:
@@ -87,8 +89,11 @@ class Optimizer:
     def step(self, closure: Callable[[], UserValue] | None = None) -> UserValue:
         self.check_if_set()
         if self._chooses_kernel:
+            is_plain = closure is None and self.fused is not False
+            if is_plain and fusing.step_adam_directly(self.optimizer):
+                return None
             fusing.choose(self.optimizer, self.fused, has_gradients=closure is None)
-            if closure is None and fusing.step_adam_directly(self.optimizer):
+            if is_plain and fusing.step_adam_directly(self.optimizer):
                 return None
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
@@ -261,10 +266,14 @@ def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:
     """Add the learning rate of each group to the scalars of `summary`, and return it."""
     scalars = summary.setdefault('scalars', {})
     for name, wrapper in by_name(optimizer).items():
-        prefix = 'lr' if name is None else f'lr/{name}'
         for index, group in enumerate(wrapper.optimizer.param_groups):
-            scalars[f'{prefix}/param_group_{index}'] = group['lr']
+            scalars[_rate_key(name, index)] = group['lr']
     return summary
+
+
+@functools.cache  # a string that is used again keeps its hash
+def _rate_key(name: str | None, index: int) -> str:
+    return f'lr/param_group_{index}' if name is None else f'lr/{name}/param_group_{index}'
 
 
 def replace_parameters(wrapper: Optimizer, replacements: dict[torch.Tensor, torch.Tensor]) -> None:

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import IO
 
 import torch
+from torch import Tensor
 
 from padertrainer import _ranks
 from padertrainer._checks import (
@@ -170,18 +171,6 @@ class Trainer(Configurable):
         vars(twin)['_Trainer__services'] = self.__services.copy_for(twin)
         return twin
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in changes.FIXED_OPTIONS and (services := vars(self).get('_Trainer__services')):
-            is_fixed = name == 'storage_dir' or services.features is not None
-            is_running = services.phase not in (
-                hooks.Phase.IDLE,
-                hooks.Phase.ENDED,
-                hooks.Phase.FAILED,
-            )
-            if is_fixed and is_running and value != getattr(self, name):
-                changes.refuse(name, value)
-        super().__setattr__(name, value)
-
     @classmethod
     def finalize_dogmatic_config(cls, config: MutableMapping[str, UserValue]) -> None:
         """The optimizer is Adam, unless the config has a factory or a dict of optimizers."""
@@ -207,6 +196,7 @@ class Trainer(Configurable):
 
     @precision.setter
     def precision(self, name: str) -> None:
+        changes.check(self, 'precision', name)
         if self.__services.training is None or name != self.precision:  # else keep the loss scale
             self.__services.state.precision = Precision(one_of('precision', name, tuple(DTYPES)))
 
@@ -429,7 +419,7 @@ class Trainer(Configurable):
         def step(
             model: UserModel, example: Example, device: Device
         ) -> tuple[Example, Output, None]:
-            example = self._example_to_device(model, example, device)
+            example = getattr(model, 'example_to_device', example_to_device)(example, device)
             return example, model(example), None
 
         return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
@@ -441,32 +431,31 @@ class Trainer(Configurable):
         self, model: UserModel, example: Example, timer: ContextTimerDict, device: Device
     ) -> tuple[UserValue, Example, Output, Review]:
         """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
-        known = {'example': example}
+        output = review = _MISSING
         try:
             start = perf_counter()
-            example = known['example'] = self._example_to_device(model, example, device)
+            example = getattr(model, 'example_to_device', example_to_device)(example, device)
             moved = perf_counter()
-            output = known['model_out'] = model(example)
+            output = model(example)
             computed = perf_counter()
-            review = known['review'] = model.review(example, output)
+            review = model.review(example, output)
             loss, review = self._review_to_loss_and_summary(review)
         except Exception as error:
-            error_state.reraise(self, error, known)
+            known = {'example': example, 'model_out': output, 'review': review}
+            error_state.reraise(self, error, {k: x for k, x in known.items() if x is not _MISSING})
         timings = timer.timings  # `with timer[key]` would cost a small model a tenth of its time
         timings['time_per_to_device'].append(moved - start)
         timings['time_per_forward'].append(computed - moved)
         timings['time_per_review'].append(perf_counter() - computed)
         return loss, example, output, review
 
-    def _example_to_device(self, model: UserModel, example: Example, device: Device) -> Example:
-        return getattr(model, 'example_to_device', example_to_device)(example, device)
-
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        reads = not self.__services.readback.is_async
+        stage = self.__services.stages.innermost
+        reads = stage is None or not stage.readback.is_async
         if reads and type(review) is dict and len(review) == 1:  # the most common review, quickly
             loss = review.get('loss')
-            if type(loss) is torch.Tensor and not loss.ndim:
-                return loss, {'scalars': {'loss': float(loss.item())}}
+            if type(loss) is Tensor and not loss.ndim and type(value := loss.item()) is float:
+                return loss, {'scalars': {'loss': value}}
         needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
         return split_review(review, self.loss_weights, reads, needs_loss)
 
@@ -621,6 +610,8 @@ class Trainer(Configurable):
 
 
 route_backward(Trainer)
+changes.fix_options(Trainer)
+_MISSING: Untyped = object()
 _FIRST_STDOUT = sys.stdout  # stands for the current one, which sacred and pytest replace
 
 

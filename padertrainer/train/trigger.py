@@ -172,9 +172,11 @@ class IntervalTrigger(Trigger):
     def __call__(self, iteration: int, epoch: int) -> bool:
         fires = self.would_fire(iteration, epoch)
         self.last = (iteration, epoch)
-        if fires and self.unit in SECONDS:
+        if not fires:
+            return False
+        if self.unit in SECONDS:
             self._last_period = self._periods()
-        return fires and not (repeating.get() and self._fires_once)
+        return not (repeating.get() and self._fires_once)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         self.last = (iteration, epoch)

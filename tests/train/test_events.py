@@ -285,7 +285,7 @@ def test_a_near_miss_draws_a_warning(tmp_path, name, meant):
 def test_unused_events_cost_nothing(tmp_path):
     trainer, tables = make(tmp_path), []
     trainer.register_hook(
-        on(on_train_start=lambda t: tables.append(hooks.services_of(t).events().table))
+        on(on_train_start=lambda t: tables.append(hooks.services_of(t).stages.current.events.table))
     )
     trainer.train(examples(1), progress_bar=False)
     used = {event for event, methods in tables[0].items() if methods}

@@ -208,7 +208,7 @@ def test_what_cannot_be_split_is_dropped_or_explained(tmp_path, capsys, where):
     message = r"example\['x'\] \(4, 3\).*split_example.*max_skipped_updates"
     with pytest.raises(torch.OutOfMemoryError, match=message):
         greedy_run(tmp_path / 'c', lambda: Greedy({5}, where))
-    with pytest.raises(torch.OutOfMemoryError, match='follows max_skipped_updates=1'):
+    with pytest.raises(torch.OutOfMemoryError, match=r'limit \(max_skipped_updates=1\)'):
         greedy_run(tmp_path / 'd', lambda: Greedy({3, 5}, where), max_skipped_updates=1)
     assert not (tmp_path / 'c/log').exists()
 

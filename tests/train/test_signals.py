@@ -22,6 +22,14 @@ from tests.helpers import (
 )
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell script's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def train(folder, hook=(), seed=0, workers=0):
     trainer = make(folder, stop=7, seed=seed, virtual_minibatch_size=2, checkpoint_trigger=every(4))
     trainer.model.dropout.p = 0.5

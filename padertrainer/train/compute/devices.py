@@ -11,6 +11,7 @@ import torch
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import plain
 from padertrainer._types import Device
+from padertrainer.data.batch import CPU
 
 
 def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
@@ -30,7 +31,7 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device={device!r} is unknown. Give 'cpu', 'cuda' or 0.") from error
     if result.type in ('cpu', 'meta'):
-        return torch.device(result.type)
+        return CPU if result.type == 'cpu' else torch.device('meta')
     backend = getattr(torch, result.type, None)
     count = backend.device_count() if hasattr(backend, 'device_count') else 0  # type: ignore[union-attr]
     index = result.index

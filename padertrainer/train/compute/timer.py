@@ -80,12 +80,13 @@ def set_aside(timer: ContextTimerDict) -> Iterator[None]:
 
 def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
     """Empty `timer` into means; the parts of an iteration become shares of its time."""
-    timings = {key: values for key, values in timer.as_dict.items() if len(values)}
+    sums = {key: np.float64(sum(values)) for key, values in timer.timings.items() if len(values)}
+    counts = {key: len(values) for key, values in timer.timings.items()}
     timer.clear()
-    total = np.sum(timings.get('time_per_iteration', 0))
+    total = sums.get('time_per_iteration', 0)
     shares = {
-        f'time_rel_{part}': timings.pop(f'time_per_{part}').sum() / total
+        f'time_rel_{part}': sums.pop(f'time_per_{part}') / total
         for part in _SHARES
-        if total > 0 and f'time_per_{part}' in timings
+        if total > 0 and f'time_per_{part}' in sums
     }
-    return {**shares, **{key: values.mean() for key, values in timings.items()}}
+    return {**shares, **{key: seconds / counts[key] for key, seconds in sums.items()}}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from padertrainer._types import Example, Results, UserValue
+from padertrainer._types import Device, Example, Results, UserModel, UserValue
 
 Counts = dict[str, float]
+Step = Callable[[UserModel, Example, Device], Results]
 Evaluate = Callable[[Example], Results]
 
 
@@ -40,7 +41,7 @@ class SingleDevice:
     def check_weights(self) -> None:
         """Called before a save, to warn if the ranks' copies of the weights differ."""
 
-    def evaluation_step(self, step: Evaluate) -> Evaluate:
+    def evaluation_step(self, step: Step) -> Step:
         return step
 
     def evaluation_examples(

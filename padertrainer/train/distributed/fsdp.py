@@ -13,10 +13,10 @@ import torch
 
 from padertrainer import _ranks
 from padertrainer._nested import leaves
-from padertrainer._types import Example, Results, Untyped, UserModel, UserValue
+from padertrainer._types import Device, Example, Results, Untyped, UserModel, UserValue
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.core.run import Run
-from padertrainer.train.core.strategy import Evaluate
+from padertrainer.train.core.strategy import Evaluate, Step
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
 
@@ -85,12 +85,12 @@ class FSDP(Distributed):
         self._root.set_requires_gradient_sync(reduces)
         return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
 
-    def evaluation_step(self, step: Evaluate) -> Evaluate:
-        def forward(example: Example) -> Results:
+    def evaluation_step(self, step: Step) -> Step:
+        def forward(model: UserModel, example: Example, device: Device) -> Results:
             def whole_step() -> Results:
                 results: Results = ()
                 with contextlib.suppress(_Padding):
-                    results = step(example)
+                    results = step(model, example, device)
                 self._sharding.follow_the_others()
                 return (None, *results)
 

@@ -9,9 +9,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
+from torch import is_grad_enabled
 
-from padertrainer import _console, _random, _ranks, _torch
+from padertrainer import _console, _random, _ranks
 from padertrainer._nested import map_nested
+from padertrainer._torch import set_grad_enabled
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -31,6 +33,7 @@ from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.core.stages import Stage, Stages
+from padertrainer.train.core.strategy import Step
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.evaluation import checkpoint_weights
 from padertrainer.train.hooks.roles import Collector
@@ -42,10 +45,6 @@ from padertrainer.train.wrappers.out_of_memory import split_in_evaluation
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
-
-#: Takes the model, an example and the device. Returns the example, the output and the review.
-_Step = Callable[[UserModel, Example, Device], Results]
-_BATCH_EVENTS = ('on_evaluation_batch_start', 'on_evaluation_batch_end')
 
 
 @loads_data
@@ -80,47 +79,47 @@ class Evaluator:
                     stack.enter_context(weights(self._trainer))
             yield stage
 
-    def _results(self, dataset: Dataset, step: _Step) -> Iterator[Results]:
+    def _results(self, dataset: Dataset, step: Step) -> Iterator[Results]:
         """Yield the results. Each `next` must be called in a stage of `_evaluating`."""
         trainer, stages, stage = self._trainer, self._stages, self._stages.current
         model, device, timings = trainer.model, trainer.device, trainer.validate_timer.timings
         step = self._state.precision.wrap(step, device)
-        compute = stage.strategy.evaluation_step(lambda example: step(model, example, device))
-
-        def evaluate(example: Example) -> Iterable[Results]:
-            grad_was_enabled = _torch.swap_grad_mode(False)
-            try:
-                return (compute(example),)
-            finally:
-                _torch.swap_grad_mode(grad_was_enabled)
+        compute = stage.strategy.evaluation_step(step)
 
         def keep_up(example: Example) -> Results:
             with torch.no_grad(), stages.within(dataclasses.replace(stage, collector=None)):
-                return compute(example)
+                return compute(model, example, device)
 
-        def without_grad(event: str) -> Callable[..., None] | None:
-            listens = stage.events.table[event]
-            return torch.no_grad()(getattr(stage.events, event)) if listens else None
-
-        on_start, on_end = map(without_grad, _BATCH_EVENTS)
-        evaluate_or_split = split_in_evaluation(trainer, stage, evaluate)
-        examples = _examples_of(dataset)
+        on_start, on_end = (
+            getattr(stage.events, event) if stage.events.table[event] else None
+            for event in ('on_evaluation_batch_start', 'on_evaluation_batch_end')
+        )
+        on_end = on_end and torch.no_grad()(on_end)
+        evaluate = split_in_evaluation(trainer, stage, compute)
+        examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
         examples = stage.strategy.evaluation_examples(examples, keep_up, stage.is_interrupted)
+        loading_times, total_times = timings['time_per_data_loading'], timings['time_per_iteration']
         index, start = -1, perf_counter()
         for example in examples:
-            timings['time_per_data_loading'].append(perf_counter() - start)
+            loading_times.append(perf_counter() - start)
             index += 1  # noqa: SIM113 (`enumerate` would keep the last example alive)
             (stages.innermost or stage).example_index = index
-            if on_start is not None:
-                on_start(example)
-            for results in evaluate_or_split(example):
+            grad_was_enabled = is_grad_enabled()
+            set_grad_enabled(False)
+            try:
+                if on_start is not None:
+                    on_start(example)
+                by_part = evaluate(model, example, device)
+            finally:
+                set_grad_enabled(grad_was_enabled)
+            for results in by_part:
                 if on_end is not None:
                     on_end(*results)
-                timings['time_per_iteration'].append(perf_counter() - start)
+                total_times.append(perf_counter() - start)
                 yield results
                 del results
                 start = perf_counter()
-            del example
+            del example, by_part
 
     def _lazily(self, results: Iterator[Results], own: Stage) -> Iterator[Results]:
         """Yield from `results`, and leave eval mode in between, while the caller goes on."""
@@ -222,14 +221,14 @@ class Evaluator:
         readback: Readback,
         leaves: Callable[[], bool] | None,
     ) -> None:
-        model, add = self._trainer.model, collector.update_summary
+        model, add, is_async = self._trainer.model, collector.update_summary, readback.is_async
         all_results = iter(self._trainer.validate(dataset))
         try:
             for results in self._with_bar(all_results, dataset):
                 review = results[-1]
                 if model.create_snapshot and not is_skipped(review):
                     model.create_snapshot = False
-                if readback.is_async:
+                if is_async:
                     readback.put_review(review, add)
                     readback.poll()
                 else:
@@ -292,7 +291,7 @@ class Evaluator:
             return self.measure(collector, dataset, name, announce)
 
     def predict(
-        self, data: Dataset, step: _Step, checkpoint: PathLike | None, device: Device, keep: bool
+        self, data: Dataset, step: Step, checkpoint: PathLike | None, device: Device, keep: bool
     ) -> list[Output]:
         outputs, to_host = [], checkpoint_weights.host_copy
         with (

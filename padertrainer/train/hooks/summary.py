@@ -87,7 +87,6 @@ class SummaryHook(TriggeredHook):
 
     def update_summary(self, review: Mapping[str, UserValue]) -> None:
         """Add a review whose loss has moved to its `scalars`."""
-        accumulate.check_keys(review)
         accumulate.add(self._summary, review, self._may_fold and not self._was_looked_at)
 
     def compute_timings(self, timer: ContextTimerDict) -> dict[str, float]:

@@ -8,16 +8,16 @@ import sys
 import time
 
 _SECONDS_FOR_PEERS = 2  # torchrun ends all ranks once one has left, and they shall report first
-#: What the innermost frame that matches is doing.
+#: The innermost frame of the stack that matches one of these tells what the process is doing.
 _ACTIVITIES = {
-    r'padertrainer/(_ranks|_connection|.*/exchange)\.py|distributed_c10d': 'a collective',
-    r'engine/(keeper|checkpointer)\.py': 'saving or loading a checkpoint',
-    r'engine/evaluator\.py': 'validation',
-    r'engine/feed\.py': 'loading data',
-    r'engine/(update|manual)\.py.* in (backward|_compute_gradients)$': 'backward',
-    r'engine/(update|manual)\.py.* in (_optimize|_step)$': 'the optimizer',
-    r'engine/(update|manual)\.py': 'forward',
-    r'engine/round\.py': 'a hook',
+    r'padertrainer/(_ranks|_connection|.*/reducer)\.py|distributed_c10d': 'a collective',
+    r'saving/(saver|restorer|checkpointer)\.py': 'saving or loading a checkpoint',
+    r'evaluation/evaluator\.py': 'validation',
+    r'inputs/train_data\.py|distributed/uneven_data\.py': 'loading data',
+    r'core/update\.py.* in _backward$': 'backward',
+    r'core/update\.py.* in _step$|manual_step\.py.* in apply_gradients$': 'the optimizer',
+    r'core/update\.py|wrappers/manual_step\.py': 'forward',
+    r'core/events\.py.* in call_hooks$': 'a hook',
 }
 
 

@@ -150,19 +150,20 @@ def _is_watched(optimizer: Optimizer) -> bool:
 
 
 def step_adam_directly(optimizer: Untyped) -> bool:
-    """Call the kernel that `optimizer.step` would, and return True; or leave the step to it.
+    """Call the kernel that `optimizer.step` would call, and return True. Or do nothing.
 
-    For a small model, torch's way to the kernel takes several times as long as the kernel.
+    It steps only parameters that an earlier `choose` has found to be fit for the kernel. For a
+    small model, torch's way to the kernel takes several times as long as the kernel.
     """
     if type(optimizer) is torch.optim.SGD or _is_watched(optimizer):
         return False
-    work = []
+    notes, work = _notes_on(optimizer), []
     for group in optimizer.param_groups:
-        arguments = _kernel_arguments(optimizer, group)
+        arguments = _kernel_arguments(optimizer, group, notes.checked)
         if arguments is None:
             return False
         work.append((group, arguments))
-    halted, grad_was_enabled = getattr(optimizer, 'found_inf', None), _torch.swap_grad_mode(False)
+    halted, grad_was_enabled = notes.halted, _torch.swap_grad_mode(False)
     try:
         for group, arguments in work:
             _count_step(arguments[-1])
@@ -184,10 +185,13 @@ def step_adam_directly(optimizer: Untyped) -> bool:
     return True
 
 
-def _kernel_arguments(optimizer: Optimizer, group: _Group) -> Untyped:
+def _kernel_arguments(
+    optimizer: Optimizer, group: _Group, checked: dict[int, tuple[int, ...]]
+) -> Untyped:
     """Return the kernel's lists of tensors, or None unless this is its plainest case."""
     beta1, beta2 = group['betas']
-    has_tensor = any(map(torch.is_tensor, (group['lr'], beta1, beta2)))
+    is_plain = type(group['lr']) is type(beta1) is type(beta2) is float
+    has_tensor = not is_plain and any(map(torch.is_tensor, (group['lr'], beta1, beta2)))
     if has_tensor or group['amsgrad'] or not group['fused']:
         return None
     active, gradients, means, squares, steps = [], [], [], [], []
@@ -197,6 +201,11 @@ def _kernel_arguments(optimizer: Optimizer, group: _Group) -> Untyped:
         if gradient is not None:
             state = states.get(parameter)
             if not state or type(parameter) is not torch.nn.Parameter:
+                return None
+            if (
+                gradient.layout is not torch.strided
+                or not checked.get(id(parameter)) == parameter.stride() == gradient.stride()
+            ):
                 return None
             kinds.add((parameter.dtype, parameter.is_cpu or parameter.device))
             active.append(parameter)

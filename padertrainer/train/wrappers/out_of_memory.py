@@ -9,9 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _console, _random
-from padertrainer._types import Batches, Checkpoint, Example, Output, Results, Review, UserValue
+from padertrainer._types import (
+    Batches,
+    Checkpoint,
+    Device,
+    Example,
+    Output,
+    Results,
+    Review,
+    UserModel,
+    UserValue,
+)
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.stages import Stage
+from padertrainer.train.core.strategy import Step
 from padertrainer.train.faults import memory
 from padertrainer.train.faults.buffers import BufferCopy
 from padertrainer.train.wrappers.non_finite import NonFiniteGuard
@@ -20,7 +31,6 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 Learn = Callable[[Example, bool], None]
-EvaluateBatch = Callable[[Example], Iterable[Results]]
 
 
 def handle_lack_of_memory(trainer: Trainer, run: Run, guard: NonFiniteGuard) -> None:
@@ -178,14 +188,18 @@ def _gradients_on_host(model: torch.nn.Module) -> dict[torch.Tensor, torch.Tenso
     return {p: p.grad.to('cpu', copy=True) for p in model.parameters() if p.grad is not None}
 
 
-def split_in_evaluation(trainer: Trainer, stage: Stage, inner: EvaluateBatch) -> EvaluateBatch:
-    """Wrap `inner`, so that a batch that runs out of memory yields the results of its parts."""
+def split_in_evaluation(
+    trainer: Trainer, stage: Stage, inner: Step
+) -> Callable[[UserModel, Example, Device], Iterable[Results]]:
+    """Return a function that gives the results of `inner` for a batch, or for each of its parts."""
     may_split = stage.name != 'predict' and not stage.strategy.needs_lockstep
     splits = may_split and memory.can_split(trainer.model, trainer.accumulation)
 
-    def evaluate(example: Example, depth: int = 0) -> Iterable[Results]:
+    def evaluate(
+        model: UserModel, example: Example, device: Device, depth: int = 0
+    ) -> Iterable[Results]:
         try:
-            return inner(example)
+            return (inner(model, example, device),)
         except torch.OutOfMemoryError as error:
             memory.release(error)
             parts = memory.split(trainer.model, memory.Part(example, depth)) if splits else []
@@ -193,6 +207,7 @@ def split_in_evaluation(trainer: Trainer, stage: Stage, inner: EvaluateBatch) ->
                 remedy = "Make it smaller: predict and parallel='fsdp' split no example."
                 remedy = memory.remedy(splits, None) if may_split else remedy
                 raise memory.explained(error, example, remedy) from error
-        return (result for part in parts for result in evaluate(part.example, part.depth))
+        again = torch.no_grad()(evaluate)  # the parts are computed later, one at a time
+        return (x for part in parts for x in again(model, part.example, device, part.depth))
 
     return evaluate
