@@ -1,41 +1,54 @@
-"""The examples of the README and the docs run. Each page continues the README's example."""
+"""Each Python block of the README and the manual is a whole script, and runs by itself.
 
+A block with the option `:class: two-ranks` also runs on two ranks.
+"""
+
+import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
-import types
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, forked
+from tests.ranks.launch import all_succeed
 
-PAGES = [ROOT / 'README.rst', *sorted((ROOT / 'docs').glob('*.rst'))]
+PAGES = [ROOT / 'README.rst', *sorted((ROOT / 'docs').rglob('*.rst'))]
+
+
+def blocks_with_options(page, language):
+    pattern = rf'^( *)\.\. code-block:: {language}\n((?:\1 +:.*\n)*)\n((?:(?:\1 +.*)?\n)+)'
+    found = re.findall(pattern, page.read_text() + '\n', re.MULTILINE)
+    assert len(found) == page.read_text().count(f'code-block:: {language}\n'), page
+    return [(textwrap.dedent(block), options) for _, options, block in found]
 
 
 def blocks(page, language):
-    pattern = rf'\.\. code-block:: {language}\n\n((?:(?:    .*)?\n)+)'
-    return [textwrap.dedent(block) for block in re.findall(pattern, page.read_text() + '\n')]
+    return [block for block, _ in blocks_with_options(page, language)]
 
 
-@pytest.mark.parametrize(
-    'page', [x for x in PAGES if 'code-block:: python' in x.read_text()], ids=lambda x: x.name
-)
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
-    def run(page):
-        """Return the runs that the examples of `page` have added."""
-        before = set(tmp_path.glob('runs/*/checkpoints/ckpt_latest.pth'))
-        examples = blocks(page, 'python')
-        assert len(examples) == page.read_text().count('code-block:: python')
-        for block in examples:
-            exec(compile(block, str(page), 'exec'), vars(script))
-        return set(tmp_path.glob('runs/*/checkpoints/ckpt_latest.pth')) - before
+SCRIPTS = [
+    pytest.param(source, ranks, id=f'{page.relative_to(ROOT)}-{number}-{ranks}')
+    for page in PAGES
+    for number, (source, options) in enumerate(blocks_with_options(page, 'python'), 1)
+    for ranks in ([1, 2] if 'two-ranks' in options else [1])
+]
 
-    monkeypatch.chdir(tmp_path)
-    script = types.ModuleType('my_experiment')
-    monkeypatch.setitem(sys.modules, script.__name__, script)
-    assert run(PAGES[0])
-    assert page == PAGES[0] or run(page)
+
+@pytest.mark.parametrize(('source', 'ranks'), SCRIPTS)
+def test_a_script_runs_by_itself(tmp_path, source, ranks):
+    def run(rank=0):
+        os.chdir(tmp_path)
+        sys.argv = ['train.py']
+        runpy.run_path('train.py', run_name='__main__')
+
+    (tmp_path / 'train.py').write_text(source)
+    if ranks == 1:
+        assert forked(run) == 0
+    else:
+        all_succeed(ranks, run)
 
 
 def test_the_shell_examples_parse():
