@@ -126,9 +126,47 @@ def accelerate(net, data, device, folder, fused=False):
         losses.append(loss.item())
 
 
+def transformers(net, data, device, folder, fused=False):
+    import transformers
+
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, inputs, target):
+            return {'loss': net.loss(net(inputs), target)}
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({'inputs': inputs, 'target': target} for inputs, target in data)
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=len(data),
+        per_device_train_batch_size=1,
+        max_grad_norm=1e10,
+        lr_scheduler_type='constant',
+        save_strategy='no',
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=device == 'cpu',
+        dataloader_pin_memory=False,
+    )
+    transformers.Trainer(
+        Module(),
+        arguments,
+        train_dataset=Batches(),
+        data_collator=lambda batches: batches[0],
+        optimizers=(_adam(net.to(device), fused), None),
+    ).train()
+
+
 def choose(peers):
     chosen = {'hand-written': by_hand, 'floor': floor, 'padertrainer': padertrainer}
-    for peer in [padertorch, *([lightning, ignite, accelerate] if peers else [])]:
+    if peers:
+        chosen['hand-written, fused'] = functools.partial(by_hand, fused=True)
+    for peer in [padertorch, *([lightning, transformers, ignite, accelerate] if peers else [])]:
         chosen[peer.__name__] = peer
         if peers:
             chosen[f'{peer.__name__}, fused'] = functools.partial(peer, fused=True)
