@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.timeout(900),
 ]
 CLUSTER = Path(__file__).with_name('cluster')
-SINGLE, TORCHRUN = [x for x in blocks(ROOT / 'docs/unattended.rst', 'bash') if '#SBATCH' in x]
+SINGLE, TORCHRUN = [x for x in blocks(ROOT / 'docs/howto/slurm.rst', 'bash') if '#SBATCH' in x]
 TRAIN = """
 import os, time
 from tests.helpers import *
