@@ -46,7 +46,10 @@ def flag(name: str, value: Any, choices: str = '') -> bool:
 
 
 def direction(name: str, value: Any) -> bool:
-    """Return whether to maximize. 'max' has always worked, but only as any text would."""
+    """Return whether to maximize. None means False; 'max' and 'true' mean True, and warn.
+
+    These strings stay accepted because scripts use them: any non-empty string used to mean True.
+    """
     if value is None or (isinstance(value, str) and value.lower() in ('max', 'true')):
         if value is not None:
             warnings.warn(f'{name}={value!r} is taken for True. Give True or False.', stacklevel=3)
@@ -70,7 +73,10 @@ def whole_or_none(name: str, value: Any, minimum: int = 0) -> int | None:
 
 
 def warn_of_half_a_pair(owner: Any, base: type, *loaders: str) -> None:
-    """Warn if `owner` can save state but not load it, or the reverse. `base` has neither."""
+    """Warn if `owner` defines only one of `state_dict` and `load_state_dict`.
+
+    Methods inherited from `base` do not count. `loaders` names other methods that can load state.
+    """
 
     def has(name: str) -> bool:
         method = getattr(owner, name, None)

@@ -41,7 +41,7 @@ def group(purpose: str = 'decisions') -> Untyped:
 
 
 def timeout() -> datetime.timedelta | None:
-    """Return that of the default group, which the script may have chosen."""
+    """Return the timeout of the default process group, which the script may have set."""
     world: Untyped = dist.group.WORLD
     for kind in ('cpu', 'cuda'):
         with contextlib.suppress(RuntimeError, AttributeError):
@@ -62,10 +62,11 @@ def _start() -> None:
 
 
 def _name_of_this_attempt(store: Untyped, rank: int, size: int) -> str:
-    """Return a name that only the processes now alive know, and all of them.
+    """Return a new name that all ranks of this start share, to prefix their keys in the store.
 
-    torchrun keeps its store over a restart, with the addresses of the dead ranks in it, and each
-    agent counts the restarts alone. So each rank asks under a new key, and rank 0 answers.
+    torchrun keeps its store across a restart, including the addresses of the dead ranks. Its
+    restart count cannot serve as the name, because each agent counts separately. So each rank posts
+    a random key, and rank 0 stores the name under that key.
     """
     own = uuid.uuid4().hex
     if rank:
@@ -76,9 +77,13 @@ def _name_of_this_attempt(store: Untyped, rank: int, size: int) -> str:
     deadline, waiting = time.monotonic() + store.timeout.total_seconds(), list(range(1, size))
     while waiting := [other for other in waiting if not store.check([f'{own}/heard/{other}'])]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f'The ranks {waiting} have not joined within {store.timeout}.')
+            raise TimeoutError(
+                f'The ranks {waiting} have not joined within {store.timeout}. Check their logs, '
+                'and that all nodes use the same MASTER_ADDR and MASTER_PORT.'
+            )
         for other in waiting:
-            if store.check([f'question/{other}']):  # it may be a dead rank's
+            # The key may be left from a dead rank, so answer again until the rank confirms.
+            if store.check([f'question/{other}']):
                 store.set(f'answer/{store.get(f"question/{other}").decode()}', own)
         time.sleep(0.01)
     return own
@@ -86,14 +91,14 @@ def _name_of_this_attempt(store: Untyped, rank: int, size: int) -> str:
 
 def _destroy() -> None:
     if is_started():
-        # gloo's threads need the GIL to free their last tensors. Older torch (2.6, 2.7) holds
-        # it while it waits for them to end, and hangs unless they have had their turn.
+        # Give gloo's threads time to free their last tensors, for which they need the GIL. torch
+        # 2.6 and 2.7 hold the GIL while they wait for these threads, and would hang.
         time.sleep(0.1)
         dist.destroy_process_group()
 
 
 def note_failure() -> None:
-    """The other ranks may be in a collective that this one will never join."""
+    """Note that this rank has failed, so that its exit does not wait for the other ranks."""
     global _has_failed
     _has_failed = True
 
@@ -110,7 +115,8 @@ def abandon() -> None:
             peer = (dist.get_rank() + 1) % dist.get_world_size()
             work: Untyped = dist.irecv(torch.empty(1), peer, group=one, tag=_UNUSED_TAG)
             work.wait(datetime.timedelta(milliseconds=1))
-    # NCCL's teardown can deadlock. It is done all the same, for a script that tries again.
+    # Destroy the process group, so that a script which catches the error can start a new one. Do it
+    # in a thread, because NCCL's teardown can deadlock.
     _teardown = threading.Thread(target=_destroy, name='teardown', daemon=True)
     _teardown.start()
     _teardown.join(_SECONDS_FOR_TEARDOWN)
@@ -119,9 +125,11 @@ def abandon() -> None:
 
 
 def _leave() -> None:
-    if not (_has_failed or hasattr(sys, 'last_value')):  # that is an uncaught error
+    # Python sets `sys.last_value` after an uncaught exception.
+    if not (_has_failed or hasattr(sys, 'last_value')):
         return _destroy()
     abandon()
     if _teardown is not None and _teardown.is_alive() and hasattr(signal, 'alarm'):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # a destructor may wait for it too
+        # The teardown is stuck, and a destructor may wait for it. Let an alarm end the process.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_FOR_EXIT)

@@ -24,7 +24,11 @@ def silenced() -> Iterator[None]:
 
 @functools.cache
 def _tqdm() -> Any:
-    """tqdm's own lock spans forked processes, and stays taken if one is killed while printing."""
+    """Return a tqdm class with a lock for threads only.
+
+    tqdm's default lock is shared with forked processes, and is never released if one of them is
+    killed while printing.
+    """
     from tqdm.auto import tqdm
 
     return type('Bar', (tqdm,), {'_lock': threading.RLock(), 'monitor_interval': 0})
@@ -33,7 +37,7 @@ def _tqdm() -> Any:
 def say(message: str) -> None:
     if _ranks.rank() == 0 and not _silent.get() and sys.stdout is not None:
         with _streams.forgiving():
-            _tqdm().write(message)  # above a bar, if there is one
+            _tqdm().write(message)  # This prints above any progress bar.
             sys.stdout.flush()
 
 
@@ -41,6 +45,6 @@ def bar(iterable: Iterable[Any] | None = None, *, show: bool = True, **options: 
     """Return a bar that shows on rank 0, and only on a terminal."""
     try:
         show = show and _ranks.rank() == 0 and sys.stderr.isatty()
-    except (AttributeError, ValueError):  # there is no stream, or it is closed
+    except (AttributeError, ValueError):  # stderr is None or closed.
         show = False
     return _tqdm()(iterable, disable=not show, dynamic_ncols=True, **options)

@@ -18,7 +18,8 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
         return {key: map_nested(function, item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return kind([map_nested(function, item) for item in value])
-    if isinstance(value, PackedSequence):  # a namedtuple whose fields live on two devices
+    # Keep a PackedSequence whole, because its `batch_sizes` must stay on the CPU.
+    if isinstance(value, PackedSequence):
         return function(value)
     if isinstance(value, (list, tuple)):
         items = [map_nested(function, item) for item in value]
@@ -30,7 +31,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
                 return kind(mapped)
             except TypeError:
                 return mapped
-        result = copy.copy(value)  # keeps a defaultdict's factory
+        result = copy.copy(value)  # A copy keeps a defaultdict's factory.
         for key, item in mapped.items():
             result[key] = item
         return result
@@ -39,7 +40,8 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
         for field in dataclasses.fields(value):
             if hasattr(value, field.name):
                 item = map_nested(function, getattr(value, field.name))
-                object.__setattr__(instance, field.name, item)  # also when frozen
+                # This works for frozen dataclasses too.
+                object.__setattr__(instance, field.name, item)
         return instance
     return function(value)
 
@@ -60,7 +62,7 @@ def leaves(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
 
 
 def detach(value: Any) -> Any:
-    """Return `value` without any graph; the very object if it has none."""
+    """Return `value` with its tensors detached, or `value` itself if none requires grad."""
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in leaves(value)):
         return map_nested(_detached, value)
     return value

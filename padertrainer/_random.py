@@ -29,7 +29,7 @@ def seed_everything(seed: int) -> int:
 
 
 def seed_host(seed: int) -> None:
-    """Seed the global generators of the host alone."""
+    """Seed Python's, NumPy's and torch's CPU generator, but no accelerator's."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -64,7 +64,7 @@ def is_generator(value: Any) -> bool:
 
 
 class _OnDevice:
-    """The generator of any accelerator, by the functions that each backend's module has."""
+    """The generator of an accelerator, accessed through its backend module, such as torch.mps."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._backend = device, getattr(torch, device.type)
@@ -93,7 +93,7 @@ def including(device: torch.device) -> Iterator[None]:
 
 
 def for_other_device(value: Any, then: str, now: str) -> Any:
-    """Return `value`, in whose states of the generators the devices `then` and `now` swap."""
+    """Return `value` with the devices `then` and `now` swapped in all its generator states."""
     if type(value) in (list, tuple):
         return type(value)(for_other_device(item, then, now) for item in value)
     if type(value) is not dict:
@@ -119,13 +119,17 @@ def set_state(state: dict[str, Any]) -> None:
     for name, generator in _global_generators().items():
         if name not in state or name in _in_use_by_threads:
             continue
-        # Setting a CUDA generator, even to its own state, reseeds the dropout of cuDNN's RNNs.
+        # Set a device's generator only if its state differs. Setting a CUDA generator, even to its
+        # current state, reseeds the dropout of cuDNN's RNNs.
         if name in _ON_HOST or get_generator_state(generator) != state[name]:
             set_generator_state(generator, state[name])
 
 
 def leave_to_threads(names: Iterable[str]) -> None:
-    """Never set back these generators until the next call: threads would draw the same again."""
+    """Make `set_state` skip the generators in `names`, until the next call of this function.
+
+    Prefetching threads draw from them, and would get the same numbers twice after a restore.
+    """
     _in_use_by_threads.clear()
     _in_use_by_threads.update(names)
 
@@ -145,7 +149,7 @@ def changed_since(state: dict[str, Any]) -> set[str]:
 
 
 def call_without_trace(function: Callable[[int], T], argument: int) -> T:
-    """Like `preserved`, for the host's generators alone and fast enough for every batch."""
+    """Call `function` and restore the CPU generators. Faster than `preserved`, for each batch."""
     python, numpy, tensor = (
         random.getstate(),
         np.random.get_state(legacy=False),
@@ -161,7 +165,7 @@ def call_without_trace(function: Callable[[int], T], argument: int) -> T:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Whatever the block draws, the global generators are afterwards as they were."""
+    """Restore the global generators when the block ends."""
     state = get_state()
     try:
         yield

@@ -1,7 +1,7 @@
 """Which process this is under torchrun, and how the processes agree.
 
-Decisions travel over a gloo group of their own, so they never wait for a GPU.
-Every function also works in a single process.
+These functions communicate over a separate gloo group, so they never wait for a GPU. Every function
+also works in a single process.
 """
 
 import contextlib
@@ -22,11 +22,11 @@ _collectives = 0
 
 
 class RankFailed(RuntimeError):
-    """This rank is sound, but cannot go on without another."""
+    """Another rank has failed, so this rank cannot continue."""
 
 
 class TimedOut(RuntimeError):
-    """Another rank has not come to a collective in time."""
+    """Another rank did not reach a collective operation within the timeout."""
 
 
 def _from_launcher(name: str, default: int) -> int:
@@ -58,13 +58,13 @@ def hint_at_srun() -> str:
 
 
 def collectives() -> int:
-    """Return how often this process has talked to the others."""
+    """Return how many collective operations this process has run through `talking`."""
     return _collectives
 
 
 @contextlib.contextmanager
 def talking() -> Iterator[Any]:
-    """Yield the group for decisions. An error of the connection within the block is explained."""
+    """Yield the gloo group, and turn its errors in the block into TimedOut or RankFailed."""
     global _collectives
     _collectives += 1
     group = _connection.group()
@@ -75,12 +75,13 @@ def talking() -> Iterator[Any]:
     except RuntimeError as error:
         if re.search('timed out', str(error), re.IGNORECASE):
             raise TimedOut(
-                f'Rank {rank()} has waited {_connection.timeout()} for another, which is slow or '
-                'stuck. A WatchdogHook shows where. For more time, start the process group in '
-                'the script, with a longer timeout.'
+                f'Rank {rank()} has waited {_connection.timeout()} for another rank, which is '
+                'slow or stuck. Register a WatchdogHook to see where. To allow more time, call '
+                'torch.distributed.init_process_group(timeout=...) at the start of the script.'
             ) from error
         raise RankFailed(
-            f'Rank {rank()} stops because another rank has failed. See that traceback.'
+            f'Rank {rank()} stops because another rank has failed. The cause is in the traceback '
+            'or the log of that rank.'
         ) from error
 
 
@@ -116,7 +117,7 @@ def _reduced(numbers: Sequence[float], operation: str) -> list[float]:
 
 
 def sums(*numbers: float) -> list[float]:
-    """Unlike `columns`, the traffic of a reduction does not grow with the number of ranks."""
+    """Return each number's sum over the ranks. With many ranks, this is cheaper than `columns`."""
     return _reduced(numbers, 'SUM')
 
 
@@ -170,7 +171,8 @@ def ending_all_on_error() -> Iterator[None]:
     except Exception as error:
         if world_size() > 1:
             if not isinstance(error, RankFailed):
-                # Now, as torchrun may end this process before Python has printed it.
+                # Print the traceback now, because torchrun may kill this process before Python
+                # prints it.
                 print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
             _connection.abandon()
         raise

@@ -13,7 +13,8 @@ class Forgiving:
     """Stands in for a text stream, and drops what cannot be written to it."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
-        self._wrapped, self._name = stream, name  # tqdm knows a stream by `_wrapped`
+        # tqdm looks for the attribute `_wrapped` to identify a stream.
+        self._wrapped, self._name = stream, name
         self._has_warned = False
 
     def __getattr__(self, name: str) -> Any:
@@ -28,7 +29,8 @@ class Forgiving:
     def write(self, text: str) -> int:
         try:
             return self._wrapped.write(text)
-        except (OSError, ValueError) as error:  # ValueError: closed, or another encoding
+        except (OSError, ValueError) as error:
+            # ValueError means that the stream is closed, or cannot encode the text.
             self._give_up(error)
             return len(text)
 
@@ -39,7 +41,8 @@ class Forgiving:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        if getattr(error, 'errno', None) in (errno.EPIPE, errno.EIO):  # nobody will read again
+        # The pipe or the terminal is gone for good.
+        if getattr(error, 'errno', None) in (errno.EPIPE, errno.EIO):
             self.discard_output()
         if not self._has_warned:
             self._has_warned = True
@@ -48,7 +51,10 @@ class Forgiving:
             )
 
     def discard_output(self) -> None:
-        """Python's own flush at exit would fail too, and change the exit status to 120."""
+        """Redirect the stream to the null device.
+
+        Otherwise Python's flush at exit would fail too, and change the exit status to 120.
+        """
         with (
             contextlib.suppress(OSError, ValueError, AttributeError),
             open(os.devnull, 'w') as sink,
@@ -58,7 +64,7 @@ class Forgiving:
 
 @contextlib.contextmanager
 def forgiving() -> Iterator[None]:
-    """Within the block, nobody's `print` fails."""
+    """Within the block, a failed write to stdout or stderr warns instead of raising."""
     streams = {name: getattr(sys, name) for name in ('stdout', 'stderr')}
     stand_ins = {
         name: Forgiving(stream, name)

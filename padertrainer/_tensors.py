@@ -1,4 +1,4 @@
-"""Operations on many tensors at once, which also hold for FSDP's sharded tensors."""
+"""Operations on many tensors at once. They also work for FSDP's sharded tensors."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ def sharded_like(value: Any, model: Any) -> Any:
 
 
 def placed_like(value: Tensor, model: Tensor) -> Tensor:
-    """Return `value` on the device of `model`, and sharded if that is."""
+    """Return `value` on the device of the tensor `model`, and sharded in the same way."""
     if is_sharded(model):
         return sharded_like(value, model)
     return unsharded(value).to(model.device)
@@ -85,7 +85,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     if tensors and all([type(t) is Tensor and t.dtype is torch.float32 for t in tensors]):
         try:
             return torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(tensors)))
-        except RuntimeError:  # sparse, or on several devices
+        except RuntimeError:  # The tensors are sparse, or on several devices.
             pass
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
     return torch.linalg.vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
@@ -108,5 +108,6 @@ def is_finite(value: Any) -> bool:
     if not can_be_infinite(value):
         return True
     values = local(value.detach())
-    # The sum needs no memory, and is finite for all but huge values.
+    # Check the sum first, because it needs no extra memory. A sum of huge finite values can
+    # overflow, so check each element if the sum is not finite.
     return bool(values.sum().isfinite() or values.isfinite().all())

@@ -16,7 +16,8 @@ foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
-#: `torch.no_grad` and `torch.set_grad_enabled` take as long as a small kernel.
+#: Used in each update, because `torch.no_grad` and `torch.set_grad_enabled` cost as much time as a
+#: small kernel.
 set_grad_enabled = torch._C._set_grad_enabled
 
 
@@ -30,7 +31,7 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Return a number that each operation in place raises."""
+    """Return a counter that increases with each in-place operation on `tensor`."""
     return tensor._version
 
 
@@ -40,12 +41,12 @@ def call_after_backward(function: Callable[[], None]) -> None:
 
 
 def note_step(optimizer: object) -> None:
-    """Tell a scheduler that `optimizer` has stepped, or it warns of a wrong order."""
+    """Record that `optimizer` has stepped, so that its scheduler does not warn of the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def swap_grad_mode(enabled: bool) -> bool:
-    """Set the mode and return the earlier one."""
+    """Enable or disable gradients, and return the previous setting."""
     before = torch.is_grad_enabled()
     set_grad_enabled(enabled)
     return before

@@ -1,4 +1,4 @@
-"""Names for the values that are the user's, and so can be anything."""
+"""Type aliases for values that come from the user, and so can have any type."""
 
 import os
 from collections.abc import Iterable

@@ -62,7 +62,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
     ) -> T:
         """Build the module from a config file and load the weights of a checkpoint."""
         module = cls.from_file(config_path, in_config_path)
-        # The config may name a padertorch module, whose own method cannot open its files.
+        # The config may name a padertorch module. Use our `load_checkpoint` for it, because
+        # padertorch's cannot open all checkpoint files.
         load = (
             type(module).load_checkpoint if isinstance(module, Module) else Module.load_checkpoint
         )
@@ -81,9 +82,9 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
     ) -> T:
         """Load the weights at the dotted `in_checkpoint_path`, such as 'model.encoder'.
 
-        `ignore` lists submodules, keys or glob patterns to leave as they are. Without
-        `strict`, so are the keys that one side lacks or whose shapes differ.
-        Whatever is left out is printed.
+        `ignore` lists submodules, keys or glob patterns whose weights stay unchanged. With
+        `strict=False`, keys are also skipped if the module or the checkpoint lacks them, or if
+        their shapes differ. All skipped keys are printed.
         """
         where = in_checkpoint_path or ''
         checkpoint = _read(checkpoint_path, map_location, where)
@@ -119,7 +120,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
             saved.pop(key, None)
         if left_out and not saved:
             raise ValueError(
-                f'Nothing at in_checkpoint_path={in_checkpoint_path!r} fits this module: {left_out}'
+                f'Nothing at in_checkpoint_path={in_checkpoint_path!r} fits this module: '
+                f'{left_out}. Check in_checkpoint_path and ignore.'
             )
         saved.update({key: own[key] for key in left_out if key in own})
         set_weights(self, saved)
@@ -142,7 +144,9 @@ def _read(path: _Path, map_location: Any, wanted: str = 'model') -> Any:
                 f'{path} also holds averaged weights, which were the ones validated. '
                 "Load them with load_checkpoint(path, in_checkpoint_path='averaged_model')."
             )
-        for key in ('run', 'optimizer'):  # may need classes that only training imports
+        # Drop the training state, because decoding it may need classes that only the training
+        # script imports.
+        for key in ('run', 'optimizer'):
             checkpoint.pop(key, None)
     return checkpoint
 
@@ -169,12 +173,12 @@ def _matches(key: str, pattern: str) -> bool:
 
 
 class Model(Module):
-    """A module that a Trainer can train: `forward` computes, `review` judges.
+    """A module that a Trainer can train: `forward` computes the output, and `review` the loss.
 
-    A model may define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`.
-    With `manual_step(trainer, example) -> review` it does its own optimisation. With
-    `split_example(example) -> list` and `accumulation='mean'`, an example that runs out of
-    memory is done in parts.
+    A model may define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`. If it defines
+    `manual_step(trainer, example) -> review`, it does its own optimisation. If it defines
+    `split_example(example) -> list`, and the trainer has `accumulation='mean'`, an example that
+    runs out of memory is split and trained on in parts.
     """
 
     #: True for the first example of each summary interval and of each validation.
@@ -193,7 +197,7 @@ class Model(Module):
     def modify_summary(self, summary: Any) -> Any:
         """Called before a summary is written; this base method takes the scalars' means.
 
-        An override turns `buffers` and `snapshots` into other entries, and removes them.
+        An override must turn `buffers` and `snapshots` into other entries, and leave both empty.
         """
         return take_means(summary, weighted=True)
 
@@ -221,7 +225,8 @@ class Model(Module):
                 f'{path} holds no config, as its model was not built from one. '
                 'Build the model and call its load_checkpoint, or use from_storage_dir.'
             )
-        if config['factory'] == cls.__qualname__:  # it was defined in the training script
+        # The class was defined in the training script, so the config has no module for it.
+        if config['factory'] == cls.__qualname__:
             config['factory'] = cls
         if not trusted:
             refuse_foreign_code(config)

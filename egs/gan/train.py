@@ -90,7 +90,8 @@ def main(storage_dir='runs/gan', epochs=150):
         stop_trigger=(int(epochs), 'epoch'),
         keep_last=1,
     )
-    pt.seed_everything(trainer.rank)  # other noise on each rank; all start from rank 0's weights
+    # Give each rank its own noise. All ranks still start from rank 0's weights.
+    pt.seed_everything(trainer.rank)
     trainer.test_run(data, data)
     trainer.train(data, resume='auto')
     if trainer.rank != 0:

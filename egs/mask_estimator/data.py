@@ -57,7 +57,8 @@ def mix(speech, snr, rng):
     speech = speech / (speech.std() + 1e-8)
     noise = rng.standard_normal(len(speech))
     noisy = speech + noise / noise.std() * 10 ** (-snr / 20)
-    level = noisy.std()  # the model must not learn the SNR from the input's scale
+    # Normalise the level, so that the model cannot infer the SNR from the input's scale.
+    level = noisy.std()
     return {'speech': speech / level, 'noisy': noisy / level, 'num_samples': len(speech)}
 
 

@@ -56,7 +56,7 @@ def collate(examples):
 
 
 def batches(folder, part, batch_size=32):
-    """Batches of similar length. Under torchrun the Loader deals them to the ranks."""
+    """Batches of similar length. Under torchrun the Loader splits them among the ranks."""
     examples = recordings(folder, part).map(extract).cache(lazy=False)
     lengths = [example['num_frames'] for example in examples]
     examples = examples.map(augment) if part == 'train' else examples

@@ -21,7 +21,8 @@ class DigitClassifier(pt.Model):
         x, lengths = batch['features'].transpose(1, 2) / 4, batch['num_frames'][:, None]
         valid = (torch.arange(x.shape[-1], device=x.device) < lengths)[:, None]
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
-            x = norm(convolution(x)).relu() * valid  # so that padding does not change a result
+            # Zero the padded frames, so that padding does not change the result.
+            x = norm(convolution(x)).relu() * valid
         return self.output(torch.cat([x.sum(-1) / lengths, x.amax(-1)], dim=1))
 
     def review(self, batch, logits):
@@ -35,7 +36,7 @@ class DigitClassifier(pt.Model):
         if pairs := summary['buffers'].pop('pairs', None):
             confusion = torch.cat(pairs).bincount(minlength=100).view(10, 10).cpu()
             summary['scalars']['accuracy'] = confusion.trace() / confusion.sum()
-            # Rows are the spoken digits. The root makes single mistakes visible.
+            # Each row is a spoken digit. The square root makes single mistakes visible.
             shares = (confusion / confusion.sum(1, keepdim=True).clamp(min=1)).sqrt()
             summary['images']['confusion'] = torch.kron(shares, torch.ones(16, 16))[None]
         return super().modify_summary(summary)

@@ -100,7 +100,8 @@ def main():
         checkpoint_trigger=(25, 'iteration'),
         save_frozen=False,
     )
-    train = batches(folder, range(10, 1000), seconds)  # takes 0-4 are FSDD's test set
+    # Recordings 0-4 of each speaker and digit are FSDD's test set, so do not train on them.
+    train = batches(folder, range(10, 1000), seconds)
     updates = trainer.planned_updates(train)
     schedule = transformers.get_cosine_schedule_with_warmup(
         trainer.optimizer.optimizer, updates // 10, updates

@@ -14,7 +14,7 @@ def _form(tensor: torch.Tensor) -> Any:
 
 def _buffer_like(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_cuda:
-        with contextlib.suppress(RuntimeError):  # pinned memory can run out
+        with contextlib.suppress(RuntimeError):  # Pinned memory can run out.
             return torch.empty_like(tensor, device='cpu', pin_memory=True)
     return torch.empty_like(tensor, device='cpu')
 
@@ -32,16 +32,22 @@ class Snapshots:
         self._originals: list[torch.Tensor] = []
 
     def copy(self, tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-        """`original` is `tensor`, or this rank's part of it, so that the whole need not be kept."""
+        """Return a copy of `tensor` on the host.
+
+        `original` is `tensor` itself, or this rank's shard if `tensor` was gathered. Only
+        `original` is kept alive until `finish`, so that the gathered tensor can be freed.
+        """
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to('cpu', copy=True)
         form = _form(tensor)
-        identity = (tensor.device, original.data_ptr(), form)  # tied stays tied
+        # Tied weights have the same identity, and so share one copy.
+        identity = (tensor.device, original.data_ptr(), form)
         if identity not in self._copies:
             spare = self._spare.get(form)
             buffer = spare.pop() if spare else _buffer_like(tensor)
             self._copies[identity] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-            self._originals.append(original)  # or its address could be used again
+            # Keep the original alive, or another tensor could get its address and so its identity.
+            self._originals.append(original)
         return self._copies[identity]
 
     def reserve(self, models: Iterable[torch.Tensor]) -> None:

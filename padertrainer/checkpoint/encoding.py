@@ -43,7 +43,7 @@ def encode(value: Any, tensor: Callable[[Any], Any] = lambda x: x, path: str = '
         return kind([encode(item, tensor, f'{path}[{i}]') for i, item in enumerate(value)])
     if kind in (dict, collections.OrderedDict) and all(type(key) in _PLAIN for key in value):
         result: Any = kind({k: encode(x, tensor, f'{path}[{k!r}]') for k, x in value.items()})
-        if hasattr(value, '_metadata'):  # the versions of a module's layers
+        if hasattr(value, '_metadata'):  # torch keeps the layers' versions here.
             result._metadata = encode(value._metadata)
         return result
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in 'biufc':
@@ -106,13 +106,13 @@ def _describe(value: Any, path: str) -> tuple[str, Any]:
 
 
 def _is_record(kind: Any) -> bool:
-    """Whether instances are nothing but their `__dict__`, and inert when built or dropped."""
+    """Return whether `__dict__` is an instance's whole state, and restoring it runs no code."""
     special = ('__setstate__', '__del__', '__slots__', '__call__')
     return kind.__new__ is object.__new__ and not any(name in dir(kind) for name in special)
 
 
 class _Missing(ValueError):
-    """A class that the checkpoint names is not there."""
+    """The checkpoint names a class that has not been imported."""
 
 
 def _find(where: tuple[str, str], accept: Callable[[Any], bool]) -> Any:
@@ -131,7 +131,7 @@ def _array(content: Any) -> Any:
 
 
 def _listed(items: Any) -> list[Any]:
-    """A range in place of the list would let a few bytes stand for endless items."""
+    """Return `items` if it is a list. A range could expand a tiny file to endless items."""
     if type(items) is not list:
         raise TypeError('its items are no list')
     return items

@@ -8,7 +8,8 @@ _MOST_REPEATED_VALUES = 200_000
 _NUMBER = numbers.Integral
 _OPTIMIZER = {'state': dict, 'param_groups': [{'params': list}]}
 _CURSOR = {'passes': _NUMBER}
-#: A dict lists entries, optional if they end in '?'. A list gives the form of each element.
+#: The expected structure of a checkpoint. A dict names its entries, which are optional if they end
+#: in '?'. A list gives the structure of each element.
 _RUN = {
     'iteration': _NUMBER,
     'ranks': [{'random': dict, 'feed': {'cursor': _CURSOR}, 'validation': dict}],
@@ -33,7 +34,7 @@ _CHECKPOINT = {
 
 
 def check_size(content: Any, name: object) -> None:
-    """Refuse containers that are shared so often, or nested so deeply, that a walk never ends."""
+    """Raise if containers are nested or repeated so much that walking them would not end."""
     sizes: dict[int, int] = {}
     stored = 0
 

@@ -36,7 +36,7 @@ def temporary_name(path: Path) -> Path:
 
 
 def sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some file systems cannot
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -69,7 +69,10 @@ def write_whole(path: Path, write: Callable[[Any], Any]) -> None:
 
 
 def _save_with_age(state: Any, file: Any) -> None:
-    """The archive's comment repeats the serial number, so that `age` need not unpickle."""
+    """Save `state`, and repeat its serial number and iteration in the zip file's comment.
+
+    `age` can then read both without unpickling the file.
+    """
     torch.save(state, file)
     if isinstance(state, dict) and 'store' in state and isinstance(state.get('iteration'), int):
         age = struct.pack('<qq', state['store']['serial'], state['iteration'])
@@ -77,7 +80,7 @@ def _save_with_age(state: Any, file: Any) -> None:
         file.flush()
         with open(file.name, 'rb') as written:
             written.seek(-22, os.SEEK_END)
-            is_archive = written.read(4) == b'PK\x05\x06'  # torch's legacy format is none
+            is_archive = written.read(4) == b'PK\x05\x06'  # torch's legacy format is no zip file.
         if is_archive:
             file.seek(-2, os.SEEK_END)
             file.write(struct.pack('<H', len(comment)) + comment)
@@ -103,7 +106,7 @@ def save(state: Any, path: Path) -> None:
         try:
             return write_whole(path, lambda file: _save_with_age(state, file))
         except (OSError, RuntimeError) as error:
-            # torch's writer hides the error of the file behind one of its own.
+            # torch wraps the file's OSError in a RuntimeError. Report the OSError.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             if last_try:
                 message = f'Cannot write {path}: {cause}. The earlier checkpoints are intact.'
@@ -130,13 +133,15 @@ def link(path: Path, target: str) -> None:
 
 def _is_legacy(path: Path) -> bool:
     with open(path, 'rb') as file:
-        return file.read(4) == b'\x80\x02\x8a\x0a'  # the start of torch's pickled magic number
+        # These bytes begin the pickled magic number of torch's legacy format.
+        return file.read(4) == b'\x80\x02\x8a\x0a'
 
 
 def _read_patiently(path: Path, read: Callable[[], T]) -> T:
-    """Return `read()`, which is tried again after any failure, as network file systems stumble.
+    """Return `read()`. Try up to three times, because network file systems fail at times.
 
-    Libraries report a failed read as damage, so that verdict stands only if the bytes can be read.
+    torch and zipfile report a failed read as a damaged file. So DamagedCheckpoint is raised only if
+    all bytes of the file can be read. Otherwise the OSError is raised.
     """
     for pause in (0.0, 0.5):
         try:
@@ -158,7 +163,10 @@ def _read_patiently(path: Path, read: Callable[[], T]) -> T:
 
 
 def _is_out_of_reach(error: BaseException) -> bool:
-    """The file may be sound. EINVAL is what a seek to a damaged offset gives."""
+    """Return whether `error` is a failure to read, which says nothing about the file's content.
+
+    EINVAL does not count, because it comes from a seek to a damaged offset.
+    """
     return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
 
 
@@ -167,7 +175,8 @@ def verify(path: Path) -> None:
     _read_patiently(path, lambda: _verify(path))
     try:
         content = peek(path)
-    except (pickle.UnpicklingError, RuntimeError, ValueError):  # `load` says what is wrong
+    except (pickle.UnpicklingError, RuntimeError, ValueError):
+        # The checksums match. `load` reports why the content is unusable.
         return
     _verify_parts(path, content)
 
@@ -182,14 +191,15 @@ def _verify_parts(path: Path, content: Any) -> None:
 
 def _verify(path: Path) -> None:
     try:
-        if _is_legacy(path):  # has no checksums
+        if _is_legacy(path):  # The legacy format has no checksums.
             return
         with zipfile.ZipFile(path) as archive:
             names = {Path(name).name for name in archive.namelist()}
             if not {'data.pkl', 'version'} <= names:
                 raise zipfile.BadZipFile('its index is incomplete')
             for record in archive.infolist():
-                if record.external_attr & 0x10:  # torch would read nothing, and not say so
+                # torch would silently read no data from a record that is flagged as a folder.
+                if record.external_attr & 0x10:
                     raise zipfile.BadZipFile(f'{record.filename} is marked as a folder')
                 with archive.open(record) as content:
                     while content.read(1 << 22):
@@ -211,7 +221,7 @@ def _unpickle(path: Path, **options: Any) -> Any:
 
 
 def peek(path: Path) -> Any:
-    """Return the content, without checking its sums or reading the tensors."""
+    """Return the content, without verifying its checksums or reading the tensors."""
     content = _read_patiently(
         path, lambda: _unpickle(path, map_location='cpu', mmap=not _is_legacy(path))
     )
@@ -228,9 +238,8 @@ def load(path: Path, map_location: Any = 'cpu') -> Any:
         if map_location in ('cpu', 'meta'):
             raise
         _load(path, 'meta')
-        checkpoint = _unpickle(
-            path, map_location=map_location
-        )  # the file is sound: say what is not
+        # The file is intact, so `map_location` is at fault. Load again to raise torch's own error.
+        checkpoint = _unpickle(path, map_location=map_location)
     check_size(checkpoint, path)
     check_version(checkpoint, path)
     _verify_parts(path, checkpoint)

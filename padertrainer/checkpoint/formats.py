@@ -1,4 +1,4 @@
-"""The versions of the checkpoint format, and the way from each to the next."""
+"""The versions of the checkpoint format, and the migration of older ones."""
 
 from padertrainer._types import Checkpoint
 
@@ -23,17 +23,21 @@ def migrated(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.get('format_version') == 1:
         checkpoint = {**checkpoint, 'format_version': 2}
         if 'run' in checkpoint:
-            # Format 1 knew of a trigger only the counters at which its parts were last asked.
+            # Format 1 saved only the counters at which each part of a trigger was last called.
             lasts = checkpoint['run']['triggers']
             triggers = {uid: {'lasts': value} for uid, value in lasts.items()}
             ranks = [_with_old_paths(own) for own in checkpoint['run']['ranks']]
             checkpoint['run'] = {**checkpoint['run'], 'triggers': triggers, 'ranks': ranks}
-            checkpoint['run']['rounds_as_ddp'] = True  # torch's wrapper has trained it
+            # Format 1 runs used torch's DistributedDataParallel. Keep its floating-point rounding.
+            checkpoint['run']['rounds_as_ddp'] = True
     return checkpoint
 
 
 def _with_old_paths(own: Checkpoint) -> Checkpoint:
-    """The state inside a source is keyed by paths, which only the search of format 1 finds."""
+    """Flag one rank's data state as format 1.
+
+    That state is keyed by the paths that `search.reachable_in_format_1` finds in the dataset.
+    """
     feed = {**own['feed'], 'cursor': {**own['feed']['cursor'], 'format_1': True}}
     validation = {uid: {**state, 'format_1': True} for uid, state in own['validation'].items()}
     return {**own, 'feed': feed, 'validation': validation}

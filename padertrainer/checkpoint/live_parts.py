@@ -1,7 +1,8 @@
 """State that torch would pickle, but that a checkpoint cannot hold without running code.
 
-It is replaced by a marker, and on loading taken from the object that the script has built. If
-that has a state pair of its own, as a scheduler within a scheduler does, its state is kept.
+Such a value is saved as a marker. On loading, the marker is replaced by the value from the object
+that the script has built. If the value has `state_dict` and `load_state_dict`, as a scheduler
+within a scheduler does, its state is saved and restored.
 """
 
 import copy
@@ -20,7 +21,7 @@ def without_live_parts(value: Any, path: str) -> Any:
     if isinstance(value, torch.Tensor) or storable(value):
         return value
     if isinstance(value, dict):
-        result = copy.copy(value)  # keeps the versions of a module's layers
+        result = copy.copy(value)  # A copy keeps the layers' versions in `_metadata`.
         result.update({k: without_live_parts(x, f'{path}[{k!r}]') for k, x in value.items()})
         return result
     if type(value) in (list, tuple):
@@ -34,8 +35,9 @@ def without_live_parts(value: Any, path: str) -> Any:
         return {_MARKER: without_live_parts(value.state_dict(), path)}
     if not (is_saved_elsewhere or callable(value)):
         warnings.warn(
-            f'Checkpoints cannot hold {path}, a {type(value).__qualname__}, so a resume takes it '
-            'from the script. If it changes in a run, keep it as tensors, numbers or strings.',
+            f'Checkpoints cannot hold {path}, a {type(value).__qualname__}, so a resume uses the '
+            'value that the script builds. If it changes during training, store it as tensors, '
+            'numbers or strings.',
             stacklevel=2,
         )
     return {_MARKER: None}

@@ -1,7 +1,7 @@
-"""One job per folder, across machines. The lock ends with its process.
+"""A lock that allows one job per folder, across machines. It is released when the process ends.
 
-It is held on a regular file that is open for writing, as NFS and Lustre lock a folder only on one
-machine. The folder is locked too, since jobs of the first release look there.
+The lock is held on a regular file that is open for writing, because NFS and Lustre lock a folder
+only on one machine. The folder is locked too, because the first release checks only the folder.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _held: set[int] = set()
 
 
 def _release_in_child() -> None:
-    """A loader's worker that outlives a killed job must not keep the folder locked."""
+    """Close the lock in a forked child, so that a worker which outlives a job does not keep it."""
     while _held:
         os.close(_held.pop())
 
@@ -40,7 +40,7 @@ def is_at(descriptor: int, path: Path) -> bool:
 
 @contextlib.contextmanager
 def _attempt(path: Path, flags: int, exclusive: bool) -> Iterator[bool]:
-    """Yield whether somebody else holds the lock. Without locks nobody does."""
+    """Try to lock `path`, and yield whether another job holds it. False without lock support."""
     if fcntl is None:
         yield False
         return
@@ -49,7 +49,9 @@ def _attempt(path: Path, flags: int, exclusive: bool) -> Iterator[bool]:
     try:
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            taken = exclusive and not is_at(descriptor, path)  # its last holder has deleted it
+            # The previous holder may have deleted the file after we opened it. Our lock is then
+            # worthless, so report it as taken.
+            taken = exclusive and not is_at(descriptor, path)
         except OSError as error:
             taken = isinstance(error, BlockingIOError)
         yield taken
@@ -66,13 +68,13 @@ def _attempt(path: Path, flags: int, exclusive: bool) -> Iterator[bool]:
 def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     places = ((folder, os.O_RDONLY), (folder / NAME, os.O_RDWR | os.O_CREAT))
-    for _ in range(5):  # `is_locked` holds the lock for a moment
+    for _ in range(5):  # Retry, because `is_locked` in another process holds the lock for a moment.
         with contextlib.ExitStack() as stack:
             if not any(stack.enter_context(_attempt(*place, exclusive=True)) for place in places):
                 yield
                 return
         time.sleep(0.05)
-    remedy = _ranks.hint_at_srun() or 'Wait for it or choose another folder.'
+    remedy = _ranks.hint_at_srun() or 'Wait for that job to end, or choose another folder.'
     raise RuntimeError(f'storage_dir {folder} is in use by another job. {remedy}')
 
 
@@ -88,5 +90,5 @@ def is_locked(folder: Path) -> bool:
 
 
 def is_locked_here(folder: Path) -> bool:
-    """Whether this process holds the lock of what is now at `folder`."""
+    """Return whether this process has locked the folder that is now at the path `folder`."""
     return any(is_at(descriptor, folder) for descriptor in _held)

@@ -11,7 +11,8 @@ from padertrainer import _tensors
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.store import Store
 
-#: The left vector of a spectral norm, in torch's two forms; then its weight and its right vector.
+#: For each of torch's two spectral norms: a pattern for the key of the left singular vector, and
+#: the keys of the matching weight and right singular vector.
 _SPECTRAL = ((r'(.*)_u', r'\1_orig', r'\1_v'), (r'(.*)\.(\d+)\._u', r'\1.original', r'\1.\2._v'))
 
 
@@ -21,8 +22,9 @@ def ranked_files(folder: Path) -> list[Path]:
     for state in newest.get('hooks', {}).values():
         if isinstance(state, dict) and state.get('ckpt_ranking'):
             names = [Path(name).name for name, _ in state['ckpt_ranking']]
-            # The newest file stays in the ranking even if it is not among the best. Where the
-            # limit was not saved, only its last place shows that.
+            # The newest file stays in the ranking even if it is not among the best, so cut the
+            # ranking at `max_checkpoints`. Older checkpoints lack that limit. For them, drop the
+            # newest file if it ranks last.
             is_extra = len(names) > 1 and names[-1] == path.name
             return [
                 folder / name for name in names[: state.get('max_checkpoints', -is_extra or None)]
@@ -31,7 +33,7 @@ def ranked_files(folder: Path) -> list[Path]:
 
 
 def mean(states: Iterable[Checkpoint]) -> Checkpoint:
-    """Return the mean of the floating tensors; all else is the first state's."""
+    """Return the mean of the floating-point tensors. Other values come from the first state."""
     others = iter(states)
     first, count = next(others), 1
     sums: dict[str, torch.Tensor] = {}
@@ -44,7 +46,7 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
                 if key in sums:
                     sums[key] += other
         count += 1
-    result = copy.copy(first)  # keeps the versions of a module's layers
+    result = copy.copy(first)  # A copy keeps the layers' versions in `_metadata`.
     result.update({key: (total / count).to(first[key].dtype) for key, total in sums.items()})
     for key in sums:
         for pattern, weight, right in _SPECTRAL:
@@ -59,7 +61,10 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
 def _fitted(
     first: Checkpoint, averaged: Checkpoint, weight: str, left: str, right: str
 ) -> Mapping[str, torch.Tensor]:
-    """Return the vectors of a spectral norm for the mean weight, which their own mean is not."""
+    """Return the singular vectors of a spectral norm for the averaged weight.
+
+    The mean of the saved vectors does not fit that weight, so power iteration finds new ones.
+    """
     u, v = first[left].float(), first[right].float()
 
     def matrix(state: Checkpoint, dim: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from padertrainer.checkpoint import files, parts
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Writes the copies on the host, at the places of the sharded tensors that they came from."""
+    """Writes each host copy at the offsets of the shard that it was copied from."""
 
     def __init__(self, items: list[dcp.WriteItem]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -29,12 +29,13 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class PartWriter:
-    """Made by all ranks for one save of the file at `path`."""
+    """Writes the parts for one save of the file at `path`. All ranks must create one."""
 
     def __init__(self, path: Path) -> None:
         self._name = _ranks.from_first(parts.new_name(path.name))
         self._folder = path.parent / parts.FOLDER / self._name
-        self._group = _connection.group('saving')  # the training goes on using the others
+        # Use a separate process group, because training uses the others during a background save.
+        self._group = _connection.group('saving')
         self._items: list[dcp.WriteItem] = []
         self._copies: dict[str, torch.Tensor] = {}
         self._keys: dict[int, str] = {}
@@ -47,7 +48,7 @@ class PartWriter:
         return alias
 
     def write(self, state: Checkpoint, check: Callable[[Checkpoint], None]) -> Checkpoint:
-        """Return, once all ranks' parts are durable, the state that names them."""
+        """Write all ranks' parts to disk, and return `state` with markers for the shards."""
         self._together(lambda: check(state))
         writer = dcp.FileSystemWriter(self._folder, per_thread_copy_ahead=0)
         try:

@@ -1,7 +1,7 @@
-"""Reading and tidying the parts of sharded checkpoints. It runs no code from them.
+"""Reading and deleting the parts of sharded checkpoints, without running code from them.
 
-The file `ckpt_<n>.pth` holds a marker for each sharded tensor, and under 'parts' the name of a
-folder in `parts/` with the checksums of its files. torch.distributed.checkpoint has written those.
+The file `ckpt_<n>.pth` holds a marker for each sharded tensor. Its entry 'parts' names a folder in
+`parts/`, and has the checksums of the files there, which torch.distributed.checkpoint wrote.
 """
 
 import contextlib
@@ -22,7 +22,10 @@ MARKER = '__in_the_parts__'
 
 
 def new_name(file: str) -> str:
-    """A file can be saved again, and its earlier parts must last until that is done."""
+    """Return a unique folder name for the parts of `file`.
+
+    If `file` is saved again, its earlier parts must stay intact until the new save is complete.
+    """
     return f'{file}.{uuid.uuid4().hex[:12]}'
 
 
@@ -70,7 +73,7 @@ class _Record:
 
 
 class _Unpickler(pickle.Unpickler):
-    """torch reads `.metadata` with plain pickle, which would call whatever it names."""
+    """Reads `.metadata` safely. torch uses plain pickle, which calls whatever the file names."""
 
     def find_class(self, module: str, name: str) -> Untyped:
         if (module, name) == ('torch', 'Size'):
@@ -131,7 +134,9 @@ def sweep(checkpoints: Path, saved: Checkpoint, peek: Callable[[Path], Checkpoin
         if len(by_file.get(name, ())) == 1:
             needed |= by_file[name]
         elif name in by_file or not name.removeprefix('ckpt_').removesuffix('.pth').isdigit():
-            try:  # a killed save has left a second folder, or it is a copy under another name
+            # Read which folder the file needs. Its name does not tell if a killed save has left a
+            # second folder, or if the file is a renamed copy.
+            try:
                 needed.add(name_in(peek(checkpoints / name)))
             except Exception:
                 needed |= by_file.get(name, set())

@@ -34,7 +34,7 @@ def restored(encoded: Checkpoint, device: Device) -> Checkpoint:
 
     def walk(value: UserValue, path: str) -> UserValue:
         if isinstance(value, dict):
-            result = copy.copy(value)  # keeps the versions of a module's layers
+            result = copy.copy(value)  # A copy keeps the layers' versions in `_metadata`.
             result.update({key: walk(item, f'{path}[{key!r}]') for key, item in value.items()})
             return result
         if type(value) in (list, tuple):

@@ -8,7 +8,7 @@ from padertrainer.checkpoint.retention import best_link
 
 
 class Ranker(Protocol):
-    """Whoever ranks checkpoints, usually a validation hook. It may also have a `name`."""
+    """An object that ranks checkpoints, usually a validation hook. It may also have a `name`."""
 
     metric: str
     max_checkpoints: int | None
@@ -34,7 +34,7 @@ def links(rankers: Iterable[Ranker]) -> dict[str, str | None]:
 
 
 def trim(ranker: Ranker, current: str) -> None:
-    """Drop what is beyond `max_checkpoints`, but for the `current` file, which stays anyway."""
+    """Cut the ranking to `max_checkpoints` entries, but keep the entry of the `current` file."""
     entries, size = ranker.ckpt_ranking, ranker.max_checkpoints
     if size is not None:
         entries[size:] = [entry for entry in entries[size:] if entry[0] == current]

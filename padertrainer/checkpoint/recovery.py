@@ -12,15 +12,17 @@ Entry = tuple[str, float]
 
 
 def latest_regular(store: Store) -> str:
-    """Return what 'latest' means for a rollback: the latest file of an uninterrupted run."""
+    """Return the file for a rollback to 'latest': the one that an uninterrupted run would use."""
     if store.regular in (None, store.latest) or store.target(LATEST) not in (None, store.latest):
-        return LATEST  # no stop has saved it, or somebody has pointed the link elsewhere on purpose
+        # The latest file is a regular checkpoint, or the user has pointed the link elsewhere.
+        return LATEST
     assert store.regular is not None
     if (store.folder / store.regular).is_file():
         return store.regular
     warnings.warn(
-        f'The rollback is not exact: a run without a stop would go back to {store.regular}, which '
-        f'has been deleted, so this one goes to {store.latest}. Raise keep_last to avoid that.',
+        f'The rollback is not exact: an uninterrupted run would go back to {store.regular}, but '
+        f'that file has been deleted, so this run goes back to {store.latest}. Raise keep_last to '
+        'avoid this.',
         stacklevel=2,
     )
     return LATEST
@@ -29,8 +31,8 @@ def latest_regular(store: Store) -> str:
 def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> str:
     """Return `name`, or the file that takes its place if it is damaged or gone.
 
-    For a best file that is the next in its ranking. Else it is the closest earlier file, or the
-    closest later one.
+    The best file of a ranking is replaced by the next in that ranking. Any other file is replaced
+    by the closest earlier one or, if there is none, by the closest later one.
     """
     if name is not None and store.is_intact(name):
         return name
@@ -53,8 +55,9 @@ def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> 
             )
             return other
     raise FileNotFoundError(
-        f'Cannot roll back: {store.folder} holds no {name or "ranked checkpoint"}. '
-        'Ask only once it is saved, and keep it with keep_last or max_checkpoints.'
+        f'Cannot roll back: {store.folder} holds no {name or "ranked checkpoint"}. Request the '
+        'rollback only after that checkpoint is saved, and keep the file with keep_last or '
+        'max_checkpoints.'
     )
 
 
@@ -63,8 +66,9 @@ def rankings_after_rollback(
 ) -> list[list[Entry]]:
     """Return the `loaded` rankings of `iteration`, with only the files that will be left.
 
-    The best file of that time may have been deleted when a better one came. The better one, which
-    heads the `abandoned` ranking, then stays the best. It gets a name that no save will overwrite.
+    The file that was best at `iteration` may have been deleted when a better one was saved. That
+    better file, the first in the `abandoned` ranking, then stays the best. It gets a second name
+    that no later save will overwrite.
     """
     own, result = file_name(iteration), []
     in_use = {name for entries in (*loaded, *abandoned) for name, _ in entries}
@@ -89,7 +93,7 @@ def rankings_after_rollback(
 
 
 def files_after_resume(store: Store, loaded: str, rankers: Sequence[Ranker]) -> set[str]:
-    """Return the files that may stay ranked, such that the best of each ranking is intact."""
+    """Return the files that may stay ranked. Leave out damaged files at the top of a ranking."""
     present = {file.name for file in store.folder.iterdir()}
     for ranker in rankers:
         for name, _ in ranker.ckpt_ranking:
@@ -100,7 +104,7 @@ def files_after_resume(store: Store, loaded: str, rankers: Sequence[Ranker]) -> 
                 break
             present.discard(name)
             warnings.warn(
-                f'The best checkpoint {name} is damaged or gone. The next takes its place.',
+                f'The best checkpoint {name} is damaged or gone. The next best takes its place.',
                 stacklevel=2,
             )
     return present

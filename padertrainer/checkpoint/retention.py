@@ -10,7 +10,11 @@ _ABANDONED = re.compile(r'ckpt_[0-9]+_abandoned(_[0-9]+)?\.pth')
 
 
 class Cause(enum.Enum):
-    """Why a checkpoint is saved. If a stopped run goes on, only the regular ones may steer it."""
+    """Why a checkpoint is saved.
+
+    Only REGULAR checkpoints may influence a resumed run, for example as the target of a rollback,
+    because an uninterrupted run would not have the others.
+    """
 
     REGULAR = 'regular'
     STOP = 'stop'
@@ -18,7 +22,7 @@ class Cause(enum.Enum):
 
 
 def is_abandoned(name: str) -> bool:
-    """Return whether `name` is that of a best file which has outlived a rollback to before it."""
+    """Return whether `name` is a best checkpoint that was kept after a rollback to before it."""
     return bool(_ABANDONED.fullmatch(name))
 
 
@@ -27,7 +31,7 @@ def file_name(iteration: int) -> str:
 
 
 def iteration_of(name: str) -> int | None:
-    """Return None for any file that the trainer has not named."""
+    """Return n for 'ckpt_<n>.pth', and None for any other name."""
     match = _NUMBERED.fullmatch(name)
     return int(match[1]) if match else None
 
@@ -47,8 +51,8 @@ def obsolete(
 ) -> list[str]:
     """Return the files to delete once the checkpoint of iteration `current` is safe.
 
-    The `wanted` files and the `keep_last` newest stay (None: all). Files beyond
-    `current` go only after a rollback, which abandons them.
+    The `wanted` files and the `keep_last` newest stay (None: all). Files of iterations after
+    `current` are deleted only after a rollback.
     """
     doomed = [i for i in iterations if i > current] if rolled_back else []
     if keep_last is not None:

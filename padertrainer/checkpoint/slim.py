@@ -1,8 +1,8 @@
 """Slim checkpoints, which hold a checksum in place of each parameter that was never trainable.
 
-Their entry 'frozen' has 'checksums' by name, and under 'bases' the first values of parameters that
-earlier files have left out but that have been trained since. A whole file after slim ones
-has their checksums under 'earlier'.
+Their entry 'frozen' holds 'checksums' by parameter name. Its 'bases' are the initial values of
+parameters that earlier files left out, but that have been trained since. A complete checkpoint that
+follows slim ones keeps their checksums under 'earlier'.
 """
 
 import copy
@@ -19,7 +19,7 @@ WEIGHTS = ('model', 'averaged_model')
 
 
 def checksum(tensor: torch.Tensor) -> str:
-    """For a sharded tensor, all ranks must call it."""
+    """Return the dtype, shape and CRC as a string. For a sharded tensor, all ranks must call it."""
     values = _tensors.local(_tensors.unsharded(tensor.detach())).cpu().contiguous()
     content = values.reshape(-1).view(torch.uint8).numpy().data
     return f'{tensor.dtype}{list(tensor.shape)} {zlib.crc32(content):08x}'
@@ -52,6 +52,6 @@ def filled(
     values = base_values(left_out(checkpoint), model, bases)
     whole = dict(checkpoint)
     for entry in (entry for entry in WEIGHTS if values and entry in whole):
-        whole[entry] = copy.copy(whole[entry])  # keeps the versions of a module's layers
+        whole[entry] = copy.copy(whole[entry])  # A copy keeps the layers' versions in `_metadata`.
         whole[entry].update({name: x for name, x in values.items() if name not in whole[entry]})
     return whole

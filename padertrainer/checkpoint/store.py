@@ -1,8 +1,8 @@
 """The one owner of a checkpoint folder: write, then link, then delete.
 
-Every checkpoint carries a rising serial number and its own plan, the links to set and
-the files to delete. So "newest" stays well defined after a rollback, and a resume can
-finish whatever a killed job left half done.
+Every checkpoint holds an increasing serial number, which identifies the newest file even after a
+rollback. It also holds its plan: the links to set and the files to delete. A resume can therefore
+finish a save that a killed job left half done.
 """
 
 import contextlib
@@ -35,10 +35,11 @@ class Store:
         names = self._files()
         self._iterations = {i for i in map(iteration_of, names) if i is not None}
         self._abandoned = set(filter(retention.is_abandoned, names))
-        #: The file that this run last saved or resumed from, and the last such regular one.
+        #: The file that this run last saved or resumed from, and the last such file that was a
+        #: regular checkpoint (see `Cause`).
         self.latest: str | None = None
         self.regular: str | None = None
-        #: The files that signals have caused since the last regular one, oldest first.
+        #: The files that were saved on a signal since the last regular checkpoint, oldest first.
         self._by_signal: list[str] = []
         self._discarded: set[str] = set()
         self._links: dict[str, str] = {}
@@ -75,7 +76,7 @@ class Store:
         return self._iterations != {0} and bool(self.candidates())
 
     def start_over(self) -> None:
-        """Forget the links of a run that never got beyond iteration 0."""
+        """Delete the links and temporary files of a run that never got beyond iteration 0."""
         self._serial = 0
         self._remove_temporaries()
         for name in filter(self._is_link_name, self._names()):
@@ -94,10 +95,11 @@ class Store:
         for name in self.candidates():
             try:
                 serial, iteration = files.age(f'{self.folder}/{name}') or self._read_age(name)
-            except Exception:  # `newest` finds out why
+            except Exception:  # `newest` loads the file and reports the reason.
                 unreadable.append(name)
                 continue
-            linked = name in (latest, LATEST) and not serial  # padertorch has no serials
+            # padertorch's files have no serial number, so ckpt_latest.pth tells which is newest.
+            linked = name in (latest, LATEST) and not serial
             ages[name] = (serial, linked, iteration, iteration_of(name) is not None)
         self._serial = max((age[0] for age in ages.values()), default=0)
         return sorted(ages, key=ages.__getitem__, reverse=True), unreadable
@@ -107,9 +109,10 @@ class Store:
         return int(header.get('store', {}).get('serial', 0)), int(header['iteration'])
 
     def newest(self, map_location: Any = 'cpu') -> tuple[Path, dict[str, Any]]:
-        """Return the newest intact checkpoint, with a warning about what was passed over.
+        """Return the path and content of the newest intact checkpoint, and warn of skipped files.
 
-        Only damaged and stray files are passed over. Any other fault of the newest is an error.
+        Only damaged files, and files that are not this run's checkpoints, are skipped. Any other
+        problem with the newest file raises an error.
         """
         readable, unreadable = self.by_age()
         if not readable and not unreadable:
@@ -131,16 +134,24 @@ class Store:
                     raise
                 damage.append(str(error).rstrip('.'))
                 continue
-            if name in unreadable:  # it could not be read a moment ago
+            # The file was unreadable a moment ago, so sort the files by age again.
+            if name in unreadable:
                 if name in self.by_age()[1]:
-                    raise OSError(errno.EIO, f'{self.folder / name} can be read only at times')
+                    raise OSError(
+                        errno.EIO,
+                        f'{self.folder / name} can be read only at times. Check the file system, '
+                        'and try again.',
+                    )
                 return self.newest(map_location)
             if damage:
-                warnings.warn(f'Using {name}, passing over: {"; ".join(damage)}.', stacklevel=2)
+                warnings.warn(
+                    f'Using {name}, passing over files that cannot be loaded: {"; ".join(damage)}.',
+                    stacklevel=2,
+                )
             elif latest not in (None, name) and name != LATEST:
                 warnings.warn(
-                    f'{LATEST} points to {latest}, but the newest checkpoint is '
-                    f'{name}, which is used. To go back, move the newer files away.',
+                    f'{LATEST} points to {latest}, but the newest checkpoint is {name}, which is '
+                    f'used. To use {latest}, move the newer files out of the folder.',
                     stacklevel=2,
                 )
             return self.folder / name, checkpoint
@@ -180,7 +191,7 @@ class Store:
         self._delete([n for n in plan.get('delete', ()) if n != name])
 
     def set_aside(self, name: str, in_use: Collection[str]) -> str:
-        """Give a file a second name, and return it. That name goes once no ranking holds it."""
+        """Give a file a second name and return it. A save deletes that name once it is unranked."""
         stem = f'{name.removesuffix(".pth")}_abandoned'
         names = (f'{stem}_{n}.pth' if n > 1 else f'{stem}.pth' for n in itertools.count(1))
         new = next(new for new in names if new not in in_use)
@@ -203,8 +214,9 @@ class Store:
     ) -> dict[str, Any]:
         """Return what a checkpoint carries under 'store'; see `retention.obsolete`.
 
-        A signal must not change which files a run has later. So the files that signals cause rotate
-        among themselves, take no other file's place, and go with the next other save.
+        A signal must not change which files the run has later. So files that are saved on a signal
+        count towards `keep_last` only among themselves, and the next save for another cause deletes
+        them.
         """
         if self._serial is None:
             self.by_age()
@@ -225,7 +237,8 @@ class Store:
         delete = [other for other in delete if other != name and other not in wanted]
         self._by_signal = [other for other in by_signal if other not in delete]
         self.latest, self.regular = name, name if cause is Cause.REGULAR else self.regular
-        if delete:  # a link of the user's, or that of an earlier metric, keeps its file
+        # Keep any file that another link points to: a user's link, or one for an earlier metric.
+        if delete:
             others = [n for n in self._names() if n not in links and iteration_of(n) is None]
             pinned = set(map(self.target, others))
             delete = [n for n in delete if n not in pinned]
@@ -245,7 +258,8 @@ class Store:
         files.save(state, self.folder / name)
         if (iteration := iteration_of(name)) is not None:
             self._iterations.add(iteration)
-        # Where links are copies, those of an overwritten file are out of date.
+        # On file systems without symbolic links, a link is a copy. Renew the copies of the file
+        # that was just overwritten.
         self._links = {link: target for link, target in self._links.items() if target != name}
         self.link(plan['links'])
         self._delete(plan['delete'])

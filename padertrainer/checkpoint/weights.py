@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 from padertrainer._tensors import sharded_like
 from padertrainer.checkpoint.live_parts import with_live_parts
 
-#: `load_state_dict` reads all of a module's keys once per child. Up to here, that is cheap.
+#: torch's `load_state_dict` reads all of a module's keys once per child. It is used up to this
+#: number of children, and `_load_in_linear_time` above it.
 _MOST_CHILDREN = 64
 _TORCHS_LOAD = torch.nn.Module.load_state_dict
 

@@ -17,10 +17,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest='command', required=True)
     table = commands.add_parser('status', help='counters, scores, learning rate and speed')
     table.add_argument('--json', action='store_true', help='print a list of objects')
-    table.add_argument('--verify', action='store_true', help='check every file against its sums')
+    table.add_argument(
+        '--verify', action='store_true', help='check every file against its checksums'
+    )
     picture = commands.add_parser('plot', help='training and validation curves')
     picture.add_argument('-o', '--output', type=Path, default='curves.png', help='an image file')
-    picture.add_argument('--metrics', nargs='+', metavar='KEY', help='default: all that validate')
+    picture.add_argument(
+        '--metrics', nargs='+', metavar='KEY', help='default: all validation metrics'
+    )
     weights = commands.add_parser('export', help='the weights as a plain file')
     weights.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
     weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
@@ -33,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Return 0, or 1 after one line for each wrong path or damaged file."""
+    """Run a command and return its exit status: 1 if it printed any problem, and else 0."""
     options = _parser().parse_args(arguments)
     problems = _export(options) if options.command == 'export' else _look(options)
     for problem in problems:

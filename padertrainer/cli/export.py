@@ -19,7 +19,9 @@ def _choose(folder: Path, which: str | None) -> list[Path]:
         if ranked := mean.ranked_files(folder):
             return ranked if which == 'average' else ranked[:1]
         if which is not None:
-            raise ValueError(f'--checkpoint {which} needs a run that has validated. Give latest.')
+            raise ValueError(
+                f'--checkpoint {which} needs a run that has validated. Give --checkpoint latest.'
+            )
     if which is None or which == 'latest':
         return [Store(folder).newest('meta')[0]]
     for path in (folder / which, Path(which).expanduser()):
@@ -29,7 +31,11 @@ def _choose(folder: Path, which: str | None) -> list[Path]:
 
 
 def _states(paths: list[Path], notes: dict[str, None]) -> Iterator[Checkpoint]:
-    """Yield the weights that were validated. Slim files get the keys that any of them stores."""
+    """Yield each file's validated weights.
+
+    A slim file lacks its frozen parameters. Those that another of the files has trained are filled
+    in with their initial values, so that all files have the same keys.
+    """
     slim_files = [x for x in map(files.peek, paths) if isinstance(x, dict) and 'frozen' in x]
     bases = {name: x for file in slim_files for name, x in file['frozen']['bases'].items()}
     stored = {name for file in slim_files for name in file['model']}
@@ -38,7 +44,9 @@ def _states(paths: list[Path], notes: dict[str, None]) -> Iterator[Checkpoint]:
         if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get('model'), dict)):
             raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")
         if 'averaged_model' in checkpoint:
-            notes['These are the running averages, which were the ones validated.'] = None
+            notes[
+                'These are the running averages of the weights, which the run used for validation.'
+            ] = None
         state = {**checkpoint['model'], **checkpoint.get('averaged_model', {})}
         state.update({k: bases[k] for k in slim.left_out(checkpoint).keys() & stored & set(bases)})
         if count := len(slim.left_out(checkpoint).keys() - state.keys()):
@@ -78,7 +86,8 @@ def _write_safetensors(tensors: dict[str, torch.Tensor], output: Path) -> None:
     except ImportError as error:
         raise ImportError('This format needs safetensors: pip install safetensors') from error
     seen = set()
-    for key, tensor in tensors.items():  # the format holds only dense tensors that share nothing
+    # safetensors holds only dense tensors that share no memory.
+    for key, tensor in tensors.items():
         tensors[key] = tensor = tensor.to_dense().contiguous()
         if (memory := tensor.untyped_storage().data_ptr()) in seen:
             tensors[key] = tensor.clone()

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 class RunFolder:
-    """Reads all at once. What is damaged is left out, and listed in `problems`."""
+    """A run's curves and newest checkpoint. Damaged files are skipped and listed in `problems`."""
 
     def __init__(self, path: Path, verify: bool) -> None:
         self.name = str(path)
@@ -37,7 +37,8 @@ class RunFolder:
             hint = f'Did you mean {guess}?' if guess else 'Give the storage_dir of a run.'
             raise ValueError(f'{path} holds no checkpoints/ and no event file. {hint}')
         self.problems: list[str] = []
-        #: By tag, the (step, value) that stand, and the stretches that back-offs abandoned.
+        #: By tag: the valid (step, value) points, and the parts of the curve that back-offs
+        #: discarded.
         self.curves: dict[str, list[tuple[int, float]]] = collections.defaultdict(list)
         self.abandoned: dict[str, list[list[tuple[int, float]]]] = collections.defaultdict(list)
         #: The iterations that the run went back to.
@@ -64,7 +65,9 @@ class RunFolder:
                     continue
                 points = self.curves[value.tag]
                 if value.tag == 'validation/loss':
-                    if event.step <= validated:  # padertorch just logs on after a back-off
+                    # padertorch writes no event for a back-off. A step that does not increase
+                    # reveals one.
+                    if event.step <= validated:
                         self._drop(event.step, back_off=True)
                     validated = event.step
                 while points and points[-1][0] >= event.step:
@@ -86,7 +89,8 @@ class RunFolder:
 
     def _read_checkpoints(self, verify: bool) -> None:
         store = Store(self.path / 'checkpoints')
-        for _ in range(20):  # a run in progress may rotate its files meanwhile
+        # Retry, because a running job may delete a file while it is being read.
+        for _ in range(20):
             problems = []
             try:
                 readable, unreadable = store.by_age()
@@ -123,7 +127,10 @@ class RunFolder:
         return problems
 
     def is_running(self) -> bool | None:
-        """None for a padertorch run that wrote just now: it holds no lock to tell by."""
+        """Return whether a job is running in the folder.
+
+        Return None for a padertorch run that has logged recently, because padertorch takes no lock.
+        """
         if is_locked(self.path):
             return True
         newest = max((file.stat().st_mtime for file in event_files(self.path)), default=0)

@@ -82,7 +82,8 @@ def draw(runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path) -
         for place, metric in enumerate(metrics, 1):
             axis = figure.add_subplot(rows, columns, place)
             _panel(axis, runs, metric, styles)
-            if axis.get_yscale() == 'log':  # its usual labels are formulas
+            # The default labels of a log axis are formulas, whose parsing is switched off here.
+            if axis.get_yscale() == 'log':
                 axis.yaxis.set_major_formatter('{x:g}')
                 axis.yaxis.set_minor_formatter('')
         if any(run.rankings() for run in runs):

@@ -19,7 +19,8 @@ def describe(run: RunFolder) -> dict[str, Any]:
     rates = [group['lr'] for one in optimizers for group in one['param_groups'] if 'lr' in group]
     timing = run.last('training_timings/time_per_iteration')
     iteration, running = run.checkpoint.get('iteration'), run.is_running()
-    if timing and timing[0] > (iteration or 0):  # summaries may be ahead of saves
+    # The last summary may be newer than the last checkpoint.
+    if timing and timing[0] > (iteration or 0):
         iteration = timing[0]
         rates = [x[-1][1] for tag, x in run.curves.items() if tag.startswith('training/lr/') and x]
     facts = {
@@ -84,7 +85,7 @@ def _print_table(rows: list[list[Any]]) -> None:
 
 
 def _show_provenance(runs: dict[str, Any]) -> None:
-    """Of one run all the settings, and of several those in which they differ."""
+    """Print each run's command and versions, and the settings: all, or those that differ."""
     for name, facts in runs.items():
         commit = str(facts['git'].get('commit') or 'none')[:12]
         changed = ', changed' if facts['git'].get('changed') else ''

@@ -40,13 +40,17 @@ class Configurable:
     def finalize_dogmatic_config(cls, config: Any) -> None:
         """Override to set defaults that a signature cannot, such as nested factories.
 
-        An assignment to `config` sets a default, and the user's value wins. Reading gives
-        the value in force, also of nested defaults. It may be called more than once.
+        `get_config` calls this, possibly more than once. An assignment to `config` sets a default,
+        which a value from the user overrides. Reading `config` gives the value that will be used,
+        including the defaults of nested factories.
         """
 
     @classmethod
     def get_config(cls, updates: Any = None) -> dict[str, Any]:
-        """Fill `updates` with all defaults, in place unless it is Hydra's, and return it."""
+        """Fill `updates` with all defaults and return it.
+
+        `updates` is changed in place, unless it is a Hydra config, which is copied.
+        """
         if isinstance(updates, DogmaticConfig):
             raise ValueError(
                 'Do not call get_config in finalize_dogmatic_config: '
@@ -68,7 +72,8 @@ class Configurable:
                 f"config={config!r} has no 'factory'. Pass the result of get_config, "
                 'or the part of it that describes this object.'
             )
-        if config['factory'] == cls.__qualname__:  # it was defined in the training script
+        # The class was defined in the training script, so the config has no module for it.
+        if config['factory'] == cls.__qualname__:
             config = {**config, 'factory': class_to_str(cls)}
         cls._check_factory(import_class(config['factory']))
         return config_to_instance(config)
@@ -102,10 +107,10 @@ class Configurable:
 
     @classmethod
     def _check_factory(cls, factory: Any) -> None:
-        # By name, because padertorch's Model is a Model too.
+        # Compare the classes by name, so that a subclass of padertorch's Model counts as a Model.
         bases = [base.__name__ for base in getattr(factory, '__mro__', ())]
         if 'Configurable' in bases and cls.__name__ not in bases:
             raise TypeError(
-                f'The factory {factory.__qualname__} is no {cls.__name__}. '
-                'Call this method on that class or on one of its bases.'
+                f'The factory {factory.__qualname__} is no {cls.__name__}. Call this method on '
+                f'{factory.__qualname__} or on one of its base classes.'
             )

@@ -1,7 +1,7 @@
 """A config in layers: the user's values, then each enclosing factory's defaults, then its own.
 
-Nothing is cached. A nested config works out its defaults whenever it is read, so they
-always follow from what the layers above say at that moment.
+Nothing is cached. A nested config computes its defaults whenever it is read, so they always reflect
+the current values in the layers that take precedence.
 """
 
 import dataclasses
@@ -28,7 +28,8 @@ def normalized(value: Any) -> Any:
     value = plain(value)
     if isinstance(value, Mapping):
         result = {key: normalized(item) for key, item in value.items()}
-        if type(value).__name__ == 'DogmaticDict':  # sacred holds the command line back
+        # sacred keeps the values from the command line in `fixed`, apart from the dict's items.
+        if type(value).__name__ == 'DogmaticDict':
             result = merged(normalized(value.fallback), result)  # type: ignore[attr-defined]
             result = merged(result, normalized(value.fixed))  # type: ignore[attr-defined]
         if special := special_key(result):
@@ -57,7 +58,8 @@ def _defaults(factory: Any) -> dict[str, Any]:
             if field.name in named and make is not dataclasses.MISSING:
                 if isinstance(make, functools.partial) and not make.args:
                     defaults[field.name] = {'factory': make.func, **make.keywords}
-                elif getattr(make, '__name__', '<lambda>') == '<lambda>':  # has no dotted path
+                elif getattr(make, '__name__', '<lambda>') == '<lambda>':
+                    # A lambda has no dotted path, so store its result.
                     defaults[field.name] = make()
                 else:
                     defaults[field.name] = {'factory': make}
@@ -95,17 +97,17 @@ def _with_defaults(given: dict[str, Any], complete: bool) -> dict[str, Any]:
 
 
 class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc, metaclass]
-    """What `finalize_dogmatic_config` gets: an assignment sets a default, which the user beats.
+    """The argument of `finalize_dogmatic_config`. An assignment only sets a default.
 
-    It is a dict, with `copy`, only so that padertorch's `from_config` takes it.
+    It subclasses dict and has `copy` only so that padertorch's `from_config` accepts it.
     """
 
     def __init__(
         self, layers: list[dict[str, Any]], path: str, target: int = 0, filled: bool = False
     ) -> None:
-        self._layers = layers  # the strongest first
+        self._layers = layers  # Earlier layers take precedence.
         self._path = path
-        self._target = target  # the layer of the factory that is setting defaults
+        self._target = target  # The index of the layer that assignments go to.
         self._filled = filled
 
     def defaults_being_set(self) -> dict[str, Any]:
@@ -125,7 +127,8 @@ class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[
         layers = list(self._layers)
         for index, layer in enumerate(layers):
             if (key := special_key(layer)) and (key, layer[key]) != (special, factory):
-                # Defaults meant for a factory that was replaced hold as far as they fit.
+                # This layer's factory was replaced by another. Keep only those of its defaults that
+                # the new factory accepts.
                 layers[index] = {
                     k: v for k, v in layer.items() if k != key and (open_ended or k in named)
                 }
@@ -157,7 +160,8 @@ class DogmaticConfig(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[
         if key == special:
             return factory
         child = self._child(self._with_defaults(), key)
-        if isinstance(child, DogmaticConfig):  # what is assigned to it must arrive here
+        # Link the child's layer into ours, so that assignments to the child are kept.
+        if isinstance(child, DogmaticConfig):
             self._layers[self._target][key] = child.defaults_being_set()
         return child
 

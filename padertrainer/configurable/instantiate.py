@@ -43,7 +43,8 @@ def _build(config: Any, strict: bool, path: str = 'config') -> Any:
     if special == 'partial':
         return functools.partial(factory, **arguments) if arguments else factory
     instance = factory(**arguments)
-    if getattr(instance, 'config', None) is None:  # an object's own `config` is its business
+    # Do not overwrite a `config` attribute that the object has set itself.
+    if getattr(instance, 'config', None) is None:
         with contextlib.suppress(AttributeError):
             instance.config = config
     return instance
@@ -58,7 +59,8 @@ def refuse_foreign_code(config: Any, path: str = 'config') -> None:
     if special := special_key(config):
         name = config[special]
         parts = name.split('.') if isinstance(name, str) else ['']
-        # An import runs code too: leave out the modules that are programs.
+        # Importing a module runs its code. Refuse the standard library and `__main__` modules
+        # without importing them, because some of these are programs.
         importable = len(parts) == 1 or not (
             parts[0] in sys.stdlib_module_names or '__main__' in parts[1:]
         )
@@ -72,7 +74,7 @@ def refuse_foreign_code(config: Any, path: str = 'config') -> None:
 
 
 def _is_buildable(factory: Any) -> bool:
-    if factory in (list, dict, tuple):  # the usual default factories of dataclass fields
+    if factory in (list, dict, tuple):  # These are the usual default factories of dataclass fields.
         return True
     return inspect.isclass(factory) and (
         issubclass(factory, torch.nn.Module)

@@ -1,4 +1,4 @@
-"""Between callables and their dotted paths."""
+"""Converting between callables and their dotted paths."""
 
 import builtins
 import functools
@@ -13,7 +13,8 @@ from typing import Any
 
 from padertrainer._checks import plain, suggestion
 
-# padertorch's trainer is replaced. Its layers and losses stay where they are.
+# Paths to padertorch's trainer, hooks and optimizers are redirected to padertrainer. Paths to its
+# layers and losses are not.
 _REPLACED = re.compile(r'padertorch(?=\.(train|trainer|optimizer|Trainer)(\.|$))')
 _local: 'weakref.WeakValueDictionary[str, Any]' = weakref.WeakValueDictionary()
 
@@ -40,13 +41,13 @@ def _name_in_package(module: Any) -> str | None:
 def _longest_module(parts: list[str]) -> tuple[Any, list[str]]:
     for cut in range(len(parts) - 1, 0, -1):
         name = '.'.join(parts[:cut])
-        if name == resolve_main_python_path():  # importing it would run the script again
+        if name == resolve_main_python_path():  # Importing the running script would run it again.
             return sys.modules['__main__'], parts[cut:]
         try:
             return importlib.import_module(name), parts[cut:]
         except ModuleNotFoundError as error:
             if not f'{name}.'.startswith(f'{error.name}.'):
-                raise  # the module is there, but needs something that is not
+                raise  # The module exists, but one of its own imports is missing.
     main = sys.modules['__main__']
     return main if hasattr(main, parts[0]) else builtins, parts
 
@@ -91,7 +92,9 @@ def class_to_str(cls: Any, fix_module: bool = False) -> str:
         module = _name_in_package(sys.modules.get(module)) or module
     name = cls.__name__ if inspect.isbuiltin(cls) else cls.__qualname__
     path = name if module in ('__main__', 'builtins') else f'{module}.{name}'
-    if '<locals>' in path and inspect.isclass(cls):  # only this process can find it again
+    # A class that is defined in a function cannot be imported. Remember it, so that `import_class`
+    # finds it in this process.
+    if '<locals>' in path and inspect.isclass(cls):
         _local[path] = cls
     return path
 
@@ -105,14 +108,14 @@ def parameters(factory: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """Return the parameters that a config can name, and whether others are taken too."""
     try:
         every = inspect.signature(factory).parameters
-    except ValueError:  # written in C
+    except ValueError:  # Callables that are written in C may have no signature.
         return {}, True
     named = {n: p for n, p in every.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return named, any(p.kind is p.VAR_KEYWORD for p in every.values())
 
 
 def check_arguments(factory: Any, keys: Any, path: str, complete: bool) -> None:
-    """Refuse keys that `factory` does not take and, if `complete`, the lack of one it needs."""
+    """Raise for keys that `factory` does not take and, if `complete`, for missing ones."""
     named, open_ended = parameters(factory)
     name = getattr(factory, '__qualname__', factory)
     for key in keys:

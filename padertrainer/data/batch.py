@@ -14,7 +14,7 @@ from padertrainer.utils import to_numpy
 
 __all__ = ['Sorter', 'example_to_device', 'example_to_numpy']
 
-#: A trainer on the CPU passes this very object, which is quicker to recognise than an equal one.
+#: A trainer on the CPU passes this object as the device, because `is` is faster than `==`.
 CPU = torch.device('cpu')
 
 
@@ -30,7 +30,7 @@ def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | N
         for leaf in example.values() if kind is dict else example:
             if type(leaf) is not Tensor or not leaf.is_cpu:
                 break
-        else:  # the usual case on the CPU: nothing to move
+        else:  # Fast path: all values are CPU tensors already.
             return example if kind is tuple else example.copy()
     if device is not None and type(device) is not torch.device:
         device = torch.device(device)
@@ -57,7 +57,8 @@ def _move(leaf: Any, device: torch.device | None) -> Any:
         if leaf.device == device:
             return leaf
         if device.type == 'cuda' and leaf.is_cpu and leaf.layout == torch.strided:
-            if not leaf.is_pinned():  # `pin_memory` would pin the gaps of a strided view too
+            # Copy into a new pinned tensor. `pin_memory` would also pin the gaps of a strided view.
+            if not leaf.is_pinned():
                 leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
             return leaf.to(device, non_blocking=True)
         return leaf.to(device)

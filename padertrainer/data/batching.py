@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-#: Lengths are sorted with this much relative noise. It varies the batches and costs about as much
-#: in padding.
+#: Lengths are sorted with this much relative noise, so that the batches vary between epochs. The
+#: noise adds about the same share of padding.
 _JITTER = 0.04
 
 
 class Plan(Sequence[list[int]]):
-    """Batches of indices, kept as two arrays so that a million items cost next to nothing."""
+    """The batches of an epoch as lists of indices, stored in arrays to save memory."""
 
     def __init__(self, items: np.ndarray, bounds: np.ndarray, order: np.ndarray | None = None):
         self._items, self._bounds, self._order = items, bounds, order
@@ -25,7 +25,7 @@ class Plan(Sequence[list[int]]):
 
 
 class ByCount:
-    """Batches of `size` items each. `rng` is None for the order of the dataset."""
+    """Batches of `size` items each. With `rng=None`, `plan` keeps the dataset's order."""
 
     def __init__(self, total: int, size: int, drop_last: bool) -> None:
         self._total, self._size = total, size
@@ -43,7 +43,9 @@ class ByCount:
 
 
 class ByLength(ByCount):
-    """Batches of up to `size` items of similar length, whose count times longest is in `limit`.
+    """Batches of up to `size` items of similar length.
+
+    A batch's number of items times its longest length is at most `limit`.
 
     Every epoch has the same number of batches, so that a schedule can rely on it.
     """
@@ -63,7 +65,8 @@ class ByLength(ByCount):
             usual = fewest
             if self._shuffles:
                 usual = len(self._cut(self._lengths[self._sorted(np.random.default_rng(0))])) - 1
-            # With a little room, hardly any epoch needs more.
+            # The noise changes how many batches an epoch needs. Allow a few more than usual, so
+            # that `plan` rarely has to try again.
             room = math.isqrt(usual) // 4 if usual > fewest else 0
             self._count = min(max(usual, fewest) + room, self._total)
         return self._count
@@ -71,7 +74,8 @@ class ByLength(ByCount):
     def _sorted(self, rng: np.random.Generator | None, jitter: float = _JITTER) -> np.ndarray:
         if rng is None:
             return np.argsort(self._lengths, kind='stable')
-        items = rng.permutation(self._total)[: self._used]  # what is dropped is dropped at random
+        # Shuffle before cutting off, so that `drop_last` drops random items and not the longest.
+        items = rng.permutation(self._total)[: self._used]
         keys = self._lengths[items] * rng.uniform(1 - jitter, 1 + jitter, len(items))
         return items[np.argsort(keys, kind='stable')]
 
@@ -92,12 +96,15 @@ class ByLength(ByCount):
         if self._limit is None:
             items, bounds = self._sorted(rng), self._bounds()
         else:
-            for jitter in (_JITTER, _JITTER, _JITTER / 2, _JITTER / 4, 0.0):  # 0 needs the fewest
+            # Reduce the noise until the items fit into `len(self)` batches. Without noise they
+            # always do.
+            for jitter in (_JITTER, _JITTER, _JITTER / 2, _JITTER / 4, 0.0):
                 items = self._sorted(rng, jitter)
                 bounds = np.array(self._cut(self._lengths[items]))
                 if len(bounds) - 1 <= len(self):
                     break
-            while missing := len(self) + 1 - len(bounds):  # halve the batches with the most items
+            # If there are too few batches, split those with the most items in half.
+            while missing := len(self) + 1 - len(bounds):
                 sizes = np.diff(bounds)
                 fullest = np.argsort(-sizes, kind='stable')[:missing]
                 bounds = np.union1d(bounds, bounds[fullest] + sizes[fullest] // 2)

@@ -23,20 +23,23 @@ from padertrainer.data.module import length
 class Loader:
     """Batches of `dataset` that resume exactly, at once, and on any number of ranks.
 
-    The batches of an epoch depend on nothing but the seed and the number given to `set_epoch`.
-    Neither does what `dataset` and `collate_fn` draw from the global generators of Python, NumPy
-    and torch, whose state outside stays untouched. An evaluation always gets epoch 0.
+    The batches of an epoch depend only on the seed and the number given to `set_epoch`. That
+    includes the random numbers which `dataset` and `collate_fn` draw from the global generators of
+    Python, NumPy and torch: the Loader seeds these for each batch and restores them afterwards. An
+    evaluation always gets epoch 0.
 
-    Under torchrun the batches are dealt to the ranks in turn. Training leaves out those that do
-    not fill the last round; an evaluation gets each item once.
+    Under torchrun, rank 0 gets the first batch, rank 1 the second, and so on. Training leaves out
+    the last batches of an epoch if there are not enough for every rank. An evaluation gets each
+    item exactly once.
 
     :param dataset: Anything with a length and integer indices.
-    :param batch_size: Items per batch; with `max_padded_length`, the most. Without this and
-        `lengths`, items pass one by one.
-    :param seed: None follows the seed of the run, which is rank 0's and is kept in checkpoints.
-    :param collate_fn: Gets the list of a batch's items. The default is torch's.
-    :param lengths: One for each item. Items of similar length are then batched together.
-    :param max_padded_length: The limit for a batch's count times its longest length.
+    :param batch_size: Items per batch, or their upper limit with `max_padded_length`. Without
+        `batch_size` and `lengths`, the Loader yields single items.
+    :param seed: With None, the Loader uses torch's seed on rank 0 at the start of the run.
+        Checkpoints keep that seed.
+    :param collate_fn: Turns a list of items into a batch. The default is torch's.
+    :param lengths: The length of each item. Items of similar length are then batched together.
+    :param max_padded_length: The limit for a batch's number of items times its longest length.
     :param workers: Processes that load ahead. Their number does not change the batches.
     :param drop_last: Leave out the items that do not fill a batch of `batch_size`.
     """
@@ -76,7 +79,10 @@ class Loader:
         self._has_reported = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass; the trainer does. A dataset's own gets it too."""
+        """Set the epoch of the next iteration, and call the dataset's `set_epoch` if it has one.
+
+        The trainer calls this before each epoch. In a loop of your own, call it yourself.
+        """
         self._epoch = whole('epoch', epoch)
         if hasattr(self.dataset, 'set_epoch'):
             self.dataset.set_epoch(self._epoch)
@@ -93,22 +99,26 @@ class Loader:
         return self._checksum
 
     def _share(self, first: int) -> range:
-        """Return the numbers of this rank's batches, when dealing begins with batch `first`."""
+        """Return the numbers of this rank's batches, if rank 0 starts with batch `first`."""
         end, ranks = len(self._batching), _ranks.world_size()
         if not loader_context.current().is_evaluation:
             end -= (end - first) % ranks
         return range(first + _ranks.rank(), end, ranks)
 
     def starting_at(self, batch: int) -> Iterator[Example]:
-        """Iterate the epoch from its `batch` on, counted over all ranks. None before is loaded."""
+        """Iterate over the epoch from batch number `batch`, without loading the earlier ones.
+
+        The number counts the batches of all ranks.
+        """
         if len(self.dataset) != self._total:
             raise ValueError(
                 f'The dataset had {self._total} items when its Loader was built, and now has '
-                f'{len(self.dataset)}. Build a new Loader, such as in a DataModule.'
+                f'{len(self.dataset)}. Build a new Loader whenever the dataset changes, for '
+                'example in the train_dataset() of a DataModule.'
             )
         now = loader_context.current()
         seed = self._seed if self._seed is not None else now.seed
-        if seed is None:  # outside a trainer, ranks have no seed in common
+        if seed is None:  # Outside a trainer, the ranks have no common seed, so they all use 0.
             seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
         epoch = 0 if now.is_evaluation else self._epoch
         if not now.is_evaluation:
@@ -118,7 +128,7 @@ class Loader:
         numbers = self._share(batch)
         if not self.workers or not numbers:
             return batches.in_this_process(numbers)
-        # With a generator of its own, the DataLoader leaves the global one alone.
+        # Give the DataLoader its own generator, so that it does not draw from the global one.
         options = {'num_workers': self.workers, 'generator': torch.Generator()}
         loader = data.DataLoader(batches, None, sampler=numbers, collate_fn=_unchanged, **options)  # type: ignore[arg-type]
         return iter(loader)
@@ -127,18 +137,19 @@ class Loader:
         count, ranks = len(self._batching), _ranks.world_size()
         if 0 < count < ranks:
             raise ValueError(
-                f'The Loader has {count} batches for {ranks} ranks. Make the batches smaller.'
+                f'The Loader has {count} batches for {ranks} ranks, but each rank needs at least '
+                'one. Make the batches smaller, or use fewer ranks.'
             )
         if (left_out := (count - first) % ranks) and not self._has_reported:
             self._has_reported = True
             _console.say(
-                f"The Loader leaves out {left_out} of an epoch's {count} batches, "
-                f'which do not fill a round of {ranks} ranks.'
+                f"The Loader leaves out {left_out} of an epoch's {count} batches, so that all "
+                f'{ranks} ranks get the same number.'
             )
 
 
 class _Batches(data.Dataset):
-    """Batch number n of one epoch. Loading it first seeds the global generators."""
+    """The batches of one epoch, by their number. Loading one seeds the global generators."""
 
     def __init__(
         self, dataset: Dataset, plan: Plan, collate: Callable[..., Example] | None, key: str
@@ -159,15 +170,19 @@ class _Batches(data.Dataset):
             if fetch_all := getattr(dataset, '__getitems__', None):
                 return self._collate(fetch_all(indices))
             return self._collate([dataset[index] for index in indices])
-        except StopIteration as error:  # it would end the epoch without a word
-            raise RuntimeError(f'Loading the items {indices} raised StopIteration.') from error
+        except StopIteration as error:
+            # A StopIteration from the dataset would silently end the epoch.
+            raise RuntimeError(
+                f'Loading the items {indices} raised StopIteration. Look for a next() on an '
+                'exhausted iterator in the dataset or in collate_fn.'
+            ) from error
 
     def in_this_process(self, numbers: range) -> Iterator[Example]:
         if loader_context.is_foreign_thread():
             warnings.warn(
-                'A Loader without workers runs in a prefetching thread, where it seeds the '
-                'generators that the model draws from: the run cannot be repeated. Use '
-                'workers in place of that thread.',
+                'A Loader without workers runs in a prefetching thread. It seeds the global '
+                'random generators while the model draws from them, so the run cannot be '
+                'repeated. Remove the thread, and load ahead with Loader(..., workers=n).',
                 stacklevel=2,
             )
         for number in numbers:
@@ -183,18 +198,19 @@ def _checked_length(dataset: Dataset) -> int:
     if getattr(dataset, 'indexable', True) is False:
         raise TypeError(
             f'dataset, a lazy_dataset {name}, has no indices. Leave out its stages that shuffle, '
-            'filter lazily, batch by length or prefetch: the Loader does that.'
+            'filter lazily, batch by length or prefetch. The Loader shuffles, batches and loads '
+            'ahead itself.'
         )
     total = None if isinstance(dataset, (str, bytes, data.IterableDataset)) else length(dataset)
     if total is None or not hasattr(dataset, '__getitem__'):
         raise TypeError(
             f'dataset, a {name}, needs a length and integer indices. Give a list or a map-style '
-            'Dataset. A stream or a DataLoader goes to the trainer as it is.'
+            'Dataset. A stream or a DataLoader goes to the trainer directly, without a Loader.'
         )
     if isinstance(dataset, dict) and 0 not in dataset:
         raise TypeError(
-            f'dataset, a {name}, has keys such as {list(dataset)[:3]}, not indices. '
-            'Give one of its values, or the list of all.'
+            f'dataset, a {name}, has keys such as {list(dataset)[:3]}, not indices. Give one of '
+            'its values, or list(dataset.values()).'
         )
     if not total:
         raise ValueError(f'dataset, a {name}, is empty. Check its paths and filters.')
@@ -211,9 +227,12 @@ def _check_batching(
     if limit is not None and not has_lengths:
         raise ValueError(f'max_padded_length={limit!r} needs lengths. Give one for each item.')
     if has_lengths and limit is None and size is None:
-        raise ValueError('lengths says nothing of how much fits. Add max_padded_length.')
+        raise ValueError(
+            'lengths is given, but nothing limits the size of a batch. Add max_padded_length or '
+            'batch_size.'
+        )
     if collate_fn is not None and size is None and not has_lengths:
-        raise ValueError('collate_fn gets no list, as items pass one by one. Add batch_size.')
+        raise ValueError('collate_fn is given, but the Loader yields single items. Add batch_size.')
     if drop_last and (size is None or limit is not None):
         raise ValueError(
             'drop_last=True needs batches of one size. Give batch_size without max_padded_length.'
@@ -235,6 +254,6 @@ def _checked_lengths(lengths: UserValue, total: int, limit: float | None) -> np.
         worst = int(values.argmax())
         raise ValueError(
             f'Item {worst} has the length {values[worst]:.10g}, above max_padded_length={limit!r} '
-            f'({len(long)} in all are). Raise the limit, or cut or remove such items.'
+            f'(items above it: {len(long)}). Raise the limit, or cut or remove such items.'
         )
     return values

@@ -16,7 +16,8 @@ class LoaderContext:
 _current: contextvars.ContextVar[LoaderContext | None] = contextvars.ContextVar(
     'loader_context', default=None
 )
-#: Those of all threads. A prefetching thread inherits no context, and gets the newest.
+#: The open contexts of all threads. A prefetching thread inherits no context variable, so it uses
+#: the newest of these.
 _open: list[LoaderContext] = []
 
 
@@ -25,7 +26,7 @@ def current() -> LoaderContext:
 
 
 def is_foreign_thread() -> bool:
-    """Whether a trainer is at work, but in another thread."""
+    """Return whether a trainer is running, but in another thread than the caller's."""
     return _current.get() is None and bool(_open)
 
 
@@ -41,5 +42,5 @@ def entered(context: LoaderContext) -> Iterator[None]:
 
 
 def evaluating(seed: int | None = None) -> contextlib.AbstractContextManager[None]:
-    """Enter an evaluation; with the current seed, unless `seed` is given."""
+    """Tell Loaders that an evaluation runs. Without `seed`, they keep the current seed."""
     return entered(LoaderContext(current().seed if seed is None else seed, is_evaluation=True))

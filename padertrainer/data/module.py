@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class DataModule:
-    """Goes wherever a dataset does; the trainer asks it for the one that the stage needs.
+    """The datasets for training, validation, testing and prediction, in one object.
+
+    Pass it wherever the trainer takes a dataset. The trainer then calls the method for the dataset
+    that it needs, such as `train_dataset`.
 
     It may also define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`.
     """
@@ -47,7 +50,7 @@ class DataModule:
         raise self._missing('predict')
 
     def state_dict(self) -> UserValue:
-        """Return what a checkpoint shall hold, or None."""
+        """Called for each checkpoint. Return the state to save, or None if there is none."""
         return None
 
     def load_state_dict(self, state: UserValue) -> None:
@@ -78,11 +81,11 @@ def check_iterable(name: str, data: Dataset) -> None:
 
 
 def prepare_once(module: DataModule) -> bool:
-    """Have one process per machine call `prepare_data`. Return whether it was the first time."""
+    """Call `prepare_data` once, in one process per machine. Return False if already done."""
     if vars(module).get('_prepared'):
         return False
     if _ranks.local_rank() == 0:
         module.prepare_data()
-    _ranks.anyone(False)  # the others wait for it
+    _ranks.anyone(False)  # The other ranks wait here until the data is prepared.
     vars(module)['_prepared'] = True
     return True

@@ -19,7 +19,7 @@ from padertrainer.data.position.skipping import is_lazy_dataset
 class _Slice(IterableDataset):
     def __init__(self, dataset: Any, part: slice, freeze: bool = False) -> None:
         self.dataset, self.part, self.freeze = dataset, part, freeze
-        self._frozen: list[Any] | None = None  # `History` puts it into checkpoints
+        self._frozen: list[Any] | None = None  # `History` saves these examples in checkpoints.
 
     def __iter__(self) -> Iterator[Any]:
         if self._frozen is None:
@@ -44,7 +44,10 @@ def _check(dataset: Any) -> None:
 
 
 def take(dataset: Any, n: int, *, freeze: bool = False) -> Any:
-    """Return the first `n` examples of each pass, or with `freeze` the same `n` every time."""
+    """Return a dataset with the first `n` examples of each epoch of `dataset`.
+
+    With `freeze`, the examples are loaded once and every epoch repeats them.
+    """
     _check(dataset)
     return _Slice(dataset, slice(whole('n', n, 1)), freeze)
 
@@ -52,11 +55,11 @@ def take(dataset: Any, n: int, *, freeze: bool = False) -> Any:
 def shard(dataset: Any) -> Any:
     """Return this rank's part of `dataset`: every example goes to exactly one rank.
 
-    A lazy_dataset pipeline is split at its source, so each rank shuffles its own part.
-    An iterable without indices must yield the same order on all ranks.
+    A lazy_dataset pipeline is split before it shuffles, so each rank shuffles its own part. An
+    iterable without indices must yield the same order on all ranks.
     """
     _check(dataset)
-    if isinstance(dataset, Loader):  # it gives each rank its part by itself
+    if isinstance(dataset, Loader):  # A Loader already gives each rank its own batches.
         return dataset
     if isinstance(dataset, DataLoader) and isinstance(dataset.sampler, RandomSampler):
         raise TypeError(
@@ -80,8 +83,10 @@ def _shard_pipeline(dataset: Any, part: slice) -> Any:
     if dataset.indexable:
         try:
             dataset.keys()
-        except (NotImplementedError, AssertionError):  # none, or not unique
-            # A slice claims to have keys, which breaks `cache(lazy=False)`. A batch does not.
+        except (NotImplementedError, AssertionError):
+            # The dataset has no keys, or they are not unique.
+            # A slice claims to have keys anyway, which breaks `cache(lazy=False)`. Batches of one
+            # item, unpacked again, make no such claim.
             return dataset[part].batch(1).map(operator.itemgetter(0))
         return dataset[part]
     stage = copy.copy(dataset)

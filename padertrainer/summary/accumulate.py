@@ -37,9 +37,9 @@ def flat(value: Any, key: str) -> list[Any]:
     """Return every element of `value` as a Python number, in order."""
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
         return value.reshape(-1).tolist() if value.ndim else [value.item()]
-    if isinstance(value, (int, float, str, complex)):  # labels may pass as strings
+    if isinstance(value, (int, float, str, complex)):  # Users pass labels as strings.
         return [value]
-    if type(value) is list and set(map(type, value)) <= {float}:  # the usual case, quickly
+    if type(value) is list and set(map(type, value)) <= {float}:  # Fast path for a list of floats.
         return list(value)
     if isinstance(value, Sequence):
         return [number for item in value for number in flat(item, key)]
@@ -50,8 +50,12 @@ def flat(value: Any, key: str) -> list[Any]:
 
 
 def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
-    """Add `review`, keeping nothing that has a graph. `folds` suits only a weighted mean."""
-    if len(review) == 1 and 'scalars' in review:  # the most common review, quickly
+    """Add the values of `review` to `summary`, detached from any graph.
+
+    With `folds`, a long list of scalars is replaced by its weighted mean, to save memory. Use it
+    only if `modify_summary` needs nothing but that mean.
+    """
+    if len(review) == 1 and 'scalars' in review:  # Fast path for a review with only a loss.
         scalars = review['scalars']
         if len(scalars) == 1 and 'loss' in scalars and type(loss := scalars['loss']) is float:
             losses = summary['scalars']['loss']
@@ -60,7 +64,8 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
     if not _KEYS.issuperset(review):
         check_keys(review)
     weight = review.get('weight')
-    if weight is not None and weight == 0:  # there was nothing to learn from its example
+    # An example with the weight 0 is left out of the summary.
+    if weight is not None and weight == 0:
         return
     for kind, entries in review.items():
         if kind == 'scalars' or kind == 'histograms':
@@ -69,7 +74,8 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                 values = lists[key]
                 if type(value) is float:
                     values.append(value)
-                    if weight is None and len(values) <= _LONGEST_UNFOLDED:  # the usual case
+                    # The usual case: no weight to record, and too few values to fold.
+                    if weight is None and len(values) <= _LONGEST_UNFOLDED:
                         continue
                     count = 1
                 elif type(value) is torch.Tensor and not value.ndim:
@@ -79,7 +85,8 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                     values += (new := flat(value, key))
                     count = len(new)
                 if kind == 'histograms':
-                    if len(values) > 2 * _HISTOGRAM_SIZE:  # trimmed in bulk; `close` is exact
+                    # Trim rarely, because it is slow. `close` cuts to the exact size.
+                    if len(values) > 2 * _HISTOGRAM_SIZE:
                         del values[:-_HISTOGRAM_SIZE]
                     continue
                 if weight is not None and count:
@@ -98,7 +105,7 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
 
 
 def _fold(summary: Any, key: str) -> None:
-    """Replace the values of a scalar by their mean, which weighs as much as they did."""
+    """Replace the values of a scalar by their mean, with the sum of their weights as its weight."""
     values = summary['scalars'][key]
     weights = _weights(summary, key, len(values))
     if (total := sum(weights)) > 0 and not isinstance(values[0], str):
@@ -106,7 +113,7 @@ def _fold(summary: Any, key: str) -> None:
 
 
 def set_total(summary: Any, key: str, total: int | None) -> None:
-    """Make `total` the only value of a scalar, so that its mean is that count. None adds none."""
+    """Make `total` the only value of a scalar, so that it is logged as is. None logs nothing."""
     summary['scalars'][key] = [] if total is None else [total]
 
 
@@ -143,7 +150,7 @@ def take_means(summary: Any, weighted: bool) -> Any:
         if isinstance(values, (float, np.floating)):
             continue
         values = flat(values, key)
-        if not values:  # a look-up in the defaultdict made it
+        if not values:  # Reading a missing key of the defaultdict has left an empty list.
             del scalars[key]
             continue
         weights = summary.get('weights', {}).get(key, ()) if weighted else ()

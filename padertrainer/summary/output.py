@@ -19,7 +19,7 @@ BACK_OFF = 'back-off'
 
 
 class SilentWriter:
-    """The writer of every rank but the first."""
+    """A writer that ignores every call. All ranks except rank 0 use it."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
@@ -64,13 +64,17 @@ def write_summary(writer: Any, summary: Any, prefix: str, step: int) -> None:
 
 
 def _distinct(tags: list[str]) -> list[str]:
-    """tensorboardX writes _ for each odd character. Number the tags that would become one."""
+    """Return `tags`, with a number appended to those that would collide in the event file.
+
+    tensorboardX replaces each special character by '_', so different tags can become equal.
+    """
     written = [_ODD.sub('_', tag) for tag in tags]
     if len(set(written)) == len(tags):
         return tags
     owners: dict[str, str] = {}
     result = list(tags)
-    # By name, with a tag that needs no change first, so that each keeps its curve in every summary.
+    # Sort by name, and put tags without special characters first. Each tag then gets the same
+    # number in every summary, and so stays on one curve.
     for index in sorted(range(len(tags)), key=lambda i: (tags[i] != written[i], tags[i])):
         if owners.setdefault(written[index], tags[index]) != tags[index] or (
             tags.index(tags[index]) != index
@@ -79,7 +83,8 @@ def _distinct(tags: list[str]) -> list[str]:
             result[index] = next(x for x in numbered if x not in written and x not in result)
             warnings.warn(
                 f'The tags {owners[written[index]]!r} and {tags[index]!r} are the same once '
-                f'written, so the second becomes {result[index]!r}. Use letters, digits and -_./',
+                f'written to TensorBoard, so the second becomes {result[index]!r}. Use only '
+                'letters, digits and the characters -_./ in keys.',
                 stacklevel=2,
             )
     return result
@@ -94,7 +99,7 @@ def _write(writer: Any, kind: str, tag: str, value: Any, step: int) -> None:
         writer.add_scalar(tag, value, step)
     elif kind == 'histograms':
         values = np.asarray(_array(value), dtype=float)
-        usable = np.abs(values) < 9e19  # the outermost bin of TensorBoard
+        usable = np.abs(values) < 9e19  # TensorBoard's outermost bin ends here.
         if not usable.all():
             warnings.warn(f'The histogram {tag} omits values that are not finite.', stacklevel=2)
         if usable.any():

@@ -15,7 +15,7 @@ _NUMBERS = ('scalars', 'histograms', 'weight')
 
 
 def _kept(leaf: object) -> Any:
-    """Copy a tensor, as a parameter or the output of a CUDA graph is overwritten."""
+    """Copy a tensor, because a parameter or a CUDA graph's output changes before it is read."""
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
@@ -71,9 +71,13 @@ class _Transfer:
 
 
 class Readback:
-    """Hands values to receivers, in order. This base class does so at once, as suits the CPU."""
+    """Reads tensors as numbers and passes them to callbacks, in the order of the `put` calls.
 
-    #: Whether receivers are called some updates later, and reading a tensor would cost a wait.
+    This base class calls the receiver at once, which is right for the CPU.
+    """
+
+    #: Whether receivers are called some updates later. If so, reading a tensor directly would make
+    #: the host wait for the device.
     is_async = False
 
     @property
@@ -90,13 +94,13 @@ class Readback:
         receiver(review)
 
     def poll(self) -> None:
-        """Called after each update: deliver what has arrived."""
+        """Called after each update. Deliver the values that have arrived, without waiting."""
 
     def drain(self) -> None:
         """Wait for the device and deliver everything."""
 
     def clear(self) -> None:
-        """Drop whatever is still on its way."""
+        """Discard all values that have not been delivered yet."""
 
 
 class AsyncReadback(Readback):
@@ -139,7 +143,7 @@ class AsyncReadback(Readback):
     def drain(self) -> None:
         self._send()
         if self._transfers:
-            self._transfers[-1].wait()  # the earlier ones arrive with it
+            self._transfers[-1].wait()  # Copies finish in order, so one wait covers all.
         while self._transfers:
             self._transfers.popleft().deliver()
 

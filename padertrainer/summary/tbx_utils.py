@@ -29,8 +29,8 @@ def _first_item(array: np.ndarray, batch_first: bool | None, ndim: int) -> np.nd
         return array
     if array.ndim != ndim + 1 or batch_first is None:
         raise ValueError(
-            f'The shape {array.shape} does not fit. Give {ndim} axes, '
-            'or one more and batch_first=True or False.'
+            f'The shape {array.shape} does not fit. Give an array with {ndim} axes, or a batch '
+            f'with {ndim + 1} axes and batch_first=True or False.'
         )
     return array.take(0, axis=0 if batch_first else 1)
 
@@ -53,7 +53,7 @@ def _picture(levels: np.ndarray, color: str | bool | None, origin: str) -> np.nd
 def mask_to_image(
     mask: Any, batch_first: bool = False, color: str | None = None, origin: str = 'lower'
 ) -> np.ndarray:
-    """Return an image of `mask`, clipped to [0, 1] with a warning."""
+    """Return an image of `mask`. Values outside [0, 1] are clipped, with a warning."""
     mask = to_numpy(mask, detach=True)
     clipped = np.clip(mask, 0, 1)
     if outside := np.count_nonzero(clipped != mask):

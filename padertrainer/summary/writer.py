@@ -1,7 +1,7 @@
 """tensorboardX's writer on a file that a killed job or a full disk cannot spoil.
 
-Its own file writer queues events for a thread: a kill loses the last two minutes, and
-after a write error the thread is dead and the next summary blocks for ever.
+tensorboardX's own file writer queues events for a thread. A kill then loses the last two minutes,
+and a write error ends the thread, so that the next summary blocks for ever.
 """
 
 import contextlib
@@ -28,7 +28,8 @@ class _EventFile:
         self._open(folder)
 
     def _open(self, folder: Path) -> None:
-        # TensorBoard reads files in the order of their names, whatever a node's clock says.
+        # TensorBoard reads files in the order of their names. Use a time stamp above all earlier
+        # ones, even if this node's clock is behind.
         stamps = [path.name.split('.')[3] for path in event_files(folder)]
         stamp = max([int(time.time()), *(int(s) + 1 for s in stamps if s.isdecimal())])
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +39,8 @@ class _EventFile:
         self._append(Event(wall_time=time.time(), file_version='brain.Event:2'))
 
     def add_event(self, event: Any) -> None:
-        if event.step != self._step and not self.path.exists():  # the folder was moved or deleted
+        # If the folder was moved or deleted, start a new event file.
+        if event.step != self._step and not self.path.exists():
             previous = self._file
             with contextlib.suppress(OSError):
                 self._open(self.path.parent)
@@ -56,10 +58,16 @@ class _EventFile:
             self._size += len(record)
         except OSError as error:
             with contextlib.suppress(OSError):
-                self._file.seek(self._size)  # half a record would hide all later ones
+                # Cut off the partial record, because readers would stop at it and miss all later
+                # ones.
+                self._file.seek(self._size)
                 os.ftruncate(self._file.fileno(), self._size)
             if not self._warned:
-                warnings.warn(f'Summaries are lost: {self.path}: {error}.', stacklevel=2)
+                warnings.warn(
+                    f'Summaries are lost: cannot write {self.path}: {error}. The run goes on. '
+                    'Check the free space on that disk.',
+                    stacklevel=2,
+                )
             self._warned = True
 
     def get_logdir(self) -> str:
@@ -86,7 +94,8 @@ class Writer(tensorboardX.SummaryWriter):
 
     def __init__(self, logdir: str) -> None:
         super().__init__(logdir)
-        self.default_bins = np.array(self.default_bins)  # or NumPy converts them per histogram
+        # Convert the bins once, or NumPy would convert them for each histogram.
+        self.default_bins = np.array(self.default_bins)
 
     def _get_file_writer(self) -> Any:
         if self.file_writer is None:

@@ -167,6 +167,33 @@ def test_a_count_of_passes_that_shows_only_late_is_noticed(tmp_path):
     assert not same and 'state that was not found' in said
 
 
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+class SlottedOptions:
+    __slots__ = ('values',)
+
+    def __init__(self, **values):
+        self.values = values
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+@pytest.mark.parametrize('options', [AttributeDict, SlottedOptions])
+@pytest.mark.parametrize('cut', [6, 8])
+def test_an_iterable_may_hold_objects_whose_getattr_raises_key_error(tmp_path, options, cut):
+    class Shuffled:
+        def __init__(self):
+            self.options, self.rng = options(size=6), random.Random(0)
+
+        def __iter__(self):
+            return iter(self.rng.sample(examples(6), self.options.size))
+
+    assert outcome(tmp_path, Shuffled, cut, 14) == (True, '')
+
+
 def test_a_hooks_own_set_epoch_holds_and_another_signature_is_left_alone(tmp_path):
     class Own(sources.Reshuffled):
         def __iter__(self):

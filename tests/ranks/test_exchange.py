@@ -255,7 +255,7 @@ def test_a_slow_rank_is_not_called_failed_and_the_timeout_is_the_scripts(tmp_pat
         trainer.register_hook(on(pre_step=lambda t: rank and t.iteration == 1 and time.sleep(7)))
         trainer.train(pt.data.shard(examples(20)))
 
-    assert 'has waited 0:00:05 for another, which is slow' in str(on_ranks(2, train)[0])
+    assert 'has waited 0:00:05 for another rank, which is slow' in str(on_ranks(2, train)[0])
 
 
 def test_after_an_error_no_rank_waits_for_the_teardown(tmp_path):

@@ -108,7 +108,7 @@ def test_a_parameter_in_no_optimizer_and_unseeded_data(tmp_path):
     with (
         pytest.warns(UserWarning, match='dropout.weight is in no optimizer'),
         pytest.warns(
-            UserWarning, match='train_iterator: two passes from the same saved state differ'
+            UserWarning, match='train_iterator: two epochs from the same saved state differ'
         ),
     ):
         trainer.test_run(data, examples(2))

@@ -1,1 +1,1 @@
-"""Where a source of examples stands, and the way back there. Internal."""
+"""Saving the position in a dataset, and returning to it on resume. Internal."""

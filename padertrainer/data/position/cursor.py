@@ -1,8 +1,11 @@
 """The position in the training data, and how a resume returns to it.
 
-When a checkpoint is saved in the middle of a data epoch, `position` examples have been trained
-on, and one more has been fetched: the pending example. A resume restores the state from the start
-of the epoch, and skips or replays `position` examples. It then restores `rng_before_fetch`, fetches
+In this package, the "source" is the iterable that the user gave as the dataset, and a "pass" is one
+iteration over it: a data epoch.
+
+When a checkpoint is saved in the middle of a data epoch, `position` examples have been trained on,
+and one more has been fetched: the pending example. A resume restores the state from the start of
+the epoch, and skips or replays `position` examples. It then restores `rng_before_fetch`, fetches
 the pending example again, and compares its checksum.
 
 `rng_before_fetch` holds the state of the random generators, and of a source with `state_dict`.
@@ -33,16 +36,17 @@ _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
 REMEDY = (
-    'pt.data.Loader resumes exactly with any use of the global generators. Or draw outside of '
-    'prefetching threads and persistent workers, from a seeded generator that the dataset keeps; '
-    'or give the dataset state_dict() and load_state_dict().'
+    'Use pt.data.Loader, which resumes exactly even if the dataset draws from the global random '
+    'generators. Or keep a seeded generator in the dataset, and draw from it outside of '
+    'prefetching threads and persistent workers. Or give the dataset state_dict() and '
+    'load_state_dict().'
 )
 
 
 def warn_inexact(reason: str) -> None:
     warnings.warn(
-        f'The resume is not exact: {reason}. Training goes on, but not as the uninterrupted run '
-        f'would. If the data is unchanged: {REMEDY}',
+        f'The resume is not exact: {reason}. Training goes on, but may differ from an '
+        f'uninterrupted run. If you changed the data on purpose, ignore this. {REMEDY}',
         stacklevel=2,
     )
 
@@ -102,7 +106,9 @@ class Cursor:
         self._is_announced = False
         self._thread_draws()
         self._open()
-        if self.pending is END and self._just_loaded:  # The source was saved at a pass's end.
+        # A source that was saved at the end of a pass gives an empty iterator first, so open a
+        # second one.
+        if self.pending is END and self._just_loaded:
             _random.set_state(self._start['random'])
             self._open()
         self._just_loaded = False
@@ -138,8 +144,8 @@ class Cursor:
         name = type(self.source).__name__
         if self.passes > 1 and isinstance(self.source, Iterator):
             raise ValueError(
-                f'train_dataset, a {name}, is used up after one epoch. Give something that can '
-                'be iterated again, such as a list, a DataLoader or an object with __iter__.'
+                f'train_dataset, a {name}, is used up after one epoch. Give something that can be '
+                'iterated again, such as a list, a DataLoader or an object with __iter__.'
             )
         raise ValueError(f'train_dataset, a {name}, is empty. Check its paths and filters.')
 
@@ -238,7 +244,9 @@ class Cursor:
                 reasons.append(probes.THREADS)
             if self.passes > ('position' in state):
                 for loader in skipping.persistent_loaders(self.source):
-                    iter(loader)  # Such a loader draws its workers' seeds in the first pass only.
+                    # A loader with persistent workers draws their seeds in its first pass only.
+                    # Start them now.
+                    iter(loader)
                     reasons.append(probes.PERSISTENT)
             if 'position' not in state:
                 saved_by.rewind(state['history'])
@@ -254,8 +262,8 @@ class Cursor:
                 reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
         if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
             reasons.append(
-                'train_dataset holds other examples, as after a split without a seed or with '
-                'other arguments for its loader'
+                'train_dataset holds other examples than when the checkpoint was saved, perhaps '
+                'because a random split has no seed or its loader has other arguments'
             )
         if state['length'] != (size := self._kind.size()) and None not in (size, state['length']):
             reasons.append(f'train_dataset had {state["length"]} examples and now has {size}')
@@ -335,16 +343,21 @@ class Cursor:
             self.pending = template
         else:
             self.pending = with_types_of(template, self.pending, guessed)
-        return [f'the checkpoint lacks the attribute {x!r} of its example' for x in guessed]
+        return [f'the checkpoint lacks the attribute {x!r} of the next example' for x in guessed]
 
     def _did_not_come_back(self) -> str:
-        return f'example {self.position} of this epoch did not come back as it was saved'
+        return (
+            f'example {self.position} of this epoch did not come back with the same content when '
+            'it was loaded again'
+        )
 
     def _set_epoch_again(self, start: Checkpoint) -> None:
         parts = list(search.with_set_epoch(self.source).values())
         if 'epoch_is_set' not in start:  # Format 1 called `set_epoch` on samplers only.
             found = search.reachable_in_format_1(self.source).items()
-            parts = [x for path, x in found if search.is_sampler(path) and hasattr(x, 'set_epoch')]
+            parts = [
+                x for path, x in found if search.is_sampler(path) and search.has(x, 'set_epoch')
+            ]
         for part in parts:
             part.set_epoch(self.passes - 1)
 
@@ -353,9 +366,9 @@ class Cursor:
     ) -> tuple[list[str], Example]:
         """Load `count` examples. Return why the resume is not exact, and the last example."""
         _console.say(
-            f'The resume must load {count:,} examples again to find its place in the data. '
-            'A pt.data.Loader needs none if its dataset draws only from the global generators. '
-            'train(..., replay=False) starts the epoch again at once.'
+            f'The resume must load {count:,} examples again to find its place in the data. To '
+            'avoid this, use a pt.data.Loader whose dataset draws only from the global random '
+            'generators, or pass replay=False to train(), which restarts the epoch instead.'
         )
         can_try = not isinstance(self.source, Iterator)
         may_remember = bool(self.drawn) and not is_doubted

@@ -13,7 +13,11 @@ from padertrainer.utils import to_numpy
 
 
 def digest(example: Any) -> int:
-    """Other objects count by their type and their arrays: a repr may hold an address."""
+    """Return a checksum of the tensors, arrays, numbers, strings and paths in `example`.
+
+    Any other object contributes only its type's name and the arrays in its attributes, because its
+    repr may contain a memory address.
+    """
     total = 0
     for path, leaf in leaves(example):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
@@ -26,5 +30,6 @@ def digest(example: Any) -> int:
             inner = leaves(getattr(leaf, '__dict__', {}))
             arrays = [x for _, x in inner if isinstance(x, (np.ndarray, torch.Tensor))]
             content = f'{type(leaf).__name__} {arrays and digest(arrays)}'.encode()
-        total += zlib.crc32(content, zlib.crc32(path.encode()))  # a sum: key order is free
+        # Add the checksums up, so that the order of a dict's keys does not matter.
+        total += zlib.crc32(content, zlib.crc32(path.encode()))
     return total % 2**32

@@ -1,4 +1,4 @@
-"""What a source remembers from earlier passes.
+"""The state that a dataset carries from one epoch to the next.
 
 The global generators do not fix an epoch's order: a loader may own a generator, a
 sampler may count epochs, and lazy_dataset shuffles one permutation again and again.
@@ -16,10 +16,19 @@ from torch.utils.data import Subset, TensorDataset
 from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.position.digest import digest
-from padertrainer.data.position.search import has_state, is_data, is_hub_data, is_sampler, reachable
+from padertrainer.data.position.search import (
+    attributes_of,
+    has,
+    has_state,
+    is_data,
+    is_hub_data,
+    is_sampler,
+    reachable,
+)
 
 _SAMPLE = 32
-#: Lives as long as the source does, so that a second `train` on it knows the first order.
+#: Each iterable's initial lists and counters. An entry lives as long as its iterable, so that a
+#: second `train` on the same dataset still knows the order before any shuffle.
 _first_orders: 'weakref.WeakKeyDictionary[Any, dict[str, Any]]' = weakref.WeakKeyDictionary()
 
 
@@ -29,16 +38,17 @@ class History:
     def __init__(self, source: Any, search: Callable[[Any], dict[str, Any]] = reachable) -> None:
         self.source, self._search = source, search
         self._parts = search(source)
-        # Only iterables decide an order. What they change in place shows against its first state.
+        # Lists and index arrays by their path, each with a copy of its initial order. Comparing the
+        # two reveals a shuffle in place. Only the attributes of iterables are tracked.
         self._orders: dict[str, tuple[Any, Any]] = {}
-        if type(source) is list:  # a hook may shuffle it
+        if type(source) is list:  # A hook may shuffle a list of examples in place.
             self._orders['source'] = (source, source.copy())
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
-            attributes = getattr(part, '__dict__', {})
+            attributes = attributes_of(part)
             if search is reachable and (is_hub_data(part) or (has_state(part) and is_data(part))):
                 continue
-            decides = hasattr(part, '__iter__') and bool(attributes)
+            decides = has(part, '__iter__') and bool(attributes)
             first = _first_state(part) if decides else {}
             for name, value in attributes.items():
                 if decides and (type(value) is list or _is_index_array(value)):
@@ -65,7 +75,7 @@ class History:
         return digest(samples)
 
     def generators(self) -> dict[str, Any]:
-        """Return the cheap part of `capture`, which also changes within a pass."""
+        """Return the states of the source's own generators. Cheap enough for every fetch."""
         return {
             path: _random.get_generator_state(part)
             for path, part in self._parts.items()
@@ -83,12 +93,13 @@ class History:
 
     def capture(self) -> dict[str, Any]:
         if self._parts:
-            self._parts = self._search(self.source)  # a source may replace its generator
+            # Search again, because the source may have replaced its generator with a new object.
+            self._parts = self._search(self.source)
         state = self.generators()
         for path, part in self.stateful_parts().items():
             state[path] = copy.deepcopy(part.state_dict())
         for path, part in self._parts.items():
-            attributes = getattr(part, '__dict__', {})
+            attributes = attributes_of(part)
             if (
                 attributes.get('freeze')
                 and '_frozen' in attributes
@@ -96,7 +107,9 @@ class History:
             ):
                 state[f'{path}._frozen'] = attributes['_frozen']
         for path, (part, name, start) in self._counters.items():
-            if getattr(part, name) != start:  # or a changed setting would be undone
+            # Save only integers that changed during the run. The others may be settings, and a
+            # resume must not undo the user's change to a setting.
+            if getattr(part, name) != start:
                 state[path] = getattr(part, name)
         for path, (now, first) in self._orders.items():
             order = _order(now, first, always=path.endswith('._permutation'))
@@ -105,7 +118,7 @@ class History:
         return state
 
     def rewind(self, state: dict[str, Any]) -> None:
-        """Go back to what `capture` returned, which leaves out what was still unchanged."""
+        """Restore the result of `capture`, and reset what it left out to the initial values."""
         for part, name, start in self._counters.values():
             setattr(part, name, start)
         for path, (now, first) in self._orders.items():
@@ -132,7 +145,7 @@ class History:
 def _first_state(part: Any) -> dict[str, Any]:
     try:
         return _first_orders.setdefault(part, {})
-    except TypeError:  # it cannot be hashed
+    except TypeError:  # `part` cannot be hashed or weakly referenced.
         return {}
 
 
@@ -141,7 +154,7 @@ def _is_index_array(value: Any) -> bool:
 
 
 def _order(now: Any, first: Any, always: bool) -> np.ndarray | None:
-    """Describe `now` if it is `first` in another order."""
+    """Return the order of `now` as an array if it is a shuffled `first`, and else None."""
     if type(now) is not list:
         shuffled = always or (
             not np.array_equal(now, first) and np.array_equal(np.sort(now), np.sort(first))

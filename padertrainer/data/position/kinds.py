@@ -14,7 +14,7 @@ from padertrainer.data.position.history import History
 
 
 class Replayed:
-    """Any iterable. `History` searches it for state, and a resume loads the pass again."""
+    """Any iterable. `History` searches it for state, and a resume loads its examples again."""
 
     #: Whether a resume may have to load the examples before the position.
     replays = True

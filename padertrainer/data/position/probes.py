@@ -1,7 +1,7 @@
-"""Trying a source out, to learn what a resume cannot know from its state alone.
+"""Loading a few examples to find out whether a dataset can be resumed exactly.
 
-Each probe loads a few examples and puts back all the state that it knows of. So it changes only
-state that no checkpoint holds either, which is what it is there to find.
+Each probe loads a few examples and then restores all the state that `History` has found. Any effect
+that remains comes from state that no checkpoint holds, which is what the probes look for.
 """
 
 import copy
@@ -22,14 +22,20 @@ T = TypeVar('T')
 SAMPLE = 4
 THREADS = 'prefetching threads draw from a shared random generator'
 PERSISTENT = 'persistent workers keep random state that cannot be saved'
-HIDDEN = 'two passes from the same saved state differ, so it keeps state that was not found'
-REMEMBERED = 'it remembers what it drew from a global generator that the model draws from too'
+HIDDEN = (
+    'two epochs from the same saved state differ, so the dataset keeps state that was not found'
+)
+REMEMBERED = (
+    'the dataset remembers what it drew (as a shuffle buffer does) from a global random '
+    'generator that the model draws from too'
+)
 
 
 def tried(history: History, source: Dataset, use: Callable[[Iterator[Example]], T]) -> T:
-    """Return what `use` makes of a pass over `source`, which is part of `history`."""
+    """Return `use(iter(source))`, and then restore `history` and the global generators."""
     if isinstance(source, data.DataLoader):
-        source = copy.copy(source)  # its workers and its position stay with the copy
+        # Iterate a copy, so that the user's loader keeps its workers and its position.
+        source = copy.copy(source)
         skipping.drop_workers(source)
     idle = [x for x in skipping.persistent_loaders(source) if not skipping.has_workers(x)]
     before = history.capture()
@@ -38,7 +44,7 @@ def tried(history: History, source: Dataset, use: Callable[[Iterator[Example]], 
         try:
             return use(iterator)
         finally:
-            del iterator  # ends its threads, before their generators are set back
+            del iterator  # Stop the iterator's threads before their generators are restored.
             for loader in idle:
                 skipping.drop_workers(loader)
             history.rewind(before)
@@ -49,8 +55,12 @@ def _digests(examples: Iterable[Example], count: int = SAMPLE) -> list[int]:
 
 
 def has_hidden_state(history: History) -> bool:
-    """A count of the passes counts too: its effect may show only late in a pass."""
-    iterables = [x for x in history.parts() if hasattr(x, '__iter__') and search.is_users(x)]
+    """Return whether the source keeps state that `history` does not restore.
+
+    It does if two passes from the same state begin differently. It also does if a user's iterable
+    counts its passes in an attribute, because that count may affect only later examples.
+    """
+    iterables = [x for x in history.parts() if search.has(x, '__iter__') and search.is_users(x)]
     counts = [(vars(x), k, v) for x in iterables for k, v in vars(x).items() if type(v) is int]
     first, second = (tried(history, history.source, _digests) for _ in range(2))
     counts_passes = len(first) > 1 and any(own.get(k) == v + 2 for own, k, v in counts)
@@ -60,7 +70,7 @@ def has_hidden_state(history: History) -> bool:
 
 
 def draws(history: History, source: Dataset) -> tuple[set[str], bool]:
-    """Return the global generators that loading draws from, and whether a private one is too.
+    """Return the global generators that loading draws from, and whether it uses its own too.
 
     What is drawn before the first example, such as an order, does not count.
     """
@@ -78,8 +88,8 @@ def draws(history: History, source: Dataset) -> tuple[set[str], bool]:
 def thread_draws(history: History) -> tuple[set[str], str | None]:
     """Return the global generators that lazy_dataset's prefetching threads draw from, and how.
 
-    That is 'shared' if the order of the draws cannot be repeated, 'private' for a generator of
-    one thread, and None if nothing is drawn.
+    The second value is 'shared' if the order of the draws cannot be repeated, 'private' if a single
+    thread draws from its own generator, and None if nothing is drawn.
     """
     generators: set[str] = set()
     ways = set()
@@ -96,9 +106,10 @@ def has_known_threads(history: History) -> bool:
 
 
 def drawn_by_new_threads(threads: set[threading.Thread], random: Checkpoint) -> set[str]:
-    """Called after a first fetch, with the threads and the random state from before it.
+    """Return the global generators that threads started by the first fetch seem to draw from.
 
-    If it has started threads, then what was drawn meanwhile is probably theirs.
+    `threads` and `random` are from before that fetch. If it has started threads, any draw since
+    then is attributed to them.
     """
     return set() if threads.issuperset(threading.enumerate()) else _random.changed_since(random)
 
@@ -118,7 +129,8 @@ def workers_draw(history: History) -> tuple[set[str], bool]:
     if not isinstance(loader, data.DataLoader) or not loader.num_workers:
         return set(), False
     dataset = loader.dataset
-    if isinstance(dataset, data.IterableDataset):  # reading it here may use it up
+    # Do not read a user's stream in this process, because that could use it up.
+    if isinstance(dataset, data.IterableDataset):
         return draws(history, dataset) if search.is_hub_data(dataset) else (set(), False)
 
     def load() -> Iterator[Example]:
@@ -130,9 +142,10 @@ def workers_draw(history: History) -> tuple[set[str], bool]:
 
 
 def remembers_draws(history: History) -> bool:
-    """Whether an example depends on what was drawn for earlier ones, as in a shuffle buffer.
+    """Return whether an example depends on the draws for earlier ones, as in a shuffle buffer.
 
-    Two passes get different random numbers at first, and then the same.
+    Two passes get different seeds for their first examples and equal seeds for their last two. If
+    those last examples differ, the source remembers its earlier draws.
     """
 
     def tail(seeds: tuple[int, ...], examples: Iterator[Example]) -> list[int]:

@@ -1,6 +1,7 @@
 """Finding the objects that a source is made of, by following its attributes and functions.
 
-It is the fallback for state that nobody has declared, and `probes` checks its result.
+This search finds the state of datasets that have no `state_dict` and `load_state_dict`. It can miss
+state, so `probes` checks the result.
 """
 
 import collections
@@ -24,19 +25,36 @@ _OPAQUE = (
     torch.Tensor,
 )  # fmt: skip
 _LIBRARIES = ('torch', 'lazy_dataset', 'numpy', 'padertrainer')
-_SHORT_CONTAINER = 32  # a longer one holds examples, unless it starts with a dataset or a function
+# A longer container is assumed to hold examples, and is not searched unless its first item is a
+# dataset, a function or a generator.
+_SHORT_CONTAINER = 32
 _MOST_OBJECTS = 50_000
 
 
+def has(value: object, name: str) -> bool:
+    """Like `hasattr`, but also for attribute dicts, whose `__getattr__` raises KeyError."""
+    try:
+        return hasattr(value, name)
+    except KeyError:
+        return False
+
+
+def attributes_of(value: object) -> dict[str, UserValue]:
+    return value.__dict__ if has(value, '__dict__') else {}
+
+
 def has_state(source: object) -> bool:
-    """Whether `source` declares its state. A StatefulDataLoader's is good only within a pass."""
-    pair = hasattr(source, 'state_dict') and hasattr(source, 'load_state_dict')
+    """Return whether `source` has `state_dict` and `load_state_dict` for its data.
+
+    A StatefulDataLoader does not count, because its state is valid only within one pass.
+    """
+    pair = has(source, 'state_dict') and has(source, 'load_state_dict')
     return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
 
 
 def is_data(part: object) -> bool:
     """Whether `part` can be a dataset, a sampler or a transform."""
-    return callable(part) or hasattr(part, '__iter__') or hasattr(part, '__getitem__')
+    return callable(part) or has(part, '__iter__') or has(part, '__getitem__')
 
 
 def is_sampler(path: str) -> bool:
@@ -44,7 +62,7 @@ def is_sampler(path: str) -> bool:
 
 
 def is_hub_data(part: object) -> bool:
-    """Whether it is Hugging Face's, whose examples depend on nothing but `set_epoch`."""
+    """Return whether `part` is a Hugging Face dataset, whose order depends only on `set_epoch`."""
     kinds = type(part).__mro__
     return any(
         k.__module__ in ('datasets.iterable_dataset', 'datasets.arrow_dataset') for k in kinds
@@ -65,8 +83,8 @@ def _items(container: UserValue, all_lengths: bool) -> _Children:
 
 
 def _attributes(value: object) -> _Children:
-    # A loader's live iterator is rebuilt, not restored.
-    yield from ((k, v) for k, v in list(getattr(value, '__dict__', {}).items()) if k != '_iterator')
+    # Skip a DataLoader's `_iterator`, because a resume creates a new one.
+    yield from ((k, v) for k, v in list(attributes_of(value).items()) if k != '_iterator')
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,8 +102,8 @@ def _is_users(module_name: str) -> bool:
 
 
 def is_users(part: object) -> bool:
-    """Whether `part` has attributes, and a class that is no library's."""
-    return hasattr(part, '__dict__') and _is_users(type(part).__module__)
+    """Return whether `part` has attributes, and its class comes from the user's own code."""
+    return has(part, '__dict__') and _is_users(type(part).__module__)
 
 
 def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
@@ -93,7 +111,7 @@ def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
+        except ValueError:  # The closure's variable has no value yet.
             continue
     names = _names_in(function.__code__) if thorough else function.__code__.co_names
     for name in names:
@@ -117,7 +135,7 @@ def _children(value: UserValue, thorough: bool) -> _Children:
         yield from [('self', value.__self__), ('func', value.__func__)]
     elif isinstance(value, types.FunctionType):
         yield from _used_by(value, thorough)
-    elif hasattr(value, '__dict__'):
+    elif has(value, '__dict__'):
         yield from _attributes(value)
         for name in ('__iter__', '__getitem__', '__call__'):
             yield name, getattr(type(value), name, None)
@@ -140,7 +158,8 @@ def _walk(
         path, value = queue.popleft()
         if isinstance(value, _OPAQUE) or id(value) in seen:
             continue
-        if hasattr(value, 'register_hook') or hasattr(value, 'pre_step'):  # saves itself
+        # Skip trainers and hooks, because the checkpoint holds their state elsewhere.
+        if has(value, 'register_hook') or has(value, 'pre_step'):
             continue
         seen.add(id(value))
         found[path] = value
@@ -150,7 +169,11 @@ def _walk(
 
 
 def reachable(source: Dataset) -> dict[str, UserValue]:
-    """Return the parts of `source` by their path, but not the insides of one with a state pair."""
+    """Return the objects that `source` is made of, by their path.
+
+    The search does not enter a dataset with `state_dict` and `load_state_dict`, because these
+    methods must cover everything inside it.
+    """
 
     def children(path: str, value: UserValue) -> _Children:
         is_closed = is_hub_data(value) or (has_state(value) and is_data(value))
@@ -169,11 +192,12 @@ def reachable_in_format_1(source: Dataset) -> dict[str, UserValue]:
 def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
     """Return the outermost parts that have `set_epoch(epoch)`, by their path.
 
-    Behind a function only samplers count, as it may lead anywhere, even to the validation data.
+    Of the objects that are reached through a function, only samplers are returned. A function may
+    refer to anything, even to the validation data.
     """
 
-    def has_it(part: object) -> bool:
-        if not hasattr(part, 'set_epoch'):
+    def has_it(part: UserValue) -> bool:
+        if not has(part, 'set_epoch'):
             return False
         try:
             inspect.signature(part.set_epoch).bind(0)

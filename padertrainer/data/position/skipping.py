@@ -1,4 +1,4 @@
-"""Starting a pass in its middle without loading the examples before, where that is exact."""
+"""Starting in the middle of an epoch without loading the earlier examples, where that is exact."""
 
 # ruff: noqa: SLF001 (a DataLoader has no public way to its sampler's iterator or its workers)
 
@@ -11,7 +11,7 @@ from torch.utils import data
 
 from padertrainer.data.position.search import reachable
 
-# These draw their whole order when a pass begins.
+# These samplers draw their whole order when an epoch begins, so skipping indices is exact.
 _PLAIN_SAMPLERS = (
     data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler,
     data.WeightedRandomSampler, data.DistributedSampler, list, range,
@@ -27,7 +27,7 @@ def can_skip(source: Any) -> bool:
     if type(source) in (list, tuple, range):
         return True
     if type(source) is data.DataLoader:
-        # Workers own generators that only loading moves forward.
+        # Workers have their own generators, which advance only when examples are loaded.
         if source.num_workers or isinstance(source.dataset, data.IterableDataset):
             return False
         sampler: Any = source.sampler if source.batch_sampler is None else source.batch_sampler

@@ -21,7 +21,10 @@ class HasData(Protocol):
 
 
 class ValidationData:
-    """Follows `owner.iterator`. A data module there is asked for its dataset only once."""
+    """The dataset in `owner.iterator`, which the user may replace at any time.
+
+    If `owner.iterator` is a DataModule, its `validation_dataset` is called only once.
+    """
 
     def __init__(self, owner: HasData) -> None:
         self._owner = owner
@@ -52,14 +55,15 @@ class ValidationData:
             return
         if digest(state['source']) != digest(kind.source.state_dict()):
             kind.load_between_passes(copy.deepcopy(state))
-            # The state at the end of a pass may say "all read", and so cost one empty pass.
+            # A state that was saved after a whole pass may mean "all read", so that the next pass
+            # is empty. Use up that empty pass here. If the pass is not empty, load the state again.
             with _random.preserved():
                 if next(iter(kind.source), END) is not END:
                     kind.load_between_passes(state)
 
     @contextlib.contextmanager
     def rewound(self, after: type[BaseException] | None = None) -> Iterator[None]:
-        """Put the data back as it was: when the block ends, or only `after` that exception."""
+        """Restore the dataset's state after the block; with `after`, only on that exception."""
         before = self._capture()
         try:
             yield
@@ -82,8 +86,9 @@ class ValidationData:
         self._rewind(state)
         if state and self._kind.is_guessed and (reason := doubt(self._kind, trains=False)):
             warnings.warn(
-                f'The resume is not exact for the validation data: {reason}. Its scores, and what '
-                f'depends on them, can differ from those of the uninterrupted run. {REMEDY}',
+                f'The resume is not exact for the validation data: {reason}. The validation '
+                'scores, and so the choice of the best checkpoint, can differ from an '
+                f'uninterrupted run. {REMEDY}',
                 stacklevel=2,
             )
 
