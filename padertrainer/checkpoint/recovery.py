@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from padertrainer.checkpoint import ranking
 from padertrainer.checkpoint.ranking import Ranker
-from padertrainer.checkpoint.retention import LATEST, file_name, iteration_of
+from padertrainer.checkpoint.retention import LATEST, file_name, is_abandoned, iteration_of
 from padertrainer.checkpoint.store import Store
 
 Entry = tuple[str, float]
@@ -47,7 +47,8 @@ def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> 
         return iteration > wanted, abs(iteration - wanted)
 
     numbered = [other for other in store.candidates() if iteration_of(other) is not None]
-    for other in [*ranked, *sorted(numbered, key=distance)] if name is not None else ():
+    others = [*ranked, *sorted(numbered, key=distance), *filter(is_abandoned, store.candidates())]
+    for other in others if name is not None else ():
         if other != name and store.is_intact(other):
             warnings.warn(
                 f'{name} in {store.folder} is damaged or gone, so the run goes back to {other}.',
@@ -62,24 +63,28 @@ def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> 
 
 
 def rankings_after_rollback(
-    store: Store, iteration: int, loaded: list[list[Entry]], abandoned: list[list[Entry]]
+    store: Store, target: str, iteration: int, loaded: list[list[Entry]], before: list[list[Entry]]
 ) -> list[list[Entry]]:
-    """Return the `loaded` rankings of `iteration`, with only the files that will be left.
+    """Return the rankings that were `loaded` from `target`, with only the files that will be left.
 
-    The file that was best at `iteration` may have been deleted when a better one was saved. That
-    better file, the first in the `abandoned` ranking, then stays the best. It gets a second name
-    that no later save will overwrite.
+    The best file of that time may have been deleted when a better one came. The better one, which
+    heads the ranking from `before` the rollback, then stays the best. It gets a name that no save
+    will overwrite.
     """
-    own, result = file_name(iteration), []
-    in_use = {name for entries in (*loaded, *abandoned) for name, _ in entries}
+    own, last, result = file_name(iteration), iteration, []
+    if is_abandoned(target):
+        # The run has since used the names in that file's rankings for other weights. The file of
+        # this iteration is one of these, and is about to be overwritten.
+        own, last, loaded = target, iteration - 1, before
+    in_use = {name for entries in (*loaded, *before) for name, _ in entries}
 
     def is_later(name: str) -> bool:
-        return (iteration_of(name) or 0) > iteration
+        return (iteration_of(name) or -1) > last
 
     def is_left(name: str) -> bool:
         return name == own or (not is_later(name) and (store.folder / name).is_file())
 
-    for entries, later in zip(loaded, abandoned, strict=True):
+    for entries, later in zip(loaded, before, strict=True):
         best = entries[0][0] if entries else None
         if best != own and not (best and is_left(best) and store.is_intact(best)):
             entries = entries[1:]

@@ -64,8 +64,10 @@ class Store:
 
     def candidates(self) -> list[str]:
         """Return the files that a run could resume from. A copy in place of a link counts too."""
-        names = [n for n in self._files() if iteration_of(n) is not None or self._is_link_name(n)]
+        present = self._files()
+        names = [n for n in present if iteration_of(n) is not None or self._is_link_name(n)]
         names = [n for n in names if not self._is_link_name(n) or self.target(n) is None]
+        names += filter(retention.is_abandoned, present)
         latest = self.target(LATEST)
         if latest and (self.folder / LATEST).is_file() and latest not in names:
             names.append(LATEST)
@@ -100,8 +102,9 @@ class Store:
                 continue
             # padertorch's files have no serial number, so ckpt_latest.pth tells which is newest.
             linked = name in (latest, LATEST) and not serial
-            ages[name] = (serial, linked, iteration, iteration_of(name) is not None)
-        self._serial = max((age[0] for age in ages.values()), default=0)
+            is_current = not retention.is_abandoned(name)  # an abandoned file is the last resort
+            ages[name] = (is_current, serial, linked, iteration, iteration_of(name) is not None)
+        self._serial = max((age[1] for age in ages.values()), default=0)
         return sorted(ages, key=ages.__getitem__, reverse=True), unreadable
 
     def _read_age(self, name: str) -> tuple[int, int]:
@@ -181,7 +184,7 @@ class Store:
         """Finish the save of the checkpoint at `path`, which a run now resumes from."""
         self._remove_temporaries()
         name = path.name
-        if self._is_link_name(name):
+        if self._is_link_name(name) or retention.is_abandoned(name):
             name = retention.file_name(iteration)
             files.duplicate(path.resolve(), self.folder / name)
             self._iterations.add(iteration)

@@ -4,6 +4,7 @@ import bisect
 import collections
 import math
 import pickle
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,7 @@ class RunFolder:
                         'validation': prefix,
                         'metric': metric,
                         'checkpoint': file,
-                        'iteration': iteration_of(file),
+                        'iteration': iteration_of(re.sub(r'_abandoned\w*', '', file)),
                         'score': float(score),
                         'latest_score': float(latest),
                     }

@@ -37,14 +37,25 @@ def fix_options(trainer_class: type) -> None:
 
 
 class _Checked:
-    """A descriptor that checks an assignment. It has no `__get__`, so reading stays direct."""
+    """An attribute whose assignments go through `check`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
+    def __get__(self, trainer: object, kind: type | None = None) -> object:
+        if trainer is None:
+            return self
+        if self._name not in vars(trainer):
+            raise AttributeError(self._name)
+        return vars(trainer)[self._name]
+
     def __set__(self, trainer: object, value: object) -> None:
         check(trainer, self._name, value)
         vars(trainer)[self._name] = value
+
+    def __delete__(self, trainer: object) -> None:
+        self.__get__(trainer)
+        del vars(trainer)[self._name]
 
 
 class FixedHooks:

@@ -137,6 +137,7 @@ class Training:
 
         def start_and_loop() -> None:
             events.on_train_start()
+            starting.load_triggers_again(run, state)
             settings.note_started(trainer.model)
             state.reason = Reason.ROLLBACK
             loop(run)

@@ -96,3 +96,21 @@ def test_starting_anew_with_an_advanced_schedule_draws_a_warning(tmp_path):
         UserWarning, match='starts at iteration 0, but its StepLR has already made 4'
     ):
         trainer.train(examples(4))
+
+
+@pytest.mark.parametrize('name', ['train_step', 'backward', 'optimizer_step'])
+def test_a_step_that_is_replaced_in_a_run_is_called(tmp_path, name):
+    def replace(trainer):
+        step = getattr(trainer, name)
+        setattr(trainer, name, lambda *args: calls.append(name) or step(*args))
+
+    trainer, calls = make(tmp_path), []
+    trainer.register_hook(on(on_train_start=replace))
+    trainer.train(examples(4))
+    assert len(calls) == 4
+
+
+def test_the_options_are_ordinary_attributes_outside_a_run(tmp_path):
+    trainer = make(tmp_path)
+    del trainer.model
+    assert not hasattr(trainer, 'model')

@@ -63,6 +63,7 @@ RARE_EVENTS = [
 WARNED = 'the resume warned of a doubtful source'
 RACING = 'racing threads never repeat a run'
 SHORT_UPDATE = 'a stop from the model or the data made a short update'
+DRAWN_TWICE = 'a stop from review came after the forward pass had drawn random numbers'
 TARGET_GONE = "a stop's file displaced the target of roll_back, which warned"
 FILE_DISPLACED = "exact, but a stop's file displaced an older one"
 UNINTERRUPTED = 'exact, but the run ended before any interruption'
@@ -71,6 +72,7 @@ LIMITS = {
     WARNED: 0.1,
     RACING: 0.02,
     SHORT_UPDATE: 0.05,
+    DRAWN_TWICE: 0.02,
     TARGET_GONE: 0.03,
     FILE_DISPLACED: 0.05,
     UNINTERRUPTED: 0.1,
@@ -108,7 +110,7 @@ class Model(Jumpy):
         return output
 
     def review(self, example, output):
-        self.called('review')
+        self.called('review', self.training)
         index = int(example['id'])
         review = super().review(example, output * math.nan if self.is_spoiled else output)
         if index in self.empty:
@@ -265,6 +267,8 @@ class Interrupter:
         if self.calls == (1 if call == 'on_exception' else self.number):
             note(self.folder, f'interrupted by a {self.way}')
             self.has_stopped_an_example = self.way == 'stop' and call in INNER_CALLS
+            if self.way == 'stop' and call == 'review' and args[0]:
+                note(self.folder, DRAWN_TWICE)
             interrupt(self.way)
 
     def hooks(self):
@@ -403,6 +407,8 @@ def check(setup):
         return RACING
     if different and SHORT_UPDATE in said:
         return SHORT_UPDATE
+    if different and DRAWN_TWICE in said:
+        return DRAWN_TWICE
     if different:
         raise AssertionError(f'These differ: {", ".join(different)}')
     if 'interrupted by' not in said:
@@ -458,6 +464,11 @@ CHOSEN = {
     ),
     'a second trigger': simple({'second trigger': 3}, ('signal', 'post_optimize', 6)),
     'a stop from the model in a validation': simple({}, ('stop', 'forward', 9), 'list'),
+    'a stop after an empty batch on the last rank': {
+        **simple({'empty': [1, 5]}, ('stop', 'post_optimize', 1, 0)),
+        'source': 'Loader by length',
+        'ranks': 2,
+    },
     'a killed rank': {
         **simple({'RollbackHook': True, 'nan_at': [9], 'empty': [2]}, ('kill', 'review', 7, 1)),
         'source': 'Loader',

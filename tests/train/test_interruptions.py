@@ -1,9 +1,12 @@
 """Neither a stop, a signal nor a lost file may steer a run, or leave it without its best model."""
 
 import contextlib
+import copy
 import functools
 import os
 import signal
+import types
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +21,7 @@ from padertrainer.train.saving import checkpointer
 from padertrainer.train.trigger import AnyTrigger, IntervalTrigger
 from tests.helpers import (
     MODES,
+    Net,
     Scored,
     assert_equal,
     every,
@@ -66,6 +70,12 @@ def halving(event, place, trigger):
         find = lambda: trigger  # noqa: E731
     elif place == 'attribute':
         hook.second, find = trigger, lambda: hook.second
+    elif place == 'on_train_start':
+        type(hook).on_train_start = lambda self, _: vars(self).update(late=copy.deepcopy(trigger))
+        find = lambda: hook.late  # noqa: E731
+    elif place == 'inner hook':
+        hook.inner = types.SimpleNamespace(hook=hooks.TriggeredHook(trigger))
+        find = lambda: hook.inner.hook.trigger  # noqa: E731
     elif place == 'container':
         hook.all, find = {'a': [None, trigger]}, lambda: hook.all['a'][1]
     else:
@@ -73,7 +83,9 @@ def halving(event, place, trigger):
     return hook
 
 
-@pytest.mark.parametrize('place', ['closure', 'attribute', 'container', 'helper'])
+@pytest.mark.parametrize(
+    'place', ['closure', 'attribute', 'on_train_start', 'inner hook', 'container', 'helper']
+)
 @pytest.mark.parametrize('event', ['pre_step', 'post_optimize'])
 @pytest.mark.parametrize('period', [(4, 'iteration'), (1, 'epoch')])
 def test_a_trigger_resumes_wherever_a_hook_keeps_it(tmp_path, place, event, period):
@@ -86,6 +98,18 @@ def test_a_trigger_resumes_wherever_a_hook_keeps_it(tmp_path, place, event, peri
     train('parts', 4)
     train('parts', 7)
     assert train('parts', 10) == train('whole', 10) < 0.01 / 2
+
+
+def test_the_search_for_triggers_runs_none_of_the_users_code(tmp_path):
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError('it was loaded')
+
+    trainer, hook = make(tmp_path), on()
+    hook.gone, hook.lazy = weakref.proxy(Lazy()), Lazy(a=IntervalTrigger(1, 'epoch'))
+    trainer.register_hook(hook)
+    trainer.train(examples(4))
+    assert list(load(tmp_path)['run']['other_triggers']['On']) == ['lazy.a']
 
 
 @pytest.mark.parametrize('kind', ['method', 'partial', 'within another'])
@@ -195,6 +219,46 @@ def test_a_rollback_past_the_best_keeps_it(tmp_path, capsys, later_score):
         assert_equal(load(tmp_path, 'best_score')['model'], best[8])
     cli.main(['status', str(tmp_path)])
     assert str(min(0.5, later_score)) in capsys.readouterr().out
+
+
+def test_a_rollback_to_an_abandoned_best_ranks_no_overwritten_file(tmp_path):
+    class TwoScores(Net):
+        def modify_summary(self, summary):
+            if not self.training:
+                scores = first[trainer.iteration] if len(asked) == 2 else (8, 8)
+                summary['scalars'].update(zip('ab', scores, strict=True))
+            return super().modify_summary(summary)
+
+    def ask(trainer, _):
+        if asked and trainer.iteration == asked[0][0]:
+            best_of_b.append(load(tmp_path, 'best_b_b')['model'])
+            trainer.roll_back(asked.pop(0)[1])
+
+    first = {0: (5, 5), 2: (4, 6), 4: (4.5, 4), 6: (4.6, 1), 8: (1, 3)}
+    asked, best_of_b = [(8, 'ckpt_4.pth'), (6, 'best')], []
+    trainer = make(tmp_path, TwoScores, stop=12, checkpoint_trigger=every(2), keep_last=3)
+    for metric in 'ab':
+        trainer.register_validation_hook(examples(1), metric, name=metric)
+    trainer.register_hook(on(post_optimize=ask))
+    trainer.train(examples(30))
+    assert_equal(load(tmp_path, 'best_b_b')['model'], best_of_b[1])
+    assert [hook.ckpt_ranking[0][1] for hook in trainer.hooks[3:5]] == [1, 4]
+
+    for name in listing(tmp_path):
+        if name[5:-4].isdigit():
+            os.truncate(tmp_path / 'checkpoints' / name, 100)
+    resumed = make(tmp_path, stop=8)
+    with pytest.warns(UserWarning, match='ckpt_8_abandoned.pth|not registered now'):
+        resumed.train(examples(30), resume=True)
+    assert resumed.iteration == 8 and link(tmp_path) == 'ckpt_8.pth'
+
+
+def test_going_back_to_the_best_at_the_end_keeps_the_final_validation(tmp_path):
+    trainer = make(tmp_path, Scored([5, 4, 1]), stop=6, checkpoint_trigger=every(4))
+    trainer.register_validation_hook(examples(1), 'score')
+    trainer.register_hook(on(on_train_end=lambda t: t.roll_back('best')))
+    trainer.train(examples(9))
+    assert link(tmp_path, 'best_score') == 'ckpt_6.pth'
 
 
 @pytest.mark.parametrize('mode', ['at once', 'background', *['sharded'] * ('fsdp' in MODES)])

@@ -95,7 +95,7 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(module_name: str) -> bool:
+def is_users_module(module_name: str) -> bool:
     top = module_name.partition('.')[0]
     file = getattr(sys.modules.get(module_name), '__file__', None) or ''
     return not (top in _LIBRARIES or top in sys.stdlib_module_names or '-packages' in file)
@@ -103,7 +103,7 @@ def _is_users(module_name: str) -> bool:
 
 def is_users(part: object) -> bool:
     """Return whether `part` has attributes, and its class comes from the user's own code."""
-    return has(part, '__dict__') and _is_users(type(part).__module__)
+    return has(part, '__dict__') and is_users_module(type(part).__module__)
 
 
 def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
@@ -120,9 +120,9 @@ def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
         is_neighbour = home == function.__module__ and not home.startswith(_LIBRARIES)
         if is_neighbour or _random.is_generator(other):
             yield name, other
-        elif thorough and isinstance(other, types.ModuleType) and _is_users(other.__name__):
+        elif thorough and isinstance(other, types.ModuleType) and is_users_module(other.__name__):
             yield from ((f'{name}.{key}', vars(other)[key]) for key in names if key in vars(other))
-        elif thorough and inspect.isfunction(other) and _is_users(home):
+        elif thorough and inspect.isfunction(other) and is_users_module(home):
             yield name, other
 
 
@@ -140,11 +140,13 @@ def _children(value: UserValue, thorough: bool) -> _Children:
         for name in ('__iter__', '__getitem__', '__call__'):
             yield name, getattr(type(value), name, None)
         for kind in type(value).__mro__ if thorough else ():
-            if _is_users(kind.__module__) and not isinstance(value, (DataModule, torch.nn.Module)):
+            if is_users_module(kind.__module__) and not isinstance(
+                value, (DataModule, torch.nn.Module)
+            ):
                 for name, member in vars(kind).items():
                     if not name.startswith('__') and name not in vars(value):
                         yield name, getattr(member, '__func__', member)
-            elif _is_users(kind.__module__) and 'forward' in vars(kind):
+            elif is_users_module(kind.__module__) and 'forward' in vars(kind):
                 yield 'forward', vars(kind)['forward']
 
 

@@ -35,8 +35,6 @@ class Update:
 
     def __init__(self, trainer: TrainerLike, stage: Stage, precision: Precision) -> None:
         self._trainer, self._stage, self._events = trainer, stage, stage.events
-        self._train_step = precision.wrap(trainer.train_step, trainer.device)
-        self._trainer_backward = trainer.backward
         self._must_announce_zero_grad = False
         self._zero_counts: Counts = {'batches': 0}
         self.note_optimizers()
@@ -54,7 +52,9 @@ class Update:
         #: The flag of `learn`, `forward` and `backward` is the third entry of a batch.
         self.learn: Callable[[Example, bool], None] = self._learn
         #: A wrapper returns None to leave the batch out.
-        self.forward: Callable[[Example, bool], Results | None] = self._forward
+        self.forward: Callable[[Example, bool], Results | None] = precision.wrap(
+            self._forward, trainer.device
+        )
         self.report: Callable[[UserValue, Example, Output, Review], None] = self._report
         self.backward: Callable[[torch.Tensor, bool], None] = self._backward
         self.step: Callable[[UserOptimizer], None] = self._step
@@ -103,7 +103,7 @@ class Update:
         self._learn_from_loss(loss, reduces)
 
     def _forward(self, example: Example, reduces: bool) -> Results | None:
-        return self._train_step(self.model, example, self._trainer.device)
+        return self._trainer.train_step(self.model, example, self._trainer.device)
 
     def _report(self, loss: UserValue, example: Example, output: Output, review: Review) -> None:
         if 'progress' in review:
@@ -123,7 +123,7 @@ class Update:
 
     def _backward(self, loss: torch.Tensor, reduces: bool) -> None:
         start = perf_counter()
-        self._trainer_backward(loss)
+        self._trainer.backward(loss)
         self._trainer.train_timer.timings['time_per_backward'].append(perf_counter() - start)
 
     def _step(self, optimizer: UserOptimizer) -> None:

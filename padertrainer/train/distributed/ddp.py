@@ -7,7 +7,6 @@ import torch
 
 from padertrainer import _ranks, _tensors, _torch
 from padertrainer._types import UserModel
-from padertrainer.train.core.run import Run
 from padertrainer.train.distributed.reducer import Reducer
 from padertrainer.train.distributed.strategy import Distributed, broadcast, is_shareable
 
@@ -64,15 +63,11 @@ class DDP(Distributed):
         """Called before each backward pass of a manual step, which may freeze and unfreeze."""
         self._ever_trainable.update(p for p in self._parameters if p.requires_grad)
 
-    def join(self, run: Run) -> None:
-        super().join(run)
-        module = getattr(run.trainer.backward, '__module__', '')
-        self._backward_is_overridden = not module.startswith('padertrainer.')
-
     def _backward(
         self, inner: Callable[[torch.Tensor, bool], None], loss: torch.Tensor, reduces: bool
     ) -> None:
-        if reduces and self._backward_is_overridden:
+        module = getattr(self._run.trainer.backward, '__module__', '')
+        if reduces and not module.startswith('padertrainer.'):
             self._reduce_after_backward_of(loss)
         elif reduces:
             self._under_way = self._under_way or self._reducer_for(None)

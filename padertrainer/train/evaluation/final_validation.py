@@ -56,7 +56,8 @@ class FinalValidation:
 
     def _load_and_take_back(self, notes: Checkpoint | None) -> None:
         self._load(notes)
-        self._take_back()
+        if Stop not in self._run.requests.pending:  # else the run ends here, with this validation
+            self._take_back()
 
     def _serve(self, inner: Callable[[], bool]) -> bool:
         requests = self._run.requests

@@ -218,17 +218,16 @@ class Checkpointer:
         return path, files.load(path, map_location)
 
     def abandon_later(
-        self, iteration: int, rankers: Sequence[Ranker], abandoned: list[list[recovery.Entry]]
+        self, target: str, rankers: Sequence[Ranker], before: list[list[recovery.Entry]]
     ) -> None:
         """After a rollback, have the next save delete the later files, and mend the rankings.
 
-        `abandoned` are the rankings from before the rollback.
+        `target` is the file that was loaded, and `before` are the rankings from before that.
         """
         self._later_files_are_abandoned, self._last_file = True, None
         loaded = [ranker.ckpt_ranking for ranker in rankers]
-        rankings = _ranks.on_first(
-            lambda: recovery.rankings_after_rollback(self.store, iteration, loaded, abandoned)
-        )
+        arguments = (target, self._trainer.iteration, loaded, before)
+        rankings = _ranks.on_first(lambda: recovery.rankings_after_rollback(self.store, *arguments))
         for ranker, entries in zip(rankers, rankings, strict=True):
             ranker.ckpt_ranking[:] = entries
 

@@ -127,7 +127,7 @@ class Restorer:
             saved = self._state.apply(checkpoint, self._device)
         self._state.resume_state = None
         run.state.load(resuming.parts(saved), Reason.ROLLBACK)
-        self._checkpointer.abandon_later(trainer.iteration, self._rankers, rankings)
+        self._checkpointer.abandon_later(self._target, self._rankers, rankings)
         trainer.train_timer.clear()
         trainer.model.create_snapshot = True
         output.forget_from(trainer.writer, trainer.iteration + 1, output.BACK_OFF)

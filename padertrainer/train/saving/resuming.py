@@ -26,7 +26,7 @@ def collect(state: State) -> Checkpoint:
         'epoch_counts': shared.pop('epoch_counts', True),
     }
     if _ranks.rank() == 0:
-        shared['provisional'] = own.pop('provisional')
+        shared.update({name: own.pop(name) for name in ('provisional', 'create_snapshot')})
     if _ranks.world_size() == 1:
         return {**shared, 'ranks': [own]}
     # The copy leaves the device, and the memory behind a view, out of the message.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 import torch
@@ -53,6 +54,9 @@ def add_parts(run: Run, state: TrainerState, device: torch.device) -> None:
     """Add those parts of the run's state that no feature owns."""
     trainer, summaries = run.trainer, run.events.roles.summaries
 
+    def snapshot_flags() -> list[bool]:
+        return [summary.create_snapshot for summary in summaries]
+
     def load_snapshot_flags(flags: list[bool] | None) -> None:
         for summary, flag in zip(summaries, flags or (), strict=False):
             trainer.model.create_snapshot = summary.create_snapshot = flag
@@ -68,11 +72,7 @@ def add_parts(run: Run, state: TrainerState, device: torch.device) -> None:
     add('iteration', lambda: trainer.iteration, {})
     add('seed', lambda: state.seed, {})
     add('device', lambda: str(device), {}, per_rank=True)
-    add(
-        'create_snapshot',
-        lambda: [x.create_snapshot for x in summaries],
-        {resume: load_snapshot_flags},
-    )
+    add('create_snapshot', snapshot_flags, {resume: load_snapshot_flags}, per_rank=True)
     # `TrainerState.apply` loads the triggers, as a load outside a run needs them too.
     add('triggers', lambda: trigger_state.get_own(state.hooks()), {resume: report_other_hooks})
     add('other_triggers', lambda: trigger_state.get_others(run.events.listeners), {})
@@ -87,3 +87,17 @@ def load_parts(run: Run, state: TrainerState, device: torch.device) -> None:
     run.state.load(parts, Reason.RESUME)
     if trainer.iteration < 0:  # the checkpoint was saved before any training
         trainer.iteration = trainer.epoch = 0
+
+
+def load_triggers_again(run: Run, state: TrainerState) -> None:
+    """Called after `on_train_start` of a resume, in which a hook may have built its triggers."""
+    saved, trainer = (state.resume_state or {}).get('other_triggers', {}), run.trainer
+    if lost := trigger_state.set_others(
+        run.events.listeners, saved, trainer.iteration, trainer.epoch
+    ):
+        warnings.warn(
+            f'The checkpoint holds the state of the triggers {", ".join(lost)}, which do not exist '
+            "now. If a hook builds them later, they may fire again. Build them in the hook's "
+            '__init__ or on_train_start.',
+            stacklevel=2,
+        )

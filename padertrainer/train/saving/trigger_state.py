@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
-import inspect
-from collections.abc import Iterable, Iterator
+import itertools
+import types
+from collections.abc import Iterable, Iterator, Sequence
 
 from padertrainer._types import Checkpoint, UserHook, UserTrigger, UserValue
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.compat.objects import TRIGGERS, derives_from
-from padertrainer.data.position.search import is_users
+from padertrainer.data.position.search import is_users_module
 from padertrainer.train import trigger as triggers
 from padertrainer.train.listeners import by_uid
 
@@ -17,36 +18,47 @@ _LONGEST_CONTAINER = 64  # a longer one holds data
 
 
 def _children(value: UserValue) -> Iterator[tuple[str, UserValue]]:
-    if isinstance(value, (dict, list, tuple)):
+    """Yield what `value` holds, without calling any method that a user's class may define."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(itertools.islice(dict.items(value), _LONGEST_CONTAINER + 1))
+        if len(items) <= _LONGEST_CONTAINER:
+            yield from ((str(key), x) for key, x in items if type(key) in (str, int))
+    elif kind in (list, tuple):
         if len(value) <= _LONGEST_CONTAINER:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((str(key), x) for key, x in items if isinstance(key, (str, int)))
-    elif inspect.isfunction(value):
+            yield from ((str(index), x) for index, x in enumerate(value))
+    elif kind is types.FunctionType:
         code = value.__code__
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable is not assigned yet
                 yield name, cell.cell_contents
         named = ((name, value.__globals__.get(name)) for name in code.co_names)
         yield from ((name, x) for name, x in named if _is_trigger(x))
-    elif is_users(value):
-        for kind in type(value).__mro__:
-            if not kind.__module__.startswith(('builtins', 'torch.', 'padertrainer.')):
-                members = vars(kind).items()
-                yield from ((k, getattr(x, '__func__', x)) for k, x in members if k[:2] != '__')
-        yield from vars(value).items()
+    elif (
+        kind is types.SimpleNamespace
+        or hasattr(kind, 'pre_step')
+        or is_users_module(kind.__module__)
+    ):
+        for base in kind.__mro__:
+            if not base.__module__.startswith(('builtins', 'torch.', 'padertrainer.')):
+                members = ((name, x) for name, x in vars(base).items() if name[:2] != '__')
+                yield from ((k, x.__func__ if type(x) is staticmethod else x) for k, x in members)
+        with contextlib.suppress(AttributeError):  # it has slots
+            yield from object.__getattribute__(value, '__dict__').items()
 
 
 def _is_trigger(value: object) -> bool:
     return triggers.is_trigger(value) or derives_from(value, TRIGGERS, 'Trigger')
 
 
-def _others_of(owner: UserHook) -> dict[str, UserTrigger]:
+def _others_of(owner: UserHook, listeners: Sequence[UserHook]) -> dict[str, UserTrigger]:
     """Return by path the triggers that `owner` can reach, besides `owner.trigger`.
 
-    The search follows attributes, short containers and the variables that its methods use.
+    The search follows attributes, short containers and the variables that its methods use. It does
+    not enter the other `listeners`, which save their own triggers, or a trainer.
     """
     found = {}
-    seen = {id(owner), id(getattr(owner, 'trigger', None))}
+    seen = {*map(id, listeners), id(getattr(owner, 'trigger', None))}
     first = {**dict(_children(owner)), **getattr(owner, '__dict__', {})}
     queue = collections.deque((name, x, 1) for name, x in first.items() if name != 'iterator')
     while queue:
@@ -54,11 +66,9 @@ def _others_of(owner: UserHook) -> dict[str, UserTrigger]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        kind = type(value)
         if _is_trigger(value):
             found[path] = value
-        # Another hook saves its own triggers, and a trainer leads to all hooks.
-        elif depth < _DEEPEST and not (hasattr(kind, 'pre_step') or hasattr(kind, 'register_hook')):
+        elif depth < _DEEPEST and not hasattr(type(value), 'register_hook'):
             queue.extend((f'{path}.{name}', x, depth + 1) for name, x in _children(value))
     return found
 
@@ -68,11 +78,11 @@ def get_own(hooks: Iterable[UserHook]) -> Checkpoint:
     return {k: triggers.get_state(getattr(x, 'trigger', None)) for k, x in by_uid(hooks).items()}
 
 
-def get_others(listeners: Iterable[UserHook]) -> Checkpoint:
+def get_others(listeners: Sequence[UserHook]) -> Checkpoint:
     """Return by uid and path the state of all other triggers."""
     saved = {}
     for uid, owner in by_uid(listeners).items():
-        states = {path: triggers.get_state(x) for path, x in _others_of(owner).items()}
+        states = {path: triggers.get_state(x) for path, x in _others_of(owner, listeners).items()}
         if states := {path: state for path, state in states.items() if storable(state)}:
             saved[uid] = states
     return saved
@@ -85,17 +95,23 @@ def set_own(hooks: Iterable[UserHook], saved: Checkpoint) -> None:
 
 
 def set_others(
-    listeners: Iterable[UserHook], saved: Checkpoint, iteration: int, epoch: int
-) -> None:
+    listeners: Sequence[UserHook], saved: Checkpoint, iteration: int, epoch: int
+) -> list[str]:
+    """Return the names of the saved triggers that a listener of the same uid does not have."""
+    lost = []
     for uid, owner in by_uid(listeners).items():
-        for path, trigger in _others_of(owner).items() if uid in saved else ():
-            if path in saved[uid]:
-                triggers.set_last(trigger, iteration, epoch)
-                triggers.set_state(trigger, saved[uid][path])
+        found = _others_of(owner, listeners) if uid in saved else {}
+        for path, state in saved.get(uid, {}).items():
+            if path in found:
+                triggers.set_last(found[path], iteration, epoch)
+                triggers.set_state(found[path], state)
+            else:
+                lost.append(f'{uid}.{path}')
+    return lost
 
 
-def restart(listeners: Iterable[UserHook]) -> None:
+def restart(listeners: Sequence[UserHook]) -> None:
     """Make all triggers forget that they have fired."""
     for owner in listeners:
-        for trigger in (getattr(owner, 'trigger', None), *_others_of(owner).values()):
+        for trigger in (getattr(owner, 'trigger', None), *_others_of(owner, listeners).values()):
             triggers.set_last(trigger, -1, -1)
