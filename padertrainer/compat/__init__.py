@@ -1,1 +1,4 @@
-"""All that is there for the sake of padertorch, which only a forwarded name imports. Internal."""
+"""Support for padertorch's objects, files and names. Internal.
+
+padertorch itself is imported only when a script asks for a name that is forwarded to it.
+"""

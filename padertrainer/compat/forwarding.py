@@ -33,7 +33,8 @@ def attribute(module: str, name: str) -> Untyped:
     """The `__getattr__` of `module`: return padertorch's `name`, or raise with the nearest one."""
     wanted = f'{module}.{name}'
     names = [known for known in vars(sys.modules[module]) if not known.startswith('_')]
-    # Tools probe for many names, and an import of padertorch takes seconds.
+    # Do not import padertorch for a private name or a likely typo. Tools probe for many names, and
+    # the import takes seconds.
     is_typo = name.startswith('_') or difflib.get_close_matches(name, names, cutoff=0.85)
     try:
         if _is_forwarded(wanted):
@@ -49,7 +50,7 @@ def attribute(module: str, name: str) -> Untyped:
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Gives padertorch's very modules, as a second copy would have classes of its own."""
+    """Imports a forwarded module as padertorch's own. A second copy would have other classes."""
 
     def find_spec(
         self, name: str, path: object = None, target: object = None

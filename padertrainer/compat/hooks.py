@@ -1,4 +1,4 @@
-"""Making padertorch's hooks count as their namesakes here do."""
+"""Giving padertorch's hooks the same roles as the hooks of the same name in this package."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def adapted(hook: UserHook, event: str, method: Callable[..., None]) -> Callable
 
 
 def _validate_and_tell(hook: UserHook, trainer: Trainer) -> None:
-    """Run a validation hook that fires no events, and tell the schedules what it has done."""
+    """Run padertorch's validation hook, and tell the schedules of its score or its back-off.
+
+    That hook fires no events of its own.
+    """
     services = services_of(trainer)
     validated_at, back_offs = hook.last_validation, getattr(hook, 'remaining_back_offs', 0)
     hook.pre_step(trainer)

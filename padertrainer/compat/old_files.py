@@ -9,7 +9,7 @@ from padertrainer._types import Untyped
 
 
 def safe_globals() -> list[Untyped]:
-    """Return the harmless classes in them: NumPy values, under the names of NumPy 1 and 2."""
+    """Return the classes that are safe to load from such a file, under NumPy 1's and 2's names."""
     builders: list[Untyped] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
     renamed = [
         (builder, f'numpy.{core}.multiarray.{builder.__name__}')

@@ -1,4 +1,4 @@
-"""Refusing the changes to a trainer that could apply only in part once a run has begun."""
+"""Refusing changes to a trainer that would take effect only in part once a run has begun."""
 
 import warnings
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from padertrainer._types import Untyped, UserHook
 from padertrainer.train.core.run import Run
 from padertrainer.train.hooks import Phase, services_of
 
-#: A run reads these attributes once, after `setup` and the load of a checkpoint. So it does
-#: `precision`, which is a property and calls `check` itself.
+#: A run reads these attributes once, after `setup` and after loading its checkpoint. The same is
+#: true of `precision`, which is a property and calls `check` itself.
 _FIXED = (
     'model', 'accumulation', 'max_skipped_updates', 'compile', 'parallel', 'save_frozen',
     'storage_dir',

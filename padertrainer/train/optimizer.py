@@ -1,12 +1,14 @@
-"""Optimizers that get their parameters later, and clip the gradients.
+"""Wrappers of torch's optimizers, which clip the gradients and get their parameters later.
 
-`fused=None` uses torch's fused kernels for each update at which they give the right
-result, True insists on them and False never uses them. `gradient_clipping` is the
-largest 2-norm of all gradients together; None only measures it.
+`gradient_clipping` is the limit on the 2-norm of all gradients together. With None, the norm is
+logged but not limited.
 
-`groups` is a list such as ``[{'params': 'encoder.*', 'lr': 1e-5}]``. 'params' holds one shell
-pattern on the parameters' names, or a list of them. A parameter gets the settings of every entry
-that matches, later ones winning. A Trainer builds the groups.
+`fused=None` uses torch's fused kernels whenever they give the right result. True raises an error
+where they would not, and False never uses them.
+
+`groups` is a list such as ``[{'params': 'encoder.*', 'lr': 1e-5}]``. 'params' is a shell pattern on
+the parameters' names, or a list of patterns. A parameter gets the settings of every entry that
+matches, and later entries win. The Trainer builds the groups.
 """
 
 import functools
@@ -36,7 +38,7 @@ class Optimizer:
     parameters: Untyped = None
     fused: bool | None = None
     _group_entries: list[Entry] | None = None
-    _chooses_kernel = False  # not for a torch optimizer that the user has built
+    _chooses_kernel = False  # stays False for a torch optimizer that the user has built
 
     def __init__(self, gradient_clipping: float | None, **kwargs: UserValue) -> None:
         if gradient_clipping is not None and not (
@@ -57,7 +59,11 @@ class Optimizer:
         self.optimizer_kwargs = {key: plain(value) for key, value in kwargs.items()}
 
     def set_parameters(self, parameters: Iterable[UserValue]) -> None:
-        """Build the torch optimizer. A Trainer keeps these parameters if they are its model's."""
+        """Build the torch optimizer for `parameters`.
+
+        The Trainer calls it with the model's parameters. To choose among these, call it yourself
+        before you build the Trainer.
+        """
         self.optimizer = self.optimizer_cls(tuple(parameters), **self.optimizer_kwargs)
         self.parameters = tuple(parameters_of(self))
         self._chooses_kernel = type(self.optimizer) in fusing.FUSABLE
@@ -65,6 +71,7 @@ class Optimizer:
             fusing.prepare(self.optimizer, self.fused)
 
     def check_if_set(self) -> None:
+        """Raise a RuntimeError if `set_parameters` has not been called yet."""
         if self.optimizer is None:
             raise RuntimeError(
                 f'This {type(self).__name__} has no parameters yet. '
@@ -80,13 +87,15 @@ class Optimizer:
         limit = self.gradient_clipping
         if limit is None:
             return norm
-        # Looking at the norm saves a pass over the gradients, but would make the host wait.
+        # On the CPU, read the norm and scale only if it is above the limit. On a GPU, reading it
+        # would make the host wait, so always scale unless there is no limit.
         waits = devices.reads_asynchronously(norm)
         if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < float('inf'):
             _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     def step(self, closure: Callable[[], UserValue] | None = None) -> UserValue:
+        """Update the parameters. `closure` is passed to the torch optimizer."""
         self.check_if_set()
         if self._chooses_kernel:
             is_plain = closure is None and self.fused is not False
@@ -98,15 +107,17 @@ class Optimizer:
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
     def zero_grad(self) -> None:
+        """Set the gradients of all parameters to None."""
         self.check_if_set()
         if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
             return self.optimizer.zero_grad()
-        for group in self.optimizer.param_groups:  # the same, without the profiler's overhead
+        # Do what torch's `zero_grad` does, without the overhead of its profiler label.
+        for group in self.optimizer.param_groups:
             for parameter in group['params']:
                 parameter.grad = None
 
     def to(self, device: Device) -> None:
-        """Move the state to `device`. Step counts stay where their kernel wants them."""
+        """Move the state to `device`. Step counts stay on the CPU if the optimizer needs that."""
         if device is None:
             return
         self.check_if_set()
@@ -128,7 +139,7 @@ class Optimizer:
         kernels = [group.get('fused') for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(state_dict)
         for group, fused in zip(self.optimizer.param_groups, kernels, strict=True):
-            if 'fused' in group:  # the choice belongs to this process, not to the checkpoint
+            if 'fused' in group:  # keep this process's choice of kernel, not the checkpoint's
                 group['fused'] = fused
         state_placement.place_counts(self.optimizer)
         fusing.forget(self.optimizer)
@@ -271,7 +282,7 @@ def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:
     return summary
 
 
-@functools.cache  # a string that is used again keeps its hash
+@functools.cache  # reusing the string saves hashing it in each update
 def _rate_key(name: str | None, index: int) -> str:
     return f'lr/param_group_{index}' if name is None else f'lr/{name}/param_group_{index}'
 

@@ -31,7 +31,9 @@ def check_setup(trainer: Trainer) -> None:
             (trainer.compile is not False, 'compile (compile its submodules instead)'),
         ):
             if given:
-                raise ValueError(f'A model with manual_step cannot train with {what}.')
+                raise ValueError(
+                    f'A model with manual_step cannot train with {what}. Leave that option out.'
+                )
     elif not hasattr(model, 'review') and all(
         step.__module__.startswith('padertrainer.') for step in (trainer.step, trainer.train_step)
     ):
@@ -43,7 +45,8 @@ def check_setup(trainer: Trainer) -> None:
         _console.say(hint)
     if trainer.world_size > 1 and any(map(is_lazy, model.parameters())):
         raise ValueError(
-            'Lazy layers need their shapes before ranks share them. Call the model once.'
+            'Lazy layers need their shapes before the ranks can share their weights. Call the '
+            'model once on an example before train.'
         )
 
 
@@ -53,9 +56,9 @@ def warn_of_rival_schedules(roles: Roles, trainer: Trainer) -> None:
         if overwrites and first.targets(trainer) & second.targets(trainer):
             winner = second if second.overwrites else first
             warnings.warn(
-                f'{first.name} and {second.name} set the same value, and {winner.name} does so '
-                "from its own base, which undoes the other's changes. Use one schedule, or "
-                'torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
+                f'{first.name} and {second.name} set the same value, and {winner.name} computes '
+                "it from its initial value, which undoes the other's changes. Use one schedule, "
+                'or torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
                 stacklevel=2,
             )
 

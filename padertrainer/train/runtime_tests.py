@@ -44,16 +44,18 @@ def test_run(
 ) -> None:
     """Train twice for two updates, once with a resume, and print a checklist.
 
-    What surely breaks training raises an AssertionError: a malformed review, a failing
-    `modify_summary`, a missing metric, validation that is not deterministic, a loss that
-    does not change. What may be intended is a warning. Registered hooks are not called.
-    The trainer, the model, the data and the random state are afterwards as they were.
+    Bugs that surely break training raise an AssertionError: a malformed review, a failing
+    `modify_summary`, a missing metric, validation that is not deterministic, or a loss that does
+    not change. Findings that may be intended, such as a parameter without a gradient, are warnings.
+
+    Registered hooks are not called. Afterwards the trainer, the model, the data and the random
+    state are as they were before.
     """
     from padertrainer.train.doctor.examination import Examination
 
-    window = trainer.virtual_minibatch_size
+    batches_per_update = trainer.virtual_minibatch_size
     if virtual_minibatch_size is not None:
-        window = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
+        batches_per_update = whole('virtual_minibatch_size', virtual_minibatch_size, 1)
     device = devices.resolve(trainer.device if device is None else device)
     follow_model(trainer.optimizer, trainer.model)
     with (
@@ -61,7 +63,9 @@ def test_run(
         _folders(trainer, temporary_directory) as folders,
         _ranks.ending_all_on_error(),
     ):
-        doctor = Examination(trainer, device, window, folders, test_with_known_iterator_length)
+        doctor = Examination(
+            trainer, device, batches_per_update, folders, test_with_known_iterator_length
+        )
         try:
             with _random.preserved(), _console.silenced(), _as_assertion():
                 doctor.examine(
@@ -88,14 +92,14 @@ def test_run_from_config(
         )
 
 
-# Or pytest would collect them from every module that imports them.
+# Keep pytest from collecting these functions in every test module that imports them.
 test_run.__test__ = test_run_from_config.__test__ = False  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, Path]]:
     parent = None
-    if trainer.world_size > 1:  # all machines must see it
+    if trainer.world_size > 1:  # use a folder beside the run's, which all machines can see
         parent = next(folder for folder in trainer.storage_dir.parents if folder.exists())
     with contextlib.ExitStack() as stack:
 
@@ -107,12 +111,12 @@ def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, P
             return first.resolve(), Path(name, 'resumed').resolve()
 
         yield _ranks.on_first(create)
-        _ranks.anyone(False)  # no rank still reads from it
+        _ranks.anyone(False)  # wait until no rank reads from the folder any more
 
 
 @contextlib.contextmanager
 def _as_assertion() -> Iterator[None]:
-    """Our own refusals and a failing `modify_summary` are findings; other errors are not."""
+    """Turn the trainer's ValueErrors and any error in `modify_summary` into AssertionErrors."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The way from a trainer's methods, and from its hooks, to the current run if there is one."""
+"""Connects a trainer's methods and its hooks to the current run, if there is one."""
 
 from __future__ import annotations
 

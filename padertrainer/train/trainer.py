@@ -74,20 +74,26 @@ class Trainer(Configurable):
     before training.
 
     :param optimizer: A wrapper from :mod:`padertrainer.train.optimizer` or a torch optimizer;
-        or a dict from the names of the model's children to these, or to None. One that has
-        been given parameters of the model keeps them, and may have any name.
+        or a dict from the names of the model's children to these, or to None for a child that is
+        not trained. An optimizer that already has parameters of the model keeps them, and may have
+        any key in the dict.
     :param loss_weights: A weight for each of the review's `losses`.
+    :param summary_trigger: When to write the training summary, such as `(100, 'iteration')`.
+    :param checkpoint_trigger: When to save a checkpoint, and by default when to validate.
+    :param stop_trigger: When to end the run. It is a total, and includes what was trained before
+        a resume.
     :param virtual_minibatch_size: The number of examples per update.
-    :param keep_last: Keep this many newest checkpoints besides the ranked ones. None keeps
-        all without a validation hook, else the latest.
-    :param max_skipped_updates: Drop up to this many updates in a row that are not finite.
+    :param keep_last: Keep this many of the newest checkpoints, besides those that a validation hook
+        keeps. None keeps all if there is no validation hook, and else only the latest.
+    :param max_skipped_updates: Drop up to this many updates in a row that are not finite or run out
+        of memory. The next one raises an error.
     :param accumulation: 'sum' adds the gradients of an update's examples; 'mean' takes
         their mean, weighted by the reviews' `weight`.
     :param precision: 'fp32', 'bf16' or 'fp16'.
     :param compile: True, or a dict of arguments for :func:`torch.compile`.
     :param parallel: 'ddp' or 'fsdp'; matters only under torchrun.
-    :param save_frozen: If False, checkpoints hold only a checksum of each parameter that has
-        never been trainable, and loading takes its value from the script's model.
+    :param save_frozen: If False, parameters that have never been trainable are left out of the
+        checkpoints. Loading takes them from the script's model, and compares a checksum.
     :param sharded_checkpoints: Under FSDP, each rank writes its own part of a checkpoint.
     """
 
@@ -173,16 +179,17 @@ class Trainer(Configurable):
 
     @classmethod
     def finalize_dogmatic_config(cls, config: MutableMapping[str, UserValue]) -> None:
-        """The optimizer is Adam, unless the config has a factory or a dict of optimizers."""
+        """Make Adam the default optimizer of a config, unless it gives a dict of optimizers."""
         given = config.get('optimizer', {})
         if isinstance(given, Mapping) and not any(isinstance(x, Mapping) for x in given.values()):
             config['optimizer'] = {'factory': Adam}
 
     @property
     def optimizer(self) -> UserOptimizer:
-        """A wrapper, or a dict of them.
+        """The optimizer's wrapper, or a dict of wrappers.
 
-        Under `apply_gradients(name)`, the overridable steps see a dict of only that one.
+        During `apply_gradients(name)`, `optimizer_step` and `clip_grad` see a dict with only the
+        optimizer `name`.
         """
         return self.__services.routing.optimizer or self.__optimizer
 
@@ -192,6 +199,7 @@ class Trainer(Configurable):
 
     @property
     def precision(self) -> str:
+        """'fp32', 'bf16' or 'fp16'. It can be set until a run has begun."""
         return self.__services.state.precision.name
 
     @precision.setter
@@ -235,8 +243,8 @@ class Trainer(Configurable):
     def register_hook(self, hook: UserHook) -> None:
         """Append a hook, or a list or tuple of hooks, to `self.hooks`.
 
-        Call it before `train`, or in a hook's `setup`. A run that has begun warns of a new hook,
-        and goes on without it.
+        Call it before `train`, or in a hook's `setup`. A hook that is added later is not called in
+        that run, and a warning says so.
         """
         hook = plain(hook)
         for one in hook if isinstance(hook, (list, tuple)) else [hook]:
@@ -280,9 +288,16 @@ class Trainer(Configurable):
         self.register_hook(hooks.BackOffValidationHook(iterator=validation_iterator, **options))
 
     def log(self, name: str, value: UserValue, *, progress: bool = False) -> None:
-        """Add a scalar to the current summary; with `progress`, show it in the bar too."""
+        """Add a scalar to the current summary. With `progress=True`, show it in the bar too.
+
+        Call it from a hook or the model, during training or an evaluation. The summary shows the
+        mean of the values that were logged in its interval.
+        """
         if self.stage is None:
-            raise RuntimeError(f'log({name!r}) needs a summary. Call it in a hook or the model.')
+            raise RuntimeError(
+                f'log({name!r}) needs a summary to add to, and there is none outside training and '
+                'evaluation. Call it in a hook or the model.'
+            )
         self.__services.log(name, value)
         if progress:
             self.__services.readback.put({name: value}, self.progress_metrics.update)
@@ -292,8 +307,9 @@ class Trainer(Configurable):
     def planned_updates(self, train_dataset: Dataset) -> int:
         """Return the number of updates that the stop trigger allows on this many ranks.
 
-        Of a trigger that also stops by the clock, it is the limit in iterations or epochs.
-        Where it cannot be known, a ValueError says why. All ranks must call it.
+        Use it to size a learning-rate schedule. If the trigger also has a time limit, only its
+        limit in iterations or epochs counts. If the number cannot be known, a ValueError says why.
+        All ranks must call it.
         """
         return planning.planned_updates(self, train_dataset)
 
@@ -309,13 +325,17 @@ class Trainer(Configurable):
     ) -> None:
         """Train until a hook stops the run, and save the final state.
 
-        `resume=True` continues from the newest intact checkpoint, 'auto' does if there is one,
-        and False refuses a folder that holds any beyond iteration 0. `device=None` is the
-        device of an earlier `to`, else a GPU if there is one. After SIGTERM, SIGUSR1 or SIGXCPU
-        the run is saved and TrainingInterrupted raised; after Ctrl-C, KeyboardInterrupt.
+        `resume=True` continues from the newest intact checkpoint. 'auto' does so if there is one,
+        and else starts anew. False raises an error if the folder has a checkpoint beyond
+        iteration 0.
 
-        Some sources must be read again up to the position of a resume. With `replay=False`
-        their epoch starts again at once, with a warning.
+        `device=None` is the device of an earlier call of `to`, else a GPU if there is one.
+
+        After SIGTERM, SIGUSR1 or SIGXCPU, the run is saved and TrainingInterrupted is raised. After
+        Ctrl-C, it is saved and KeyboardInterrupt is raised.
+
+        To resume in mid-epoch, some datasets must be read again up to the example at which the run
+        stopped. With `replay=False`, that epoch starts again instead, with a warning.
         """
         check_iterable('train_dataset', train_dataset)
         warn_of_half_a_pair(train_dataset, DataModule)
@@ -323,7 +343,10 @@ class Trainer(Configurable):
             resume = flag('resume', resume, "'auto', or ")
         target = devices.resolve(self.device if device is None else device)
         if self.__services.training is not None:
-            raise RuntimeError('train was called while this trainer is training.')
+            raise RuntimeError(
+                'train was called while this trainer is training. Call it after the run has '
+                'ended, or use another Trainer.'
+            )
         preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
         self._see_to_optimizer_modes()
@@ -361,7 +384,8 @@ class Trainer(Configurable):
     def validate(self, validation_iterator: Dataset) -> Iterator[tuple[Example, Output, Review]]:
         """Lazily yield `(example, model_output, review)`, computed in eval mode.
 
-        Between two examples, modes, weights and random state are those of the caller.
+        While your code runs between two examples, the model's mode, its weights and the random
+        state are as they were before the call.
         """
         return self.__services.evaluator.validate(validation_iterator)
 
@@ -375,8 +399,9 @@ class Trainer(Configurable):
     ) -> dict[str, float]:
         """Return the scalars of a validation on `dataset`, over all ranks. No file is written.
 
-        `checkpoint` is 'best', 'latest', 'average' (the mean of the first validation hook's
-        ranked files) or a path; the trainer's own weights are back afterwards.
+        `checkpoint` chooses the weights: 'best', 'latest', 'average' (the mean of the checkpoints
+        that the first validation hook has ranked) or a path. The model gets its own weights back
+        afterwards. With None, the present weights are used.
         """
         return self._evaluate('validation', dataset, checkpoint, name, device)
 
@@ -388,7 +413,7 @@ class Trainer(Configurable):
         name: str | None = None,
         device: Device = None,
     ) -> dict[str, float]:
-        """Like `evaluate`, in the stage 'test'."""
+        """Like `evaluate`, but hooks and data modules see the stage 'test'."""
         return self._evaluate('test', dataset, checkpoint, name, device)
 
     def _evaluate(
@@ -413,7 +438,8 @@ class Trainer(Configurable):
     ) -> list[Output]:
         """Return the model's outputs, on the CPU, for this rank's examples; `review` is not called.
 
-        Without `keep_outputs` only `on_evaluation_batch_end` sees them.
+        With `keep_outputs=False` the list is empty, and only the hooks' `on_evaluation_batch_end`
+        gets the outputs.
         """
 
         def step(
@@ -430,7 +456,10 @@ class Trainer(Configurable):
     def step(
         self, model: UserModel, example: Example, timer: ContextTimerDict, device: Device
     ) -> tuple[UserValue, Example, Output, Review]:
-        """Return `(loss, example, model_output, review)`. An error saves what exists by then."""
+        """Compute one example, and return `(loss, example, model_output, review)`.
+
+        On an error, the example and the results so far are saved with `log_error_state`.
+        """
         output = review = _MISSING
         try:
             start = perf_counter()
@@ -452,7 +481,7 @@ class Trainer(Configurable):
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
         stage = self.__services.stages.innermost
         reads = stage is None or not stage.readback.is_async
-        if reads and type(review) is dict and len(review) == 1:  # the most common review, quickly
+        if reads and type(review) is dict and len(review) == 1:  # a shortcut for {'loss': loss}
             loss = review.get('loss')
             if type(loss) is Tensor and not loss.ndim and type(value := loss.item()) is float:
                 return loss, {'scalars': {'loss': value}}
@@ -472,7 +501,7 @@ class Trainer(Configurable):
         return self.step(model, example, self.validate_timer, device)[1:]
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Called with each training example's unscaled loss; `manual_step` calls it itself."""
+        """Called for each training example with its unscaled loss, or by a `manual_step`."""
         loss.backward()
 
     def optimizer_step(self) -> Summary:
@@ -487,7 +516,10 @@ class Trainer(Configurable):
         return summary
 
     def clip_grad(self, summary: Summary) -> Summary:
-        """Clip the gradients, and add their norms to `summary`. Raises if one is not finite."""
+        """Clip the gradients, add their norms to `summary`, and return it.
+
+        A norm that is not finite raises an error; on a GPU, that may happen some updates later.
+        """
         scalars = summary.setdefault('scalars', {})
         histograms = summary.setdefault('histograms', {})
         features, wrappers = self.__services.features, by_name(self.optimizer)
@@ -524,54 +556,55 @@ class Trainer(Configurable):
 
     @property
     def checkpoint_dir(self) -> Path:
-        """The folder of the checkpoints. Asking for it waits for a write in the background."""
+        """The folder of the checkpoints. Reading it waits until a background save is finished."""
         if training := self.__services.training:
             training.saver.checkpointer.wait()
         return self.storage_dir / 'checkpoints'
 
     def default_checkpoint_path(self) -> Path:
+        """Return `checkpoint_dir / 'ckpt_<iteration>.pth'`."""
         return self.checkpoint_dir / file_name(self.iteration)
 
     def state_dict(self) -> Checkpoint:
-        """Return the model's, optimizer's and hooks' state and the counters, not copied."""
+        """Return the state of model, optimizer and hooks, and the counters. Nothing is copied."""
         with self.__services.routing.to():
             return self.__services.state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, UserValue]) -> None:
-        """Load what `state_dict` returned, and tell the hooks that the counters jumped."""
+        """Load what `state_dict` returned, and call the hooks' `set_last` with the counters."""
         self.__services.state.load_state_dict(state_dict)
 
     def save_checkpoint(self, checkpoint_path: PathLike | None = None) -> None:
-        """Write a checkpoint and return once it is durable.
+        """Write a checkpoint, and return once it is completely on disk.
 
-        A run resumes only between updates. So within an update, a save to the default path is
-        put off until all hooks' next `pre_step` is done. :doc:`resuming` lists all cases.
+        A run can be resumed only between two updates. So a call during an update, without a path,
+        only requests a save, which happens after the hooks' next `pre_step`.
+        :doc:`/reference/saving` lists all cases.
         """
         path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
-        may_lag = (
-            type(self).save_checkpoint is Trainer.save_checkpoint
-        )  # an override expects the file
+        # Never write in the background under an override, which expects the file after this call.
+        may_lag = type(self).save_checkpoint is Trainer.save_checkpoint
         with self.__services.routing.to():
             self.__services.save(path.parent.resolve() / path.name, may_lag)
 
     def load_checkpoint(self, map_location: Untyped = 'cpu') -> None:
         """Load the newest intact checkpoint; within a run, roll back to the latest one.
 
-        Within an update that is put off until the update is done.
+        If it is called during an update, the rollback happens once that update is done.
         """
         self.__services.load(map_location)
 
     def roll_back(self, to: PathLike = 'latest', lr_factor: float = 1.0) -> None:
         """Ask the run to go back to `to`: 'latest', 'best' or one of its checkpoint files.
 
-        'latest' passes over a file that only a signal or a stop has caused, so that an interrupted
-        run goes back as far as an uninterrupted one. For a damaged file the closest intact one is
-        taken, with a warning.
-
-        Any event may ask, on any rank. At the next resumable point the weights, optimizer,
+        Call it from any event, on any rank. Before the next update, the weights, optimizer,
         counters and hooks return to that checkpoint, all learning rates are multiplied by
-        `lr_factor`, and `on_rollback` is called. That state is saved, and the later files are
-        deleted. The data and the random generators move on.
+        `lr_factor`, and `on_rollback` is called. That state is saved, and the later checkpoints are
+        deleted. The data and the random generators do not go back.
+
+        'latest' ignores a checkpoint that was saved only because of a signal or a stop, so that an
+        interrupted run goes back as far as an uninterrupted one. If the file is damaged, the
+        closest intact one is used, with a warning.
         """
         if self.__services.training is None:
             raise RuntimeError('roll_back needs a run. Call it in a hook, or use load_checkpoint.')
@@ -582,7 +615,7 @@ class Trainer(Configurable):
     ) -> str:
         """Write each entry to `<folder>/error_state_<key>.pth`, and return the files' pattern.
 
-        An object that cannot be pickled becomes its repr, with a line in `file`.
+        An object that cannot be pickled is saved as its repr, and a line printed to `file` says so.
         """
         stream = sys.stdout if file is _FIRST_STDOUT else file
         return error_state.write_error_state(data_dict, self.storage_dir / folder, stream)
@@ -603,20 +636,23 @@ class Trainer(Configurable):
                 optimizer.to(self.device)
 
     def cpu(self) -> None:
+        """Move the model and the optimizer's state to the CPU."""
         self.to('cpu')
 
     def cuda(self, device: int | None = None) -> None:
+        """Move the model and the optimizer's state to the GPU `device`."""
         self.to('cuda' if device is None else device)
 
 
 route_backward(Trainer)
 changes.fix_options(Trainer)
 _MISSING: Untyped = object()
-_FIRST_STDOUT = sys.stdout  # stands for the current one, which sacred and pytest replace
+# As a default argument it means the current stdout, which sacred and pytest replace.
+_FIRST_STDOUT = sys.stdout
 
 
 def __getattr__(name: str) -> Untyped:
-    """padertorch's scripts find the hooks here too."""
+    """Forward the names of hooks, which padertorch's scripts also import from this module."""
     if name in hooks.__all__:
         return getattr(hooks, name)
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

@@ -94,7 +94,7 @@ class Training:
     def execute(
         self, data: Dataset, own_hooks: list[UserHook], resume: bool | str, replay: bool
     ) -> None:
-        """`own_hooks` are added for this run alone, such as the progress bar."""
+        """Run the training. `own_hooks`, such as the progress bar, are added for this run only."""
         trainer, run = self._trainer, self.run
         with self._resources as resources:
             resources.enter_context(run.signals)
@@ -111,7 +111,8 @@ class Training:
             run.poll_signal()
             run.serve_after_the_end()  # what `teardown` has requested
         run.poll_signal()
-        if run.requests.signal:  # it came after the last update, but the script must not go on
+        # A signal came after the last update. Raise all the same, so that the script ends.
+        if run.requests.signal:
             raise interruption(run.requests.signal)
 
     def _request_stop(self, signal: int) -> None:
@@ -227,7 +228,7 @@ class Training:
         self.saver.checkpointer.free_buffers()
         if run.phase is Phase.ENDED and run.requests.pending.keys() & {Save, Rollback}:
             warnings.warn(
-                'A save or rollback was requested too late, and is not carried out. '
-                'Ask for it in on_train_end, on_exception or close.',
+                'A save or rollback was requested too late, when the run was already shutting '
+                'down, and is not carried out. Ask for it in on_train_end, on_exception or close.',
                 stacklevel=2,
             )

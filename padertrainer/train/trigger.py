@@ -33,14 +33,17 @@ def parse_unit(unit: object, choices: tuple[str, ...] = (*COUNTERS, *SECONDS)) -
 
 
 class Clock:
-    """Seconds since the start. A run holds it between updates, so all hooks and ranks agree."""
+    """Counts the seconds since the start of a run.
+
+    A run freezes the reading between two updates, so that all hooks and ranks see the same time.
+    """
 
     def __init__(self) -> None:
         self._start = time.monotonic()
         self._held: float | None = None
 
     def hold(self, seconds: float | None = None) -> None:
-        """Show `seconds`, by default the present time, until the next call."""
+        """Freeze the reading at `seconds`, by default the present time, until the next call."""
         self._held = time.monotonic() - self._start if seconds is None else seconds
 
     def read(self) -> float:
@@ -58,8 +61,9 @@ def _silent_when_repeated(call: Callable[..., bool]) -> Callable[..., bool]:
 class Trigger:
     """Called as `trigger(iteration, epoch)`; returns whether to act.
 
-    A subclass that remembers anything defines `state_dict` and `load_state_dict`. It is not
-    asked again in a `pre_step` that a resume repeats, and so never fires twice.
+    If your subclass keeps state, define `state_dict` and `load_state_dict` to have it saved. A
+    resumed run repeats the `pre_step` calls of its checkpoint. A trigger that was asked before the
+    save returns False there, so it never fires twice.
     """
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -88,10 +92,10 @@ class Trigger:
         raise NotImplementedError
 
     def set_last(self, iteration: int, epoch: int) -> None:
-        """Act as if the last call had been at these counters."""
+        """Called on resume and rollback. Act as if the last call had been at these counters."""
 
     def state_dict(self) -> UserValue:
-        """Return what a checkpoint shall hold, or None."""
+        """Return the state to save in a checkpoint, or None if the trigger has none."""
         return None
 
     def load_state_dict(self, state_dict: UserValue) -> None:
@@ -117,7 +121,8 @@ class _Callable:
         return type(self), (self.__wrapped__,)
 
     def __deepcopy__(self, memo: dict[int, object]) -> '_Callable':
-        # A copy of a method or a partial would copy its object too, and never see that change.
+        # Do not copy a method or a partial. That would copy its object too, and the trigger would
+        # never see the original change.
         function = self.__wrapped__
         is_shared = inspect.isroutine(function) or isinstance(function, functools.partial)
         return _Callable(function if is_shared else copy.deepcopy(function, memo))
@@ -162,7 +167,7 @@ class IntervalTrigger(Trigger):
         return int(self._clock.read() / (self.period * SECONDS[self.unit]))
 
     def would_fire(self, iteration: int, epoch: int) -> bool:
-        """Return what a call would, without counting as one."""
+        """Return whether a call would fire, without changing the trigger."""
         if self.unit == 'iteration':
             return iteration != self.last[0] and iteration % self.period == 0
         if self.unit == 'epoch':
@@ -211,7 +216,8 @@ class AnyTrigger(Trigger):
         return f'{type(self).__name__}({", ".join(map(repr, self.triggers))})'
 
     def _ask_all(self, iteration: int, epoch: int) -> list[bool]:
-        return [trigger(iteration, epoch) for trigger in self.triggers]  # each must see each call
+        # Ask every trigger, even if the answer is already known, because each tracks its last call.
+        return [trigger(iteration, epoch) for trigger in self.triggers]
 
     def __call__(self, iteration: int, epoch: int) -> bool:
         return any(self._ask_all(iteration, epoch))
@@ -224,7 +230,7 @@ class AnyTrigger(Trigger):
         return [get_state(trigger) for trigger in self.triggers]
 
     def load_state_dict(self, state_dict: UserValue) -> None:
-        if len(state_dict) == len(self.triggers):  # else the script has changed
+        if len(state_dict) == len(self.triggers):  # else the script has other triggers now
             for trigger, state in zip(self.triggers, state_dict, strict=True):
                 set_state(trigger, state)
 
@@ -271,7 +277,7 @@ def _parts_with_last(trigger: UserTrigger) -> list[UserTrigger]:
 
 
 def get_state(trigger: UserTrigger) -> dict[str, UserValue]:
-    """Return the state that `trigger` declares; without one, the `last` of its parts."""
+    """Return the `state_dict` of `trigger`. If it has none, return the `last` of its parts."""
     state = trigger.state_dict() if hasattr(trigger, 'state_dict') else None
     if state is None:
         return {'lasts': [part.last for part in _parts_with_last(trigger)]}
@@ -319,7 +325,7 @@ def _fires_at_the_start(trigger: UserTrigger) -> bool:
 
 
 def as_limits(trigger: UserTrigger) -> UserTrigger:
-    """Return `trigger` with EndTriggers for the intervals that make it fire at iteration 0."""
+    """Return `trigger` with an EndTrigger for each interval that makes it fire at iteration 0."""
     if not _fires_at_the_start(trigger):
         return trigger
     if type(trigger) is IntervalTrigger:

@@ -68,7 +68,7 @@ def test_an_old_run_resumes_and_loads(tmp_path, numpy_version):
     assert_equal(loaded.state_dict(), old.model.state_dict())
     trainer = prepared(pt, folder, 8)
     assert (type(trainer), type(trainer.optimizer)) == (pt.Trainer, pt.optimizer.Adam)
-    with pytest.warns(UserWarning, match='no position in the data.*epoch 2 starts again'):
+    with pytest.warns(UserWarning, match='how much of the data was read.*epoch 2 starts again'):
         trainer.train(examples(2), resume=True)
     whole = old_run(tmp_path / 'b', 8)
     torch.testing.assert_close(trainer.model.state_dict(), whole.model.state_dict())

@@ -81,7 +81,7 @@ def test_given_parameters_are_kept_under_any_name(tmp_path):
     model, vectors = Net(), pt.optimizer.AdamW(lr=0.5, groups=[{'params': 'norm.*', 'lr': 0.0}])
     vectors.set_parameters([p for p in model.parameters() if p.ndim == 1])
     matrices = torch.optim.SGD([p for p in model.parameters() if p.ndim == 2], lr=1)
-    with pytest.raises(ValueError, match="child 'first', and none holds first.weight"):
+    with pytest.raises(ValueError, match="child 'first', so nothing would train first.weight"):
         make(tmp_path, model, {'vectors': vectors})
     with pytest.raises(ValueError, match="Did you mean 'first'"):
         make(tmp_path, model, {'frist': pt.optimizer.Adam()})

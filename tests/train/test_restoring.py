@@ -140,15 +140,19 @@ def test_every_changed_setting_is_named_with_the_one_that_holds(tmp_path, capsys
         return capsys.readouterr().out
 
     train(2, pt.optimizer.Adam(gradient_clipping=1))
-    assert 'settings' not in train(2, pt.optimizer.Adam(gradient_clipping=1, betas=[0.9, 0.999]))
+    output = train(2, pt.optimizer.Adam(gradient_clipping=1, betas=[0.9, 0.999]))
+    assert 'settings' not in output and 'changed' not in output
     optimizer = pt.optimizer.Adam(gradient_clipping=5, betas=(0.8, 0.9))
     output = train(3, optimizer, virtual_minibatch_size=2, precision='bf16', accumulation='mean')
-    script, saved = (
-        next(x for x in output.splitlines() if key in x) for key in ("script's", 'keeps')
-    )
-    for change in ('gradient_clipping=5, not 1', "precision='bf16', not 'fp32'", 'size=2, not 1'):
-        assert change in script
-    assert 'betas=(0.9, 0.999), not (0.8, 0.9)' in saved and 'accumulation' in script
+    for change in (
+        "stop_trigger changed from (2, 'iteration') to (3, 'iteration')",
+        'gradient_clipping changed from 1 to 5',
+        "precision changed from 'fp32' to 'bf16'",
+        'virtual_minibatch_size changed from 1 to 2',
+        "accumulation changed from 'sum' to 'mean'",
+    ):
+        assert f'{change}. Using the new value.' in output.splitlines()
+    assert 'keeps its saved settings: betas=(0.9, 0.999) (your script has (0.8, 0.9))' in output
 
 
 def test_a_scheduler_within_a_scheduler(tmp_path):

@@ -453,7 +453,8 @@ def test_overridden_settings_are_named(tmp_path, capsys):
     train(1, lambda o: lr_scheduler.StepLR(o, 2, 0.1))
     assert train(2, lambda o: lr_scheduler.StepLR(o, 2, 0.3), weight_decay=0.5) == 0.1
     output = capsys.readouterr().out
-    assert 'weight_decay=0, not 0.5' in output and 'gamma=0.1, not 0.3' in output
+    assert 'weight_decay=0 (your script has 0.5)' in output
+    assert 'gamma=0.1 (your script has 0.3)' in output
     with pytest.warns(UserWarning, match='now a ExponentialLR'):
         assert train(3, lambda o: lr_scheduler.ExponentialLR(o, 0.5)) == 0.125
 

@@ -37,7 +37,8 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     index = result.index
     if index is None:
         index = torch.cuda.current_device() if result.type == 'cuda' and count else 0
-        if _ranks.world_size() > 1 and count > 1:  # else each rank was given its own to see
+        # With one visible GPU, the launcher has already given each rank its own.
+        if _ranks.world_size() > 1 and count > 1:
             index = _ranks.local_rank()
     if index >= count:
         raise RuntimeError(
@@ -49,11 +50,15 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
 
 @contextlib.contextmanager
 def in_use(device: torch.device) -> Iterator[torch.device]:
-    """Make `device`, or this rank's own card, the current one and yield it. All ranks call it."""
+    """Make `device` the current device and yield it. All ranks must call it.
+
+    If all ranks of a machine were given the same GPU, each uses that of its local rank instead.
+    """
     backend = getattr(torch, device.type, None)
     with contextlib.ExitStack() as stack:
         if device.index is not None and backend is not None and hasattr(backend, 'set_device'):
-            if _ranks.world_size() > 1:  # it stays current, as the process group is bound to it
+            # Leave the device current after the block, because the process group is bound to it.
+            if _ranks.world_size() > 1:
                 device = _own_card(device, backend.device_count())
                 backend.set_device(device)
             elif hasattr(backend, 'device'):
@@ -63,21 +68,24 @@ def in_use(device: torch.device) -> Iterator[torch.device]:
 
 
 def _own_card(device: torch.device, count: int) -> torch.device:
-    """A script for one GPU says `device=0`, which under torchrun is the same card for all."""
+    """Return the GPU of the local rank if all ranks here were given the same one, else `device`.
+
+    A script for one GPU says `device=0`, which under torchrun would put all ranks on that GPU.
+    """
     cards = (platform.node(), os.environ.get('CUDA_VISIBLE_DEVICES'))
     here = [x for where, x in _ranks.gather((cards, device.index)) if where == cards]
     if len(set(here)) == 1 and 1 < len(here) <= count:
-        _console.say(f'All ranks were given {device}. Each takes the card of its local rank.')
+        _console.say(f'All ranks were given {device}. Each takes the GPU of its local rank.')
         return torch.device(device.type, _ranks.local_rank() % count)
     if here.count(device.index) > 1:
         warnings.warn(
             f'Several ranks share the device {device}, which NCCL refuses. Leave device out, and '
-            'start at most one rank for each card.',
+            'start at most one rank for each GPU.',
             stacklevel=2,
         )
     return device
 
 
 def reads_asynchronously(where: torch.device | torch.Tensor) -> bool:
-    """Whether reading a value from there would make the host wait."""
+    """Return whether `where` is an accelerator, so that reading at once makes the host wait."""
     return where.type != 'cpu' if isinstance(where, torch.device) else not where.is_cpu

@@ -16,7 +16,10 @@ _GROWTH_INTERVAL = 2000
 
 
 class Precision:
-    """The scale lives on the host, where one factor serves any number of optimizers."""
+    """The trainer's `precision`: its autocast, and for fp16 the loss scale.
+
+    The scale is a Python number, so one scale serves any number of optimizers.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.dtype = name, DTYPES[name]
@@ -25,7 +28,7 @@ class Precision:
         self._good_updates = 0
 
     def wrap(self, function: Callable[P, T], device: Device, cache: bool = True) -> Callable[P, T]:
-        """Return `function` under autocast. The cast weights' cache ends with each call."""
+        """Return `function` under autocast. Cast weights are cached for one call at most."""
         if self.dtype is None:
             return function
 
@@ -41,7 +44,7 @@ class Precision:
         return torch.autocast(_kind(device), enabled=False)
 
     def adapt(self, overflow: bool) -> None:
-        """Called after each update: halve after an overflow, double after a long time without."""
+        """Called after each update. Halve the scale on overflow; double it after many without."""
         self._good_updates = 0 if overflow else self._good_updates + 1
         if overflow:
             self.scale /= 2

@@ -13,9 +13,9 @@ from padertrainer.summary.accumulate import check_keys
 def split_review(
     review: UserValue, loss_weights: Mapping[str, float] | None, read: bool, needs_loss: bool = True
 ) -> tuple[UserValue, Review]:
-    """Return the loss, and a copy of `review` in which it has moved to `scalars`.
+    """Return the loss, and a copy of `review` in which the loss has moved to `scalars`.
 
-    Without `read` the logged losses stay tensors, so that the host does not wait.
+    With `read=False` the logged losses stay tensors, so that the host does not wait for a GPU.
     """
     if review is None:
         return None, {'weight': 0, 'scalars': {}}
@@ -57,7 +57,10 @@ def split_review(
 
 
 def is_skipped(review: Review | None) -> bool:
-    """Whether there is nothing to learn from its example. A weight on the device is not read."""
+    """Return whether the example is left out, because its review is None or has the weight 0.
+
+    A weight that is a tensor on a GPU is not read here, and gives False.
+    """
     weight = 0 if review is None else review.get('weight')
     return weight is not None and not isinstance(weight, torch.Tensor) and weight == 0
 

@@ -68,7 +68,7 @@ class ContextTimerDict:
 
 @contextlib.contextmanager
 def set_aside(timer: ContextTimerDict) -> Iterator[None]:
-    """The block starts with an empty timer, which afterwards holds what it held before."""
+    """Give the block an empty `timer`, and restore the earlier timings afterwards."""
     before = dict(timer.timings)
     timer.clear()
     try:
@@ -79,7 +79,10 @@ def set_aside(timer: ContextTimerDict) -> Iterator[None]:
 
 
 def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
-    """Empty `timer` into means; the parts of an iteration become shares of its time."""
+    """Return the mean of each timing, and clear `timer`.
+
+    The parts of an iteration are returned as shares of its time, under `time_rel_<part>`.
+    """
     sums = {key: np.float64(sum(values)) for key, values in timer.timings.items() if len(values)}
     counts = {key: len(values) for key, values in timer.timings.items()}
     timer.clear()

@@ -154,7 +154,7 @@ class Run:
         if number := self.requests.signal:
             _console.say(
                 f'Stopped by {signal.Signals(number).name} at iteration {self.trainer.iteration}. '
-                "Go on with resume='auto'."
+                "Continue with resume='auto'."
             )
             stop = interruption(number)
         self.close(stop)

@@ -51,8 +51,8 @@ class Agreement:
         )
         if loading and not_loading:
             raise RuntimeError(
-                'load_checkpoint acts at once here, so all ranks must call it. '
-                'To go back from one rank, call trainer.roll_back().'
+                'load_checkpoint was called on some ranks only. It loads at once here, so all '
+                'ranks must call it. To go back from one rank, call trainer.roll_back().'
             )
         self._clock.hold(seconds)
         if any_requests:

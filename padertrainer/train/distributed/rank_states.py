@@ -1,4 +1,4 @@
-"""Saving by rank the state of hooks that differs between ranks."""
+"""Saving each rank's own state of a hook, where it differs between the ranks."""
 
 import torch
 
@@ -11,7 +11,10 @@ from padertrainer.data.position.digest import digest
 
 
 def add(checkpoint: Checkpoint) -> None:
-    """Add 'hooks_by_rank' on rank 0, if any state differs from its own. All ranks must call it."""
+    """Add to rank 0's `checkpoint` the hooks' states that differ from rank 0's, if there are any.
+
+    They go under 'hooks_by_rank'. All ranks must call it.
+    """
     own = {uid: encoding.encode(state) for uid, state in checkpoint.get('hooks', {}).items()}
     own = {uid: x for uid, x in own.items() if not any(is_sharded(leaf) for _, leaf in leaves(x))}
     digests = {uid: digest(state) for uid, state in own.items()}
@@ -28,7 +31,10 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def for_this_rank(encoded: Checkpoint, device: Device) -> Checkpoint:
-    """Return `encoded` with this rank's own states. Other numbers of ranks get rank 0's."""
+    """Return `encoded` with this rank's own states of the hooks.
+
+    If the number of ranks has changed, every rank gets the states of rank 0.
+    """
     rest = {key: value for key, value in encoded.items() if key != 'hooks_by_rank'}
     if len(every := encoded.get('hooks_by_rank', ())) == _ranks.world_size():
         own = placement.restored(every[_ranks.rank()], device)

@@ -1,8 +1,9 @@
-"""Averaging gradients over the ranks, with the ranks' decisions in the same message.
+"""Averaging gradients over the ranks, and summing a few numbers in the same message.
 
-Gradients travel in flat buckets of a fixed layout, so their rounding never depends on timing.
-A bucket is a copy, and `.grad` stays this rank's own until `finish`. So a rank can still skip an
-example or do its update again after buckets have left: all ranks then send theirs once more.
+Gradients are sent in flat buckets with a fixed layout, so their rounding never depends on timing. A
+bucket is a copy, and `.grad` keeps this rank's own gradient until `finish`. So a rank can still
+skip an example or redo its update after some buckets were sent. All ranks then send their buckets
+again.
 """
 
 import functools
@@ -41,7 +42,9 @@ class _Bucket:
             if gradient is None:
                 view.zero_()
                 continue
-            if gradient.is_sparse or gradient.data_ptr() == view.data_ptr():  # zeroed in place
+            # Give the parameter a dense gradient of its own. After an in-place `zero_grad`, the
+            # gradient is still the bucket's memory.
+            if gradient.is_sparse or gradient.data_ptr() == view.data_ptr():
                 gradient = parameter.grad = gradient.to_dense().clone()
             views.append(view)
             gradients.append(gradient)
@@ -63,10 +66,10 @@ class _Bucket:
 
 
 class Reducer:
-    """Averages the gradients of `parameters`, and sums `size` numbers of the host.
+    """Averages the gradients of `parameters` over the ranks, and sums `size` Python numbers.
 
-    The gradients of the `sparse` ones stay sparse, and are sent one by one. With `rides`, the
-    numbers go in the last bucket where they can.
+    The gradients of the `sparse` parameters stay sparse, and are sent one by one. With `rides`, the
+    numbers are appended to the last bucket if that is float32 and on the CPU.
     """
 
     def __init__(
@@ -75,7 +78,8 @@ class Reducer:
         self._parameters, self._ranks = list(parameters), _ranks.world_size()
         self._sparse = [parameter for parameter in parameters if parameter in sparse]
         lists = _by_bucket([parameter for parameter in parameters if parameter not in sparse])
-        # On a GPU the numbers take the host's own way, or reading them would make it wait.
+        # On a GPU, send the numbers separately from the host. Reading them from a bucket would make
+        # the host wait.
         last = lists[-1][0] if lists and rides else None
         self._rides = last is not None and last.is_cpu and last.dtype is torch.float32
         extra = (1 + size + len(parameters)) * self._rides
@@ -103,7 +107,7 @@ class Reducer:
         if self._missing:
             self._missing[index].discard(parameter)
             while self._left < len(self._missing) and not self._missing[self._left]:
-                with torch.no_grad(), _ranks.talking():  # in the same order on all ranks
+                with torch.no_grad(), _ranks.talking():  # all ranks send buckets in this order
                     self._buckets[self._left].send_early(self._ranks)
                 self._left += 1
 
@@ -117,7 +121,9 @@ class Reducer:
             stale, *sums = self._send(self._buckets[self._left :], own)
             if stale:
                 self._send(self._buckets, own)
-            self._overlaps = not stale  # or what changes gradients late doubles each exchange
+            # After a gradient has changed since it was sent, stop sending early. Otherwise each
+            # update would send its buckets twice.
+            self._overlaps = not stale
             used = dict(zip(self._parameters, sums[len(numbers) :], strict=True))
             for parameter in filter(used.get, self._sparse):
                 self._average_sparse(parameter)
@@ -135,7 +141,8 @@ class Reducer:
             for bucket in buckets:
                 bucket.fill(self._ranks)
                 bucket.send()
-        # Before any wait for a GPU, as only gloo notices a rank that has failed.
+        # Sum the numbers before waiting for the buckets. The sum goes through gloo, which notices a
+        # failed rank; a wait for the GPU would hang.
         sums = None if self._rides else _ranks.sums(*own)
         with _ranks.talking():
             for bucket in self._buckets:
@@ -161,9 +168,10 @@ class Reducer:
 
 
 def _by_bucket(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The last parameters leave first, as a backward pass reaches them first.
+    """Divide `parameters` into buckets, in the order of sending. torch's DDP has the same layout.
 
-    The first ones get a small bucket, which nothing can overlap. torch's DDP has the same layout.
+    The last parameters are sent first, because the backward pass reaches them first. The first
+    parameters get a small bucket, because no computation is left to overlap with sending it.
     """
     buckets: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}

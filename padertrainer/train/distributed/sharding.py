@@ -16,13 +16,17 @@ from padertrainer._types import Untyped
 from padertrainer.train.optim import state_placement
 from padertrainer.train.optimizer import Optimizer, replace_parameters
 
-#: A smaller block is not worth a gather of its own, and stays whole during the step.
+#: A block with fewer parameters is not gathered by itself. It is gathered with the root module, and
+#: stays gathered during the whole step.
 SMALLEST_BLOCK = 500_000
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def _blocks(root: nn.Module) -> Iterator[nn.Module]:
-    """Yield the large layers of lists that share no parameter with the rest, inner ones first."""
+    """Yield the blocks to shard separately, inner ones first.
+
+    These are the large children of a ModuleList or Sequential that share no parameter with others.
+    """
     uses = collections.Counter(p for _, p in root.named_parameters(remove_duplicate=False))
     for container in reversed([m for m in root.modules() if isinstance(m, _CONTAINERS)]):
         for block in container.children():
@@ -34,7 +38,10 @@ def _blocks(root: nn.Module) -> Iterator[nn.Module]:
 
 
 class Sharding:
-    """The optimizers follow their parameters, so that a scheduler keeps working."""
+    """Shards `root` with FSDP2, until `undo` is called.
+
+    The parameters are swapped inside the existing torch optimizers, so schedulers keep working.
+    """
 
     def __init__(
         self, root: nn.Module, device: torch.device, optimizers: Iterable[Optimizer]
@@ -49,14 +56,15 @@ class Sharding:
             if not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
             distributed.broadcast(parameter.data, 0)
-        self._scalars = [p for p in self._plain.values() if p.ndim == 0]  # cannot be split
+        self._scalars = [p for p in self._plain.values() if p.ndim == 0]  # FSDP cannot shard these
         for scalar in self._scalars:
             scalar.data = scalar.data.to(device)
         mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
         self._prefixes = {module: name for name, module in root.named_modules()}
         self._watched: set[torch.Tensor] = set()
         self._used: set[str] = set()
-        #: While some rank evaluates an example that does not count, and so runs no `review`.
+        #: True while some rank has run out of examples in an evaluation. That rank runs no
+        #: `review`, so the others announce each block that they gather, and it joins the gather.
         self.announces_blocks = False
         self._blocks: list[Untyped] = list(_blocks(root))
         for module in [*self._blocks, root]:
@@ -74,7 +82,8 @@ class Sharding:
         for wrapper in self._optimizers:
             replace_parameters(wrapper, replacements)
             for group in wrapper.optimizer.param_groups:
-                if self._scalars and 'foreach' in group:  # no kernel takes both kinds at once
+                # No foreach or fused kernel takes sharded and plain parameters together.
+                if self._scalars and 'foreach' in group:
                     group.update(foreach=False, **({'fused': None} if 'fused' in group else {}))
             state_placement.move(wrapper.optimizer, _tensors.placed_like)
 
@@ -90,7 +99,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def without_gradients(self) -> Iterator[None]:
-        """A backward pass in the block adds zeros, even if its graph gives NaN."""
+        """Make a backward pass in the block add zeros to the gradients, even if it gives NaN."""
         used = set(self._used)
         with contextlib.ExitStack() as stack:
             for parameter in (*self._watched, *self._scalars):
@@ -100,7 +109,10 @@ class Sharding:
         self._used = used
 
     def _watch_use(self, module: nn.Module, inputs: object) -> None:
-        """Called once FSDP has gathered the parameters of `module`, always in the same objects."""
+        """Register hooks that note which parameters of `module` get a gradient.
+
+        Called after each gather. FSDP reuses the gathered objects, so each needs its hook once.
+        """
         for name, parameter in module.named_parameters(self._prefixes[module]):
             gathered = parameter.ndim and not _tensors.is_sharded(parameter)
             if gathered and parameter.requires_grad and parameter not in self._watched:
@@ -111,9 +123,9 @@ class Sharding:
         self._used.add(name)
 
     def finish_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
-        """Average what FSDP has left out, and return the sums of `numbers`.
+        """Average the gradients of scalar parameters, and return the sums of `numbers`.
 
-        What no rank has used gets None, not zeros.
+        A parameter that no rank has used gets the gradient None, where FSDP has left zeros.
         """
         named = dict(self._root.named_parameters())
         used = [name in self._used if p.ndim else p.grad is not None for name, p in named.items()]

@@ -103,9 +103,9 @@ class RankData(TrainData):
         self._sure_length = 0
         cause = 'stopped' if self._source_has_stopped else 'run out'
         warnings.warn(
-            f'train_dataset has {cause} before its length, so the update at iteration '
+            f'train_dataset has {cause} before its length was reached, so the update at iteration '
             f'{self._trainer.iteration} lacks examples of rank {_ranks.rank()}, and a resume from '
-            'here is not exact. Give it no length if it may end early.',
+            'here is not exact. If the data may end early, remove its __len__.',
             stacklevel=2,
         )
 

@@ -1,4 +1,4 @@
-"""The judgements of `test_run`. Each returns a sentence with culprit and remedy, or None."""
+"""The checks of `test_run`. Each returns a message with cause and remedy, or None if all is ok."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def hidden_modules(trainer: Trainer) -> str | None:
 
 
 def _trainable(trainer: Trainer) -> dict[str, UserValue]:
-    """Leave out the children whose optimizer is None on purpose."""
+    """Return the trainable parameters by name, except those of children with the optimizer None."""
     names = by_name(trainer.optimizer)
     idle = [] if None in names else [n for n, _ in trainer.model.named_children() if n not in names]
     return {
@@ -72,7 +72,8 @@ def without_optimizer(trainer: Trainer) -> str | None:
 def without_gradient(trainer: Trainer, run: Recorder, starts_at_zero: bool) -> str | None:
     trainable = _trainable(trainer)
     names = [name for name in trainable if name not in run.gradients]
-    # A bias before a norm has none, and a layer that starts at zero blocks others for a while.
+    # Report an all-zero gradient only for a matrix, because a bias before a norm layer always has
+    # one. Report none if a layer starts at zero, which blocks the gradients of others at first.
     matrices = [name for name, parameter in trainable.items() if parameter.ndim > 1]
     if not names and not starts_at_zero and any(run.gradients.values()):
         names = [name for name in matrices if not run.gradients[name]]
@@ -106,9 +107,10 @@ def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) 
                 (label for (label, u), (_, v) in pairs if not _close(u, v, values)), 'review'
             )
             return (
-                f'Validation is not deterministic: {path} differs between two passes, first in '
-                f'{origin}. Draw random numbers and change state only if self.training, as in '
-                'F.dropout(x, p, self.training); or raise deterministic_atol and loss_atol.'
+                f'Validation is not deterministic: {path} differs between two validations of the '
+                f'same examples, first in {origin}. Draw random numbers and change state only if '
+                'self.training, as in F.dropout(x, p, self.training); or raise '
+                'deterministic_atol and loss_atol.'
             )
     return None
 
@@ -119,7 +121,8 @@ def constant_loss(trainer: Trainer, run: Recorder) -> str | None:
         before = after = []
     if not all(map(math.isfinite, before + after)):
         return f'The validation loss is not finite: {before}, then {after}. Check the examples.'
-    # BatchNorm can move the loss while nothing is learnt; rounding can hide a small step.
+    # Check the gradients as well as the loss. BatchNorm can change the loss while nothing is
+    # learnt, and rounding can hide a small step.
     rate = max(float(group['lr']) for group in param_groups(trainer.optimizer))
     learns = rate > 0 and any(run.gradients.values())
     must_show = bool(before) and rate >= 1e-4 and trainer.precision == 'fp32'

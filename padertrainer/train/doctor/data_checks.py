@@ -1,4 +1,4 @@
-"""Whether a real resume would find its way back into the data."""
+"""Checking whether a resume would continue with the right examples."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,12 +12,13 @@ from padertrainer.data.position.validation_data import doubt
 
 @dataclasses.dataclass
 class DataReport:
-    """What the probes of a resume find in one source."""
+    """What the checks for an exact resume have found in one dataset."""
 
     name: str
     #: Why a resume is not exact, whatever the model does.
     cause: str | None = None
-    #: The global generators whose draws the source remembers. The model must not use them.
+    #: The global random generators whose draws the dataset keeps for later. A resume is not exact
+    #: if the model draws from them too.
     remembered: set[str] = dataclasses.field(default_factory=set)
     is_checked: bool = True
 
@@ -27,7 +28,7 @@ class DataReport:
 
 
 def examine(name: str, source: Dataset, trains: bool) -> DataReport:
-    """`source` is afterwards as it was, but for state that no checkpoint would hold."""
+    """Check `source`, and restore its state afterwards as far as a checkpoint could."""
     if isinstance(source, Iterator):
         return DataReport(name, is_checked=type(kind_of(source)) is Declared)
     kind = kind_of(source)

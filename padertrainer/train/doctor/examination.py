@@ -49,11 +49,11 @@ class Examination:
         self,
         trainer: Trainer,
         device: torch.device,
-        window: int,
+        batches_per_update: int,
         folders: tuple[Path, Path],
         sized: bool,
     ) -> None:
-        self.trainer, self.device, self.window = trainer, device, window
+        self.trainer, self.device, self.batches_per_update = trainer, device, batches_per_update
         self.folders = folders
         self.wrap = list if sized else WithoutLength
         self.findings: list[tuple[str, str | None, bool]] = []
@@ -61,7 +61,9 @@ class Examination:
         self.epoch_length: int | None = None
         self._any_metric = 'loss'
         self._data_reports: list[data_checks.DataReport] = []
-        self._scale = 16.0  # for fp16: two updates are too few to come down from the usual start
+        # Start fp16 at a low loss scale, because two updates are too few for the usual scale to
+        # adapt.
+        self._scale = 16.0
 
     def judge(self, title: str, finding: str | None, fatal: bool = False) -> None:
         self.findings.append((title, finding, fatal))
@@ -79,7 +81,9 @@ class Examination:
                 warnings.warn(finding, stacklevel=4)
 
     def _trial(self, folder: int, *own_hooks: UserHook) -> Trainer:
-        return stand_in(self.trainer, self.folders[folder], self.window, list(own_hooks))
+        return stand_in(
+            self.trainer, self.folders[folder], self.batches_per_update, list(own_hooks)
+        )
 
     @contextlib.contextmanager
     def _opened(self, name: str, stage: str, data: Dataset) -> Iterator[UserValue]:
@@ -94,7 +98,7 @@ class Examination:
             yield dataset_for(stage, data)
 
     def _load(self, train: Dataset, validation: Dataset) -> tuple[list[Example], list[Example]]:
-        count = 2 * self.window
+        count = 2 * self.batches_per_update
         with self._opened('train_iterator', 'train', train) as source:
             self.epoch_length = length(source)
             examples = peek(source, count)
@@ -119,7 +123,8 @@ class Examination:
         trainer = self.trainer
         examples, held_out = self._load(train, validation)
         validates = any(_ranks.gather(len(held_out)))
-        if any(map(is_lazy, trainer.model.parameters())):  # they get their shapes, for good
+        # a forward pass gives lazy layers their shapes
+        if any(map(is_lazy, trainer.model.parameters())):
             self._trial(1).predict(examples[:1], device=self.device)
         snapshot = Snapshot(
             trainer.model, [x.optimizer for x in by_name(trainer.optimizer).values()]
@@ -127,7 +132,8 @@ class Examination:
 
         def run(folder: int, stop_at: int | None = None, resume: bool = False) -> Recorder:
             snapshot.restore()
-            for group in param_groups(trainer.optimizer):  # a warm-up may start at 0
+            # use the initial rate, as a warm-up may start at 0
+            for group in param_groups(trainer.optimizer):
                 group['lr'] = group.get('initial_lr', group['lr'])
             recorder = Recorder()
             recorder.stop_at = stop_at
@@ -142,7 +148,7 @@ class Examination:
                     'trigger': (1, 'epoch'),
                 }
                 trial.register_validation_hook(self.wrap(_copied(held_out)), **options)
-            # Copies, as a model may change its examples in place.
+            # Train on copies, because a model may change its examples in place.
             data = self.wrap(_copied(examples))
             trial.train(data, progress_bar=False, resume=resume, device=self.device)
             return recorder
@@ -154,7 +160,7 @@ class Examination:
                 self.facts.append(f'In eval mode: {names}. {preflight.EVAL_MODE_ADVICE}')
             if validates:
                 self._check_validation(held_out, values, loss)
-            if leftovers := graph_holders(self._trial(1)):  # may break backward
+            if leftovers := graph_holders(self._trial(1)):  # an old graph may break backward
                 self.judge('the model starts without a graph', checks.kept_graph(leftovers))
             zero = any(p.ndim > 1 and not p.any() for p in trainer.model.parameters())
             whole_run = run(0)
@@ -198,7 +204,7 @@ class Examination:
         for hook, key in wanted:
             if key is None or key in metrics:
                 continue
-            # Its own data may give more than the two examples did.
+            # Try the hook's own data, which may produce scalars that the two test examples did not.
             with self._opened('validation_iterator', 'validation', hook.iterator) as source:
                 examples = peek(source, _MOST_EXAMPLES_FOR_A_METRIC)
             given = self._trial(1).evaluate(examples, device=self.device)
@@ -215,7 +221,10 @@ class Examination:
             whole.states[1], stopped.states[1]
         )
         if not (repeats or in_data):
-            self.facts.append('The resume was not compared: this device does not repeat an update.')
+            self.facts.append(
+                f'The resume was not compared: on {self.device}, the same update gives different '
+                "results each time. Pass device='cpu' to check it."
+            )
             return
         in_model = repeats and checks.inexact_resume(whole, stopped, resumed, self.trainer.model)
         finding = in_model or in_data
@@ -241,7 +250,7 @@ class Examination:
         saved = _ranks.on_first(
             lambda: (self.folders[0] / 'checkpoints/ckpt_latest.pth').stat().st_size
         )
-        seconds *= trainer.virtual_minibatch_size / self.window
+        seconds *= trainer.virtual_minibatch_size / self.batches_per_update
         self.facts.append(
             f'{size.total_count:,} parameters ({size.trainable_count:,} trainable), '
             f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
@@ -259,5 +268,5 @@ class Examination:
 def _copied(examples: list[Example]) -> list[Example]:
     try:
         return copy.deepcopy(examples)
-    except Exception:  # such as an open file
+    except Exception:  # an example cannot be copied if it has an open file, for instance
         return examples

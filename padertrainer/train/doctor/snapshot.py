@@ -21,7 +21,7 @@ _STORES = ('_modules', '_parameters', '_buffers')
 
 
 def _is_ours_to_restore(value: UserValue) -> bool:
-    """Modules and the user's own helpers; not a library's logger, nor a trainer."""
+    """Return True for modules and the user's own objects; False for a library's, and a trainer."""
     if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace)):
         return True
     module = sys.modules.get(type(value).__module__)
@@ -32,7 +32,7 @@ def _is_ours_to_restore(value: UserValue) -> bool:
 
 
 def _is_table(value: UserValue) -> bool:
-    """A long container of plain values, such as a vocabulary, counts as one object."""
+    """Return True for a long container of plain values, such as a vocabulary, which is skipped."""
     if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) < 1000:
         return False
     return set(map(type, value.values() if isinstance(value, dict) else value)) <= {int, float, str}
@@ -110,13 +110,15 @@ class Snapshot:
                     for key in table.keys() - hooks:
                         del table[key]
                 if value.is_leaf:
-                    value.data = memory if 0 in memory.stride() else memory.copy_(copy)  # expanded
+                    # An expanded tensor has a stride of 0, and cannot be written to.
+                    value.data = memory if 0 in memory.stride() else memory.copy_(copy)
                     value.requires_grad_(requires_grad).grad = grad
             elif _random.is_generator(value):
                 _random.set_generator_state(value, saved)
             elif isinstance(value, np.ndarray):
                 value[...] = saved
-            elif not _holds(value, saved):  # an unchanged one may be read-only
+            # Write only to a container that has changed, because an unchanged one may be read-only.
+            elif not _holds(value, saved):
                 value.clear()
                 (value.update if isinstance(value, (dict, set)) else value.extend)(saved)
         _random.set_state(self._random)

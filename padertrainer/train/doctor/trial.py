@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def peek(source: Dataset, count: int) -> list[Example]:
-    """Return the first examples. Unless it is a one-off iterator, `source` is as it was."""
+    """Return the first `count` examples, and leave `source` unchanged unless it is an iterator."""
     declared = copy.deepcopy(source.state_dict()) if type(kind_of(source)) is Declared else None
     examples = probes.tried(History(source), source, lambda x: list(itertools.islice(x, count)))
     if declared is not None:
@@ -57,24 +57,29 @@ class WithoutLength:
 def _log_error_state(
     trial: Trainer, own_hooks: list[UserHook], data: Mapping[str, object], folder: str = 'log'
 ) -> str:
-    """Write the error state without our tracers, and where it outlives the trial's folder."""
+    """Write the error state to a folder that outlives the test, without the tracing hooks."""
     for hook in own_hooks:
         hook.teardown(trial, 'train')
     lasting = Path(tempfile.mkdtemp(prefix='padertrainer_test_run_'), folder)
     return type(trial).log_error_state(trial, data, str(lasting))
 
 
-def stand_in(trainer: Trainer, folder: Path, window: int, own_hooks: list[UserHook]) -> Trainer:
-    """Return a trainer that shares the model and the optimizer, and nothing that it changes."""
+def stand_in(
+    trainer: Trainer, folder: Path, batches_per_update: int, own_hooks: list[UserHook]
+) -> Trainer:
+    """Return a copy of `trainer` for a trial run. It shares the model and the optimizer.
+
+    Whatever else a run changes is the copy's own.
+    """
     trial = copy.copy(trainer)
-    trial.storage_dir, trial.virtual_minibatch_size = folder, window
+    trial.storage_dir, trial.virtual_minibatch_size = folder, batches_per_update
     trial.iteration = trial.epoch = -1
     trial.keep_last = None
-    trial.compile = False  # it would take minutes
+    trial.compile = False  # compiling would take minutes
     trial.loss_weights = copy.copy(trainer.loss_weights)
     trial.progress_metrics = {}
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
-    trial.precision = trainer.precision  # with a loss scale of its own
+    trial.precision = trainer.precision  # the setter gives the copy its own loss scale
     internals_of(trial).stages.skip_model_hooks()
     vars(trial)['log_error_state'] = functools.partial(_log_error_state, trial, own_hooks)
     every_epoch = (1, 'epoch')
@@ -94,7 +99,7 @@ class Recorder(hooks.Hook):
     def __init__(self) -> None:
         self.stop_at: int | None = None
         self.states: dict[int, dict[str, int]] = {}
-        self.gradients: dict[str, bool] = {}  # by parameter: whether it was ever not zero
+        self.gradients: dict[str, bool] = {}  # by parameter name, whether any gradient was nonzero
         self.dropped = False
         self.drawn: set[str] = set()  # the global generators that an update draws from
         self.graph_holders: list[str] = []
@@ -139,7 +144,7 @@ class Recorder(hooks.Hook):
 
 
 class Tracer(hooks.Hook):
-    """Notes what each module returns in an evaluation, and then the outputs and reviews."""
+    """Records what each module returns in an evaluation, and the model's outputs and reviews."""
 
     def __init__(self) -> None:
         self.inner: list[tuple[str, UserValue]] = []

@@ -28,7 +28,7 @@ class BufferCopy:
                 setattr(module, name, before.clone())
 
     def any_spoiled(self) -> torch.Tensor:
-        """Whether a buffer that was finite no longer is. The answer stays on the device."""
+        """Return whether a buffer that was finite no longer is, as a tensor on the device."""
         pairs = [(getattr(module, name), before) for module, name, before in self._copies]
         pairs = [pair for pair in pairs if all(map(_tensors.can_be_infinite, pair))]
         now, before = (_tensors.norms([x[i] for x in pairs], math.inf).isfinite() for i in (0, 1))

@@ -25,7 +25,7 @@ def _forgiving_pickle(file: IO[str]) -> Untyped:
         def reducer_override(self, value: UserValue) -> Untyped:
             if id(value) not in replaced:
                 if _can_reduce(value):
-                    return NotImplemented  # its parts come here one by one
+                    return NotImplemented  # pickle as usual, which calls this for each part
                 try:
                     text = repr(value)
                 except Exception:
@@ -45,7 +45,7 @@ def _can_reduce(value: UserValue) -> bool:
             reduced = value.__reduce_ex__(2)
             if isinstance(reduced, str):
                 pickle.dumps(value)
-            else:  # what rebuilds it must be found by name
+            else:  # check that the function and classes that rebuild it can be pickled
                 pickle.dumps([reduced[0], *(x for x in reduced[1] if isinstance(x, type))])
     except Exception:
         return False
@@ -93,8 +93,11 @@ def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> 
     """Save what a failed step had computed, and raise its error again."""
     if not (is_stop(error) or isinstance(error, torch.OutOfMemoryError)):
         print(dump(source, **known))
-    if isinstance(error, StopIteration):  # it would end some loop above without a word
-        raise RuntimeError('The model raised StopIteration.') from error
+    if isinstance(error, StopIteration):  # an outer loop would take it for its end, and hide it
+        raise RuntimeError(
+            'The model raised StopIteration. Look for next() on an exhausted iterator. To end '
+            'the run, raise StopTraining instead.'
+        ) from error
     if isinstance(error, TypeError) and 'unsupported ScalarType BFloat16' in str(error):
         raise TypeError(
             f"{error}. With precision='bf16' the model's outputs are bfloat16, which NumPy lacks. "

@@ -85,7 +85,8 @@ def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
     """Return the example to blame, and what is known about the cause."""
     parameters = list(rerun.model.parameters())
     moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
-    # A second pass needs the weights of that update, and must run without the other ranks.
+    # The examples can be run again only if the weights are still those of the faulty update, and if
+    # the model runs without the other ranks and without a manual step.
     can_rerun = not (
         moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
     )
@@ -95,7 +96,7 @@ def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
 
 def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example, str]:
     inputs = [(example, path) for example in examples if (path := first_bad(example, 'example'))]
-    # An infinite input may be a mask or may be unused, so name it and search on.
+    # Name an infinite input, but keep searching: it may be a harmless mask, or unused.
     note = f'The input {inputs[0][1]} is not finite.' if inputs else 'The inputs are finite.'
     suspect = inputs[0][0] if inputs else examples[-1]
     if rerun is None:
@@ -111,12 +112,15 @@ def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example,
             return example, f'{note} Running the example again failed: {error!r}.'
         if finding:
             return example, f'{note} {finding}'
-    return suspect, f'{note} A second pass is finite: the fault depends on chance or on state.'
+    return suspect, (
+        f'{note} Computing the update again gave finite values, so the fault depends on random '
+        'numbers or on state that the model keeps.'
+    )
 
 
 @contextlib.contextmanager
 def without_trace(model: torch.nn.Module) -> Iterator[None]:
-    """An extra pass in this block changes neither the buffers nor the random state."""
+    """Restore the model's buffers and the random state after an extra forward pass in the block."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     try:
         with _random.preserved(), torch.enable_grad():
@@ -135,7 +139,8 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
     }
     findings: list[str] = []
     owners: dict[torch.autograd.graph.Node, str] = {}  # the module that made each node
-    running: list[tuple[str, int]] = []  # the open calls, and the findings before each
+    # the modules being run, each with the number of findings before it
+    running: list[tuple[str, int]] = []
 
     def claim(value: object, owner: str) -> None:
         nodes = [leaf.grad_fn for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -150,7 +155,7 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
         claim(inputs, caller)
         running.append((names[module], len(findings)))
         has_nan = any(torch.is_tensor(x) and x.isnan().any() for _, x in leaves(inputs))
-        if has_nan and len(running) > 1:  # infinity may be a mask
+        if has_nan and len(running) > 1:  # look only for NaN, as infinity may be a mask
             findings.append(f'The first NaN arises in {caller}, before {names[module]}.')
 
     def after(module: torch.nn.Module, inputs: object, output: object) -> None:
@@ -158,7 +163,7 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
         claim(output, name)
         if first_bad(output, 'x'):
             findings.append(f'The first output that is not finite is that of {name}.')
-        else:  # what was not finite within this module did no harm
+        else:  # the output is finite, so forget the findings inside this module
             del findings[earlier:]
 
     def step() -> tuple[torch.Tensor, Review]:
@@ -174,7 +179,7 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
         parts = [key for key, value in review['scalars'].items() if first_bad(value, 'x')]
         in_review = f"The model's output is finite; the fault is in review, in {parts[0]!r}."
         return findings[0] if findings else in_review
-    findings.clear()  # an infinite mask does no harm
+    findings.clear()  # the loss is finite, so infinite outputs were harmless masks
     claim(loss, 'review')
     for node, owner in owners.items():
         sentence = f'The first gradient that is not finite comes from {node.name()} in {owner}.'

@@ -28,11 +28,15 @@ def _not_finite(weights: Mapping[str, torch.Tensor]) -> dict[str, bool]:
 
 
 class StateCheck:
-    """What is infinite in `model` from the start, such as an attention mask, may stay so."""
+    """Checks a state before it is saved.
+
+    Values that are infinite in `model` from the start, such as an attention mask, are allowed.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         parameters = {key for key, _ in model.named_parameters(remove_duplicate=False)}
-        #: By key, whether NaN is allowed too. It never is in a parameter.
+        #: For each weight that is not finite from the start, whether it may contain NaN too. A
+        #: parameter never may.
         self._initially_infinite = {
             key: has_nan and key not in parameters
             for key, has_nan in _not_finite(get_weights(model)).items()

@@ -9,7 +9,8 @@ import torch
 from padertrainer._nested import leaves
 from padertrainer._types import Example, UserModel
 
-#: How often a part may be split again. It stops a `split_example` that shrinks nothing.
+#: How often a part may be split again. The limit ends the splitting if `split_example` does not
+#: make the parts smaller.
 _MOST_SPLITS = 20
 _SPLITTING = "define split_example(example) -> list in the model and pass accumulation='mean'"
 
@@ -18,7 +19,8 @@ _SPLITTING = "define split_example(example) -> list in the model and pass accumu
 class Part:
     example: Example
     depth: int = 0
-    #: Whether hooks and summaries have seen its review, or that of what it was split from.
+    #: Whether hooks and summaries have seen the review of this part, or of a larger one that
+    #: contains it.
     is_reported: bool = False
 
 
@@ -61,7 +63,10 @@ def limit_reached(limit: int) -> str:
 
 
 def remedy(has_split: bool, limit: int | None) -> str:
-    """`limit` is `max_skipped_updates`, or None in an evaluation."""
+    """Return the advice for running out of memory.
+
+    `limit` is `max_skipped_updates`, or None in an evaluation.
+    """
     splitting = f'To have it split, {_SPLITTING}.'
     if has_split:
         splitting = 'split_example cannot split it any further.'

@@ -4,9 +4,11 @@ from padertrainer.compat import objects
 
 
 class StopTraining(Exception):
-    """Raise it in a hook to end the run, once the update and one `pre_step` round are done.
+    """Raise it in a hook to end the run.
 
-    From the model or the data it ends the update early, with the examples that are complete.
+    The current update is finished, all hooks get one more `pre_step`, and the final state is saved.
+    In one process, the model or the data may raise it too. The update is then made with the
+    examples that are complete.
     """
 
 

@@ -47,14 +47,16 @@ class AnnealingHook(TriggeredHook):
         self.breakpoints = sorted(points, key=operator.itemgetter(0))
         self.unit = parse_unit(unit, COUNTERS)
         self.name = name
-        #: The initial value.
+        #: The initial value, which the factor multiplies.
         self.scale: UserValue = None
         self._position: int | None = None  # the counter at which the value was last set
 
     def get_value(self, trainer: Trainer) -> UserValue:
+        """Return the present value. It is read once, to find the initial value."""
         raise NotImplementedError
 
     def set_value(self, trainer: Trainer, value: UserValue) -> None:
+        """Set the annealed value. Called whenever the trigger fires, and after a load."""
         raise NotImplementedError
 
     def register_roles(self, roles: Roles) -> None:
@@ -85,7 +87,8 @@ class AnnealingHook(TriggeredHook):
             self._apply(trainer, getattr(trainer, self.unit))
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        self._note_base(trainer)  # the script's value, for a checkpoint that saved none
+        # Note the script's value now, in case the checkpoint has no initial value.
+        self._note_base(trainer)
 
     def state_dict(self) -> Checkpoint:
         return {'scale': self.scale, 'position': self._position}
@@ -104,7 +107,7 @@ class AnnealingHook(TriggeredHook):
             self._set_again(trainer, copy.deepcopy(base))
 
     def _set_again(self, trainer: Trainer, value: UserValue) -> None:
-        """Called after a load, as the value is in no checkpoint and the trigger has fired."""
+        """Set the value after a load: no checkpoint has it, and the trigger has already fired."""
         self.set_value(trainer, value)
 
 
@@ -134,7 +137,10 @@ class ModelAttributeAnnealingHook(AnnealingHook):
 
 
 class LRAnnealingHook(AnnealingHook):
-    """Anneals the learning rates, each from its own start; with `name`, of that optimizer."""
+    """Anneals all learning rates, or with `name` those of that optimizer.
+
+    Each parameter group is annealed relative to its own initial rate.
+    """
 
     def __init__(
         self,
@@ -149,7 +155,7 @@ class LRAnnealingHook(AnnealingHook):
                 f'breakpoints={self.breakpoints!r} would make the learning rate negative. '
                 'Give factors >= 0.'
             )
-        self._ratios: list[float] = []  # of each group's initial rate to `scale`
+        self._ratios: list[float] = []  # each group's initial rate, divided by `scale`
 
     def _targets(self, trainer: Trainer) -> set[int | str]:
         return rates_of(self.name, trainer)
@@ -167,7 +173,7 @@ class LRAnnealingHook(AnnealingHook):
         if self.scale is None:
             self._ratios = []
         super()._note_base(trainer)
-        new = self._groups(trainer)[len(self._ratios) :]  # a hook may have added some since
+        new = self._groups(trainer)[len(self._ratios) :]  # a hook may have added groups
         self._ratios = self._ratios + [
             float(g['lr'] / self.scale) if self.scale else 1.0 for g in new
         ]
@@ -184,7 +190,7 @@ class LRAnnealingHook(AnnealingHook):
         self._ratios = state_dict['ratios']
 
     def _set_again(self, trainer: Trainer, value: UserValue) -> None:
-        """The optimizer's state holds the rates."""
+        """Do nothing, because loading the optimizer has restored the rates."""
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         if self.scale is not None:
@@ -192,6 +198,6 @@ class LRAnnealingHook(AnnealingHook):
 
 
 def rates_of(name: str | None, trainer: Trainer) -> set[int | str]:
-    """Return the ids of the groups of the optimizer `name`, or of all."""
+    """Return the ids of the parameter groups of the optimizer `name`, or of all optimizers."""
     chosen = {key: one for key, one in by_name(trainer.optimizer).items() if name in (None, key)}
     return set(map(id, param_groups(chosen)))

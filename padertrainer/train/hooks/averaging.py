@@ -29,10 +29,11 @@ if TYPE_CHECKING:
 class WeightAveragingHook(TriggeredHook):
     """Keeps an exponential moving average of the weights, or with `decay=None` the plain mean.
 
-    The average starts with the first weights that `trigger` picks after an update.
-    Buffers named `running_...`, such as BatchNorm's statistics, are averaged too. The vectors of
-    `spectral_norm` are fitted to the average, and other buffers keep their live values. Every
-    evaluation uses the average, and checkpoints hold it under `averaged_model`.
+    The average is updated whenever `trigger` fires after an update, and starts with the weights of
+    the first such time. Every evaluation uses the average, and checkpoints contain it under
+    `averaged_model`. Buffers named `running_...`, such as BatchNorm's statistics, are averaged too.
+    The vectors of `spectral_norm` are computed anew for the averaged weights. Other buffers keep
+    their current values.
     """
 
     def __init__(
@@ -47,14 +48,14 @@ class WeightAveragingHook(TriggeredHook):
 
     @property
     def priority(self) -> int:
-        return BEFORE_SUMMARY  # and so before any validation
+        return BEFORE_SUMMARY  # update the average before a summary or a validation
 
     def register_roles(self, roles: Roles) -> None:
         roles.evaluation_weights.append(self._averaged_weights)
         roles.evaluation_entry = 'averaged_model'
 
     def _weights(self, trainer: Trainer) -> dict[str, torch.Tensor]:
-        """Return the live tensors that have an average, which is moved to where they are."""
+        """Return the model's tensors to average, and move their averages to the same devices."""
         model = trainer.model
         buffers = {plain_key(key) for key, _ in model.named_buffers(remove_duplicate=False)}
         weights = {
@@ -86,7 +87,7 @@ class WeightAveragingHook(TriggeredHook):
             self._average = {
                 key: _wide_copy(value)
                 for key, value in weights.items()
-                if _tensors.is_finite(_tensors.unsharded(value))  # a mask has no average
+                if _tensors.is_finite(_tensors.unsharded(value))  # skip masks that contain infinity
             }
             return
         averages = [_tensors.local(average) for average in self._average.values()]
@@ -121,7 +122,8 @@ class WeightAveragingHook(TriggeredHook):
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         keys = [key for key in state_dict['keys'] if key in self._average]
-        self._average = {key: _wide_copy(self._average[key]) for key in keys}  # unties them too
+        # Copy each average, because tied weights share their memory in a checkpoint.
+        self._average = {key: _wide_copy(self._average[key]) for key in keys}
         self._count = state_dict['count'] if keys else 0
 
 

@@ -30,7 +30,7 @@ class BackOffValidationHook(ValidationHook):
     After more than `back_off_patience` validations without a new best, the weights,
     optimizer, counters and hooks return to the best checkpoint, the later ones are deleted,
     and all learning rates and their schedules are multiplied by `lr_update_factor`.
-    The data and the random generators move on. `options` are ValidationHook's.
+    The data and the random generators do not go back. `options` are passed to ValidationHook.
     """
 
     def __init__(
@@ -52,8 +52,10 @@ class BackOffValidationHook(ValidationHook):
         self.n_back_off = self.remaining_back_offs = whole('n_back_off', n_back_off)
         self.lr_update_factor = lr_update_factor
         self.back_off_patience = whole_or_none('back_off_patience', back_off_patience)
-        self._best_of_others: list[str] = []  # when this hook's best was saved
-        self._under_way: int | None = None  # during a back-off, how many will be left
+        #: The best files of the other validation hooks, when this hook's best file was saved.
+        self._best_of_others: list[str] = []
+        # During a back-off, the number of back-offs that will remain after it.
+        self._under_way: int | None = None
         if not n_back_off:
             return
         if not (is_number(lr_update_factor) and 0 < lr_update_factor < 1):
@@ -61,7 +63,10 @@ class BackOffValidationHook(ValidationHook):
                 f'lr_update_factor={lr_update_factor!r} is not valid. Give a number in (0, 1).'
             )
         if back_off_patience is None:
-            raise ValueError(f'n_back_off={n_back_off} needs a back_off_patience. Give one.')
+            raise ValueError(
+                f'n_back_off={n_back_off} needs a back_off_patience. Give the number of '
+                'validations without a new best to wait for.'
+            )
         same_metric = self.early_stopping_metric is None and early_stopping_patience is not None
         if same_metric and early_stopping_patience < back_off_patience:  # type: ignore[operator]
             raise ValueError(
@@ -90,7 +95,10 @@ class BackOffValidationHook(ValidationHook):
         self.remaining_back_offs = self.n_back_off
 
     def _files_of_others(self, roles: Roles, saving: str) -> list[str]:
-        """A back-off takes all rankings back in time, so the best files of that time must stay."""
+        """Return the other validation hooks' best files from the time of this hook's best.
+
+        A back-off restores all rankings of that time, so these files must not be deleted.
+        """
         if not self.remaining_back_offs:
             self._best_of_others = []
         elif ranking.best_of(self) == saving:
@@ -111,7 +119,7 @@ class BackOffValidationHook(ValidationHook):
         self._count_back_off(trainer)
 
     def _count_back_off(self, trainer: Trainer) -> None:
-        """The rollback has brought back this hook's own state from before the back-off."""
+        """Count the back-off after its rollback, which has reset this hook's counters too."""
         if self._under_way is not None:
             self.remaining_back_offs, self._under_way = self._under_way, None
             self._ranked.count = self._stopping.count = 0

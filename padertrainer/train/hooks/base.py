@@ -42,7 +42,9 @@ class Priority(enum.IntEnum):
 
 
 class Hook:
-    """Override the events that you need; the others cost nothing. In outline::
+    """The base class of hooks. Override the events that you need; the others cost nothing.
+
+    The events are called in this order::
 
         setup
           on_load_checkpoint
@@ -76,7 +78,7 @@ class Hook:
         return type(self).__qualname__ + ('' if name is None else f'({name})')
 
     def state_dict(self) -> UserValue:
-        """Return what a checkpoint shall hold, or None."""
+        """Return the state to save in a checkpoint, or None if the hook has none."""
         return None
 
     def load_state_dict(self, state_dict: UserValue) -> None:
@@ -84,113 +86,134 @@ class Hook:
         raise NotImplementedError(f'Define {type(self).__name__}.load_state_dict(state_dict).')
 
     def set_last(self, iteration: int, epoch: int) -> None:
-        """Called when the counters jump, on resume and rollback."""
+        """Called on resume and rollback, with the counters of the loaded checkpoint."""
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        """Called once model, optimizer and counters are loaded; `state` is None if none was saved.
+        """Called on resume and rollback, once the model, optimizer and counters are loaded.
 
-        This base method calls `set_last` and `load_state_dict`.
+        `state` is what `state_dict` returned, or None if the checkpoint has nothing for this hook.
+        This base method calls `set_last` and then `load_state_dict`.
         """
         self.set_last(trainer.iteration, trainer.epoch)
         if state is not None:
             self.load_state_dict(state)
 
     def register_roles(self, roles: Roles) -> None:
-        """Add to `roles` what this hook does besides its events. It may be called at any time."""
+        """Tell the trainer what this hook does besides its events, by adding to `roles`.
+
+        It may be called at any time and more than once, so it should change nothing else.
+        """
 
     def setup(self, trainer: Trainer, stage: str) -> None:
-        """Called first in `train`, `evaluate` ('validation'), `test` and `predict`."""
+        """Called first in `train`, `evaluate`, `test` and `predict`.
+
+        `stage` is 'train', 'validation', 'test' or 'predict'.
+        """
 
     def teardown(self, trainer: Trainer, stage: str) -> None:
-        """Called last in each of these, also after an error."""
+        """Called last in `train`, `evaluate`, `test` and `predict`, also after an error."""
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        """Called before `checkpoint` is applied; may edit it."""
+        """Called before `checkpoint` is loaded into the trainer. The hook may edit it."""
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         """Called after a rollback or back-off, which has multiplied all rates by `lr_factor`.
 
-        A hook that sets rates from a base of its own multiplies that base here.
+        If your hook computes the learning rate from a base rate that it stores, multiply that base
+        rate by `lr_factor` here.
         """
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        """Called before `checkpoint` is written; may edit it."""
+        """Called before `checkpoint` is written. The hook may edit it."""
 
     def on_checkpoint_saved(self, trainer: Trainer, path: Path) -> None:
-        """Called on rank 0, in the training thread, once the file is durable."""
+        """Called on rank 0, in the training thread, once the file is completely on disk."""
 
     def on_train_start(self, trainer: Trainer) -> None:
         """Called once the model is on its device and `trainer.writer` is open."""
 
     def pre_step(self, trainer: Trainer) -> None:
-        """Called before each update and once at the end, with empty gradients.
+        """Called before each update and once at the end of the run. The gradients are empty.
 
-        A resumed run repeats the round at which it was saved, with fired triggers silent.
+        Checkpoints are saved during these calls, so a resumed run calls `pre_step` again at the
+        iteration of its checkpoint. Triggers that had already fired there do not fire again.
         """
 
     def on_summary(self, trainer: Trainer, prefix: str, summary: Mapping[str, UserValue]) -> None:
-        """Called with each reduced summary, of training and of validation."""
+        """Called with each summary of training or validation, after `modify_summary`."""
 
     def on_train_epoch_start(self, trainer: Trainer) -> None:
-        """Called before an epoch's first example is fetched; not on a resume within it."""
+        """Called before an epoch's first example is fetched. A resume in mid-epoch skips it."""
 
     def on_train_batch_start(self, trainer: Trainer, example: Example) -> None:
-        """Called for each example, before it is moved to the device."""
+        """Called for each training example, before it is moved to the device."""
 
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        """Called after each review. `review['scalars']['loss']` is a float."""
+        """Called after each training example's review, before the backward pass.
+
+        The loss has moved to `review['scalars']['loss']`, and is a float.
+        """
 
     def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
-        """Called with the loss as the model gave it, never scaled."""
+        """Called before each backward pass. `loss` is not multiplied by fp16's loss scale."""
 
     def on_after_backward(self, trainer: Trainer) -> None:
         """Called after each backward pass. With fp16 the gradients are still scaled."""
 
     def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
-        """Called last for each example."""
+        """Called last for each training example."""
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
-        """Called with unscaled, reduced gradients before clipping; not for a dropped update."""
+        """Called before clipping and the optimizer's step, unless the update is dropped.
+
+        The gradients are unscaled, and averaged over the ranks.
+        """
 
     def on_before_zero_grad(self, trainer: Trainer) -> None:
-        """Called after the step, with the clipped gradients."""
+        """Called after the optimizer's step, while the clipped gradients still exist."""
 
     def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
-        """Called with the norms and learning rates, before `iteration` counts on."""
+        """Called after each update, before `trainer.iteration` is increased.
+
+        `summary` has the gradient norms and the learning rates.
+        """
 
     def on_train_epoch_end(self, trainer: Trainer) -> None:
-        """Called after an epoch's last update, before `epoch` counts on."""
+        """Called after an epoch's last update, before `trainer.epoch` is increased."""
 
     def on_train_end(self, trainer: Trainer) -> None:
-        """Called when a run has finished and its last checkpoint is durable."""
+        """Called when a run has finished and its last checkpoint is completely on disk."""
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
         """Called in place of `on_train_end` when a run fails or is interrupted."""
 
     def close(self, trainer: Trainer) -> None:
-        """Called after either of these, while `trainer.writer` is still open."""
+        """Called after `on_train_end` or `on_exception`, while `trainer.writer` is still open."""
 
     def on_evaluation_start(self, trainer: Trainer, name: str | None) -> None:
         """Called before a validation, test or prediction; `trainer.stage` says which."""
 
     def on_evaluation_batch_start(self, trainer: Trainer, example: Example) -> None:
-        """Called for each example, before it is moved to the device."""
+        """Called for each evaluated example, before it is moved to the device."""
 
     def on_evaluation_batch_end(
         self, trainer: Trainer, example: Example, model_output: Output, review: UserValue
     ) -> None:
-        """Called after each example. In `predict`, `review` is None."""
+        """Called after each evaluated example. In `predict`, `review` is None."""
 
     def on_evaluation_end(
         self, trainer: Trainer, name: str | None, metrics: dict[str, float]
     ) -> None:
-        """Called with the reduced scalars."""
+        """Called after a validation, test or prediction, with the scalars of its summary."""
 
 
 class TriggeredHook(Hook):
-    """A hook with its own copy of `trigger` in `self.trigger`; None fires at each iteration."""
+    """A hook that keeps a copy of `trigger` in `self.trigger`.
+
+    With `trigger=None`, the trigger fires at each iteration.
+    """
 
     def __init__(self, trigger: UserTrigger = None) -> None:
         self.trigger = triggers.Trigger.new((1, 'iteration') if trigger is None else trigger)
@@ -205,5 +228,6 @@ class TriggeredHook(Hook):
         fires = trigger(trainer.iteration, trainer.epoch)
         if type(trigger) in _SAME_ON_ALL_RANKS or triggers.is_built_in(trigger):
             return fires
-        # Any other trigger may depend on anything, such as a local clock.
+        # A user's trigger may answer differently on each rank, for example if it reads a clock. So
+        # in a run it fires on all ranks if it fires on any.
         return fires if services_of(trainer).phase is Phase.IDLE else _ranks.anyone(fires)

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class CheckpointHook(TriggeredHook):
-    """Saves on `trigger`, large states in the background. With it a run also saves at its end."""
+    """Saves a checkpoint on `trigger`, and at the end of the run.
+
+    A large checkpoint is written in the background while training goes on.
+    """
 
     def __init__(self, trigger: UserTrigger) -> None:
         super().__init__(trigger)
@@ -45,8 +48,8 @@ class CheckpointHook(TriggeredHook):
 class StopTrainingHook(TriggeredHook):
     """Ends the run when `trigger`, an EndTrigger or `(period, unit)`, fires.
 
-    Within a composite trigger `(period, unit)` means "until" too, wherever it would otherwise end
-    the run at iteration 0.
+    `(period, unit)` means "stop once this is reached". It means the same inside an AnyTrigger or
+    AllTrigger, wherever reading it as an interval would end the run at iteration 0.
     """
 
     def __init__(self, trigger: UserTrigger) -> None:
@@ -63,7 +66,8 @@ class StopTrainingHook(TriggeredHook):
     def pre_step(self, trainer: Trainer) -> None:
         if not self._fires(trainer):
             return
-        # Another rank may have asked in this round to go back to where the run is not over.
+        # Carry out a pending rollback first and ask the trigger again. Another rank may have just
+        # requested a rollback to an iteration at which the run is not over.
         if not services_of(trainer).serve_rollback() or self._fires(trainer):
             _console.say(f'Finished after {trainer.iteration} updates, in epoch {trainer.epoch}.')
             raise StopTraining

@@ -20,12 +20,13 @@ from padertrainer.train.optimizer import param_groups
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-#: So that a value is written with the summary that closes its interval.
+#: Hooks with this priority run before the SummaryHook, so what they log in `pre_step` goes into the
+#: summary that is written at the same iteration.
 BEFORE_SUMMARY = Priority.SUMMARY + 1
 
 
 def widest(tensors: list[torch.Tensor]) -> torch.dtype:
-    """float64, which powers of small gradients need, on the devices that have it."""
+    """Return float64, in which powers of small gradients do not underflow. MPS gets float32."""
     return torch.float32 if tensors and tensors[0].is_mps else torch.float64
 
 
@@ -68,7 +69,7 @@ class GradNormHook(TriggeredHook):
 
 
 class WeightNormHook(TriggeredHook):
-    """Logs `weight/norm`, the 2-norm of all parameters."""
+    """Logs `weight/norm`, the 2-norm of all parameters, on `trigger`."""
 
     def __init__(self, trigger: UserTrigger = (1, 'epoch')) -> None:
         super().__init__(trigger)
@@ -85,7 +86,7 @@ class WeightNormHook(TriggeredHook):
 
 
 class EpochTimerHook(Hook):
-    """Logs `time/sec_per_epoch`, adding up the parts of an epoch that was resumed."""
+    """Logs `time/sec_per_epoch`. For a resumed epoch, the time before the resume counts too."""
 
     def __init__(self) -> None:
         self._earlier = 0.0
@@ -110,5 +111,5 @@ class EpochTimerHook(Hook):
         return {'seconds': self._elapsed()}
 
     def load_state_dict(self, state_dict: dict[str, float]) -> None:
-        if self._start is None:  # at a rollback the pass goes on, and so does its time
+        if self._start is None:  # a rollback does not restart the epoch, so keep its time
             self._earlier = state_dict['seconds']

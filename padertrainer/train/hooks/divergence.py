@@ -6,15 +6,16 @@ import statistics
 from padertrainer._types import Checkpoint
 
 _SHORTEST_HISTORY = 20
-_CALM = 10  # ordinary updates in a row, after which a trouble is over
+_CALM = 10  # this many ordinary updates in a row end a stretch of high values
 _UPDATES_PER_LIMIT = 5
 
 
 class Series:
-    """One watched value: its ordinary history, and the trouble that it may be in.
+    """The history of one watched value, such as the loss, and its current stretch of high values.
 
-    It is far above its history beyond `tolerance` robust standard deviations over the median,
-    and beyond `least`. A loss must also give up a part of its size and of its progress.
+    A value is high if it exceeds the median of the history by more than `tolerance` robust standard
+    deviations, and by more than `least`. With `least=None`, which is for a loss, that minimum is
+    derived from the size of the loss and from how far it has fallen.
     """
 
     def __init__(self, window: int, patience: int, tolerance: float, least: float | None) -> None:
@@ -34,7 +35,7 @@ class Series:
 
     def load_state_dict(self, state: Checkpoint) -> None:
         self._history: list[float] = list(state['history'])
-        #: The iterations and values since the first one that was far above.
+        #: The (iteration, value) pairs since the first high value. Empty while all is well.
         self._trouble: list[tuple[int, float]] = list(state['trouble'])
         self._start: float | None = state['start']
         self.usual, self._limit = state['levels']
@@ -47,7 +48,7 @@ class Series:
         return statistics.median(value for _, value in self._trouble[-self._patience :])
 
     def add(self, iteration: int, value: float) -> bool:
-        """Return whether the values have stayed far above, and are not on their way back."""
+        """Add a value. Return whether the values have stayed high and are not falling back."""
         if value <= self._limit and not self._trouble:
             self._learn(iteration, [value])
             return False
@@ -61,7 +62,9 @@ class Series:
             return excess > 0.7 * (statistics.median(earlier) - self.usual) and (
                 statistics.median(later) > self._limit
             )
-        if is_calm or len(values) >= 4 * self._patience:  # or high values have become usual
+        # The stretch ends if the values are ordinary again, or if it has lasted so long that
+        # high values count as usual.
+        if is_calm or len(values) >= 4 * self._patience:
             self._trouble = []
             self._learn(iteration, values[-_CALM:] if is_calm else values)
         return False
@@ -73,7 +76,8 @@ class Series:
         if iteration % _UPDATES_PER_LIMIT and len(values) == 1 and self._limit < math.inf:
             return
         self.usual = usual = statistics.median(self._history)
-        # From the steps between neighbours, so that a fast descent does not count as noise.
+        # Estimate the noise from the differences between neighbours, so that a fast descent does
+        # not count as noise.
         steps = [abs(b - a) for a, b in zip(self._history, self._history[1:], strict=False)]
         spread = 1.05 * statistics.median(steps or [0.0])
         self._start = usual if self._start is None else self._start
@@ -83,5 +87,6 @@ class Series:
     def _least_rise(self, size: float, fallen: float, spread: float) -> float:
         if fallen > 2 * self._tolerance * spread:
             return max(0.2 * fallen, min(0.25 * size, fallen))
-        # A loss that has not fallen may be an adversarial one, which rises in a healthy run.
+        # Allow a larger rise for a loss that has not fallen. It may be an adversarial loss, which
+        # rises in a healthy run.
         return max(0.1 * size, 0.2 * fallen, min(0.5 * size, 50 * spread), 1e-12)

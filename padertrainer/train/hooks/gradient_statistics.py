@@ -30,10 +30,11 @@ class GradientStatisticsHook(TriggeredHook):
     Per update: `grad/norm(batch)` = ‖g‖. Per interval: `grad/norm` = ‖mean g‖ and
     `grad/reg` = mean ‖g‖² - ‖mean g‖².
 
-    For training with label noise, `clean_loss(model, example)` returns the loss without
-    it. Then g is the gradient of that loss, and the hook adds `grad/noisy_norm(batch)` and
-    `grad/tr_G` = `batch_size` * (mean ‖g_noisy‖² - mean ‖g‖²). The extra pass sees the
-    same dropout as the real one, and changes neither random state nor buffers.
+    For training with label noise, give `clean_loss(model, example)`, which returns the loss without
+    the noise. Then g is the gradient of that loss, and the hook adds `grad/noisy_norm(batch)` and
+    `grad/tr_G` = `batch_size` * (mean ‖g_noisy‖² - mean ‖g‖²). The extra forward and backward pass
+    uses the same dropout masks as the real one, and changes neither the random state nor the
+    buffers.
     """
 
     def __init__(
@@ -86,7 +87,8 @@ class GradientStatisticsHook(TriggeredHook):
         self._batch_counts = True
 
     def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
-        # Only now is the weight that of the whole batch, which may have been split.
+        # Weight the clean gradient here and not earlier: if the batch was split, its total weight
+        # is known only now.
         if self._example and self._batch_counts:
             weight, _ = services_of(trainer).gradient_weights
             weighted = _torch.foreach_mul(self._example, weight)
@@ -121,7 +123,8 @@ class GradientStatisticsHook(TriggeredHook):
             if name not in self._sums:
                 dtype = torch.promote_types(gradient.dtype, widest(gradients))
                 self._sums[name] = torch.zeros_like(gradient, dtype=dtype)
-            elif type(self._sums[name]) is not type(gradient) or not gradient.is_cpu:  # just loaded
+            # A sum that was loaded from a checkpoint must be moved to its gradient's device.
+            elif type(self._sums[name]) is not type(gradient) or not gradient.is_cpu:
                 self._sums[name] = _tensors.placed_like(self._sums[name], gradient)
         _torch.foreach_add_(
             [_tensors.local(self._sums[name]) for name in named],

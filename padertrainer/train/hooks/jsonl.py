@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class JsonlLoggerHook(Hook):
     """Appends one line per summary to `path`, by default `metrics.jsonl` in the storage folder.
 
-    A line holds `iteration`, `epoch`, `prefix`, `scalars` and `timings`; NaN is null.
-    Lines that a resume or a back-off has undone are removed.
+    Each line has `iteration`, `epoch`, `prefix`, `scalars` and `timings`. NaN is written as null.
+    After a resume or a rollback, the lines of later iterations are removed.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -38,7 +38,8 @@ class JsonlLoggerHook(Hook):
         self._valid_up_to = iteration
 
     def on_train_start(self, trainer: Trainer) -> None:
-        if self._valid_up_to is None and self.path is None:  # from a start that failed
+        # On a fresh start, remove the lines that a failed earlier start has left.
+        if self._valid_up_to is None and self.path is None:
             self._valid_up_to = -1
         self.pre_step(trainer)
 
@@ -46,7 +47,8 @@ class JsonlLoggerHook(Hook):
         last, self._valid_up_to = self._valid_up_to, None
         if last is None or trainer.rank != 0 or not self._file(trainer).is_file():
             return
-        with contextlib.suppress(OSError):  # the next line will fail too, and that is reported
+        # Ignore a write error here. Appending the next line fails too, and reports it.
+        with contextlib.suppress(OSError):
             lines = self._file(trainer).read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if line.endswith(b'\n') and _iteration(line) <= last]
             if kept != lines:
@@ -66,5 +68,5 @@ class JsonlLoggerHook(Hook):
 def _iteration(line: bytes) -> int:
     try:
         return json.loads(line)['iteration']
-    except (ValueError, KeyError, TypeError):  # somebody else's line
+    except (ValueError, KeyError, TypeError):  # keep lines that this hook did not write
         return -1

@@ -33,7 +33,7 @@ class ProfilerHook(Hook):
 
     @property
     def priority(self) -> int:
-        return Priority.SUMMARY + 200  # a phase includes the other hooks' work
+        return Priority.SUMMARY + 200  # run first, so that a phase includes the other hooks' work
 
     def _begin(self, phase: str) -> None:
         if self._profile is not None:
@@ -49,7 +49,8 @@ class ProfilerHook(Hook):
         elif self._profile is None and not self._is_done:
             self._profile, self._began_at = torch.profiler.profile(), trainer.iteration
             with warnings.catch_warnings():
-                warnings.filterwarnings('ignore', '.*Profiler clears events')  # of a later cycle
+                # That warning is about profiling in several cycles, and there is only one here.
+                warnings.filterwarnings('ignore', '.*Profiler clears events')
                 self._profile.start()
         self._begin('hooks')
 
@@ -83,7 +84,11 @@ class ProfilerHook(Hook):
             path.parent.mkdir(parents=True, exist_ok=True)
             profile.export_chrome_trace(str(path))
         except (OSError, RuntimeError) as error:
-            warnings.warn(f'The trace is lost: {error!r}. The run goes on.', stacklevel=2)
+            warnings.warn(
+                f'The trace is lost, because {path} could not be written: {error!r}. The run goes '
+                'on.',
+                stacklevel=2,
+            )
         place = 'cpu' if torch.device(trainer.device or 'cpu').type == 'cpu' else 'device'
         table = profile.key_averages().table(sort_by=f'{place}_time_total', row_limit=15)
         _console.say(f'{table}The trace is in {path}.')

@@ -27,10 +27,9 @@ _SECONDS_BETWEEN_LINES = 60
 class ProgressBarHook(TriggeredHook):
     """Shows `trainer.progress_metrics`, the rate and the remaining time, on a terminal.
 
-    Elsewhere it prints a line with each summary, but at most one a minute.
-
-    `max_it_len` is the number of updates per epoch. The bar, `self.pbar`, moves every
-    `update_interval` updates, and sooner if these are slow.
+    If the output is no terminal, it prints a line with each summary instead, but at most one a
+    minute. `max_it_len` is the number of updates per epoch. The bar, `self.pbar`, is refreshed
+    every `update_interval` updates, or sooner if the updates are slow.
     """
 
     def __init__(
@@ -66,7 +65,7 @@ class ProgressBarHook(TriggeredHook):
         if self.pbar.disable:
             self.pbar.n = trainer.iteration
             return
-        if trainer.iteration < self.pbar.n:  # a rollback
+        if trainer.iteration < self.pbar.n:  # the run has rolled back
             self.set_last(trainer.iteration, trainer.epoch)
         metrics = {'epoch': trainer.epoch, **getattr(trainer, 'progress_metrics', {})}
         self.pbar.set_postfix(metrics, refresh=False)

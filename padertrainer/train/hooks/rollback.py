@@ -21,8 +21,8 @@ from padertrainer.train.trigger import may_fire, repeating
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-#: A GPU's values are judged this many updates later. They have arrived by then, and as the number
-#: is fixed, timing does not change the run.
+#: Values from a GPU are judged this many updates later, when they have reached the host. The delay
+#: is fixed, so that the run does not depend on timing.
 _LAG = 24
 _UPDATES_PER_COLLECTIVE = 8
 
@@ -30,16 +30,17 @@ _UPDATES_PER_COLLECTIVE = 8
 class RollbackHook(Hook):
     """Rolls back when the loss or the gradient norm stays far above its history, or is not finite.
 
-    The run returns to the newest checkpoint that a trigger saved before the trouble began, which
-    this hook keeps, multiplies its rates by `lr_factor` and goes on with the data that follows.
-    After `max_rollbacks` it raises a RuntimeError with the history. It logs `rollbacks`.
+    The run returns to the newest checkpoint that a trigger saved before the values began to rise;
+    this hook keeps that file from being deleted. The learning rates are multiplied by `lr_factor`,
+    and training continues with the data that follows. If the run diverges again after
+    `max_rollbacks` rollbacks, a RuntimeError lists them all. The hook logs `rollbacks`.
 
     :param window: The number of ordinary updates that make the history.
-    :param patience: The number of updates for which a value must stay high. It waits longer while
-        the value is falling back.
-    :param tolerance: High is this many robust standard deviations above the median. The norm must
-        also be ten times as large, and the loss must have risen by a fifth of what it had
-        fallen and by up to half its size.
+    :param patience: The number of updates for which a value must stay high. The hook waits longer
+        while the value is falling back.
+    :param tolerance: A value is high if it is this many robust standard deviations above the
+        median. The gradient norm must also be ten times its median. The loss must also have risen
+        by a fifth of what it had fallen, and by a share of its size that is at most a half.
     """
 
     def __init__(
@@ -64,20 +65,24 @@ class RollbackHook(Hook):
         self.history: list[str] = []
         self._series = {
             'loss': Series(*self._settings, None),
-            'gradient norm': Series(*self._settings, math.log(10)),  # of its logarithm
+            'gradient norm': Series(*self._settings, math.log(10)),  # watched as a logarithm
         }
-        #: By iteration, the sum of the losses, their number and the squared norm, until judged.
+        #: For each iteration that is not judged yet: the sum of its losses, their number, and the
+        #: squared gradient norm.
         self._values: dict[int, list[float]] = {}
-        #: The first iteration that has not been judged, and the first whose values are not here.
+        #: The first iteration that is not judged yet, and the first whose values are still on the
+        #: GPU.
         self._judged = self._arrived = 0
-        #: The iterations of the files to go back to, and the one at which a trigger may save.
+        #: The iterations of the checkpoints that a rollback may go to.
         self._saved: list[int] = []
+        #: The current iteration if a trigger may save at it, else None.
         self._foreseen: int | None = None
         self._cause: str | None = None
 
     @property
     def priority(self) -> int:
-        return Priority.SUMMARY + 50  # before a summary, a validation or a save of ruined weights
+        # Run early, so that ruined weights are not summarised, validated or saved.
+        return Priority.SUMMARY + 50
 
     def register_roles(self, roles: Roles) -> None:
         roles.kept_files.append(self._files_to_keep)
@@ -88,7 +93,7 @@ class RollbackHook(Hook):
         return list(map(file_name, self._saved))
 
     def _note_regular_save(self, iteration: int) -> None:
-        if iteration == self._foreseen:  # a trigger has caused it
+        if iteration == self._foreseen:  # a trigger has caused this save
             self._saved = sorted({*self._saved, iteration})
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -113,7 +118,7 @@ class RollbackHook(Hook):
         self.history = max(self.history, list(state_dict['history']), key=len)
 
     def set_last(self, iteration: int, epoch: int) -> None:
-        """The file that was loaded may be from before this hook was registered."""
+        """Start from the loaded iteration. The checkpoint may have no state for this hook."""
         self._judged = self._arrived = iteration
         self._values, self._saved = {}, [iteration]
 
@@ -151,7 +156,8 @@ class RollbackHook(Hook):
             if trainer.world_size > 1 and services.serve_rollback():
                 return
         may_save = any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers)
-        # When a resume repeats this call, the triggers have already fired.
+        # Keep `_foreseen` when a resume repeats this call. The triggers have already fired then, so
+        # `may_save` is False.
         self._foreseen = now if may_save or (repeating.get() and self._foreseen == now) else None
         oldest = self._target(self._judged)
         self._saved = [iteration for iteration in self._saved if iteration >= (oldest or 0)]
@@ -175,7 +181,10 @@ class RollbackHook(Hook):
     # Going back
 
     def _target(self, iteration: int) -> int | None:
-        """Return a save from before the update that precedes the first bad value."""
+        """Return the iteration to roll back to: the last save before the first high value.
+
+        A save at that value's own iteration is too late, as the update before it did the harm.
+        """
         onset = min([iteration, *(x.onset for x in self._series.values() if x.onset is not None)])
         return max((x for x in self._saved if x < onset), default=min(self._saved, default=None))
 
@@ -217,7 +226,8 @@ class RollbackHook(Hook):
             self._restart()
             self.history, self._cause = history, cause
         super().restore_hook_state(trainer, state)
-        if self._loads_a_regular_save:  # the saved state was taken before the file was noted
+        # A checkpoint does not list itself in `_saved`, so add it now.
+        if self._loads_a_regular_save:
             self._note_regular_save(trainer.iteration)
 
 

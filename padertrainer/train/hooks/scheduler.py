@@ -27,12 +27,12 @@ from padertrainer.train.optimizer import Optimizer, param_groups
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-# Of torch's schedulers; they also tell the kinds apart.
+# The settings of torch's schedulers. Which of them a state has also tells the scheduler's class.
 _SETTINGS = (
     'gamma', 'step_size', 'milestones', '_milestones', 'T_max', 'T_0', 'total_steps', 'total_iters',
     'start_factor', 'end_factor', 'factor', 'patience', 'power', 'lr_lambdas',
 )  # fmt: skip
-#: These scale the present rate, and so work together.
+#: These schedulers scale the present rate, so several of them can be combined.
 _RELATIVE = (
     schedulers.ChainedScheduler, schedulers.ConstantLR, schedulers.CosineAnnealingLR,
     schedulers.ExponentialLR, schedulers.LinearLR, schedulers.MultiplicativeLR,
@@ -44,12 +44,12 @@ _RELATIVE = (
 class LRSchedulerHook(TriggeredHook):
     """Steps `lr_scheduler` on `trigger`, but not at iteration 0.
 
-    A ReduceLROnPlateau steps instead once per validation of the first validation hook,
-    with its scalar `metric`.
+    A ReduceLROnPlateau ignores `trigger`. It steps after each validation of the first validation
+    hook, with that validation's scalar `metric`. The scheduler's state is saved in checkpoints.
     """
 
     _steps = _group_count = 0
-    _has_state = False  # while a state is about to be loaded
+    _has_state = False  # True during `set_last` if a saved state is about to be loaded
 
     def __init__(
         self, lr_scheduler: Untyped, trigger: UserTrigger = (1, 'epoch'), metric: str = 'loss'
@@ -75,7 +75,9 @@ class LRSchedulerHook(TriggeredHook):
 
     def _step(self) -> None:
         optimizer = getattr(self.lr_scheduler, 'optimizer', None)
-        if optimizer is not None:  # a dropped or restored update counts, so torch need not warn
+        # Keep torch from warning that the scheduler steps before the optimizer. That is in order
+        # after a dropped update or a resume.
+        if optimizer is not None:
             _torch.note_step(optimizer)
         self._fit_to_groups()
         self.lr_scheduler.step()
@@ -99,9 +101,9 @@ class LRSchedulerHook(TriggeredHook):
         if steps > 0 and not self._on_plateau:
             warnings.warn(
                 f'The run starts at iteration 0, but its {type(self.lr_scheduler).__name__} has '
-                f'already made {steps} steps, and goes on from there. To go on with the run, pass '
-                'resume=True. To start the schedule anew, build a new Trainer and scheduler, and '
-                'load only the weights with model.load_checkpoint(path).',
+                f'already made {steps} steps, and continues from there. To continue the earlier '
+                'run, pass resume=True. To start the schedule anew, build a new Trainer and '
+                'scheduler, and load only the weights with model.load_checkpoint(path).',
                 stacklevel=2,
             )
 
@@ -142,7 +144,9 @@ class LRSchedulerHook(TriggeredHook):
         self.lr_scheduler.load_state_dict(
             with_live_parts(state_dict, self.lr_scheduler.state_dict())
         )
-        self._group_count = 0  # a group may be newer than the last step before the save
+        # Fit the scheduler again at its next step: a group may have been added between its last
+        # step and the save.
+        self._group_count = 0
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
         own = self.state_dict()
@@ -153,7 +157,8 @@ class LRSchedulerHook(TriggeredHook):
         ):
             warnings.warn(
                 f'The scheduler is now a {type(self.lr_scheduler).__name__}, unlike the one in '
-                'the checkpoint. It is moved forward to the counters, from its own settings.',
+                'the checkpoint. It keeps the settings from your script, and is stepped forward '
+                f'to iteration {trainer.iteration}, epoch {trainer.epoch}.',
                 stacklevel=2,
             )
             state = None
@@ -166,14 +171,16 @@ class LRSchedulerHook(TriggeredHook):
             self.load_state_dict(state)
 
     def set_last(self, iteration: int, epoch: int) -> None:
-        """Move a scheduler that has no saved state forward to the counters."""
+        """Step the scheduler forward to these counters, if the checkpoint has no state for it."""
         super().set_last(iteration, epoch)
         counter = {'iteration': iteration, 'epoch': epoch}.get(getattr(self.trigger, 'unit', ''))
         if self._on_plateau or self._has_state or iteration <= 0:
             return
         if counter is None:
             warnings.warn(
-                f'The scheduler starts anew: its steps under {self.trigger} are unknown.',
+                'The scheduler starts anew: the checkpoint has no state for it, and the trigger '
+                f'{self.trigger} does not tell how often it would have stepped. To have it '
+                'stepped forward, give a trigger in iterations or epochs.',
                 stacklevel=2,
             )
             return
@@ -181,7 +188,8 @@ class LRSchedulerHook(TriggeredHook):
             self.lr_scheduler, 'last_epoch', self._steps
         )
         if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):
-            # Most schedulers work from the current rate, which a checkpoint has just replaced.
+            # Go back to the scheduler's own last rate first. Most schedulers scale the current
+            # rate, and the checkpoint has just replaced that with a rate that is already scaled.
             groups = self.lr_scheduler.optimizer.param_groups
             for group, rate in zip(groups, self.lr_scheduler.get_last_lr(), strict=True):
                 group['lr'] = rate
@@ -205,14 +213,17 @@ def _settings(state: dict[str, UserValue]) -> dict[str, UserValue]:
 
 
 def _report_settings(asked: dict[str, UserValue], saved: dict[str, UserValue]) -> None:
-    """Name the script's settings that a checkpoint overrides."""
+    """Print the scheduler's settings for which the checkpoint wins over the script."""
     changes = [
-        f'{key}={saved[key]!r}, not {value!r}'
+        f'{key}={saved[key]!r} (your script has {value!r})'
         for key, value in asked.items()
         if isinstance(value, (int, float)) and saved.get(key, value) != value
     ]
     if changes:
-        _console.say(f'The scheduler keeps its saved settings: {"; ".join(changes)}.')
+        _console.say(
+            f'The scheduler keeps its saved settings: {"; ".join(changes)}. Your values apply '
+            'only to a new run.'
+        )
 
 
 def _groups_of(scheduler: Untyped) -> list[Untyped]:

@@ -17,7 +17,10 @@ def with_inner(scheduler: Untyped) -> Iterator[Untyped]:
 
 
 def fit_to_groups(scheduler: Untyped) -> None:
-    """A new group is scheduled like the last one before it, from its own rate."""
+    """Extend or shorten the scheduler's lists to match the optimizer's parameter groups.
+
+    A new group follows the schedule of the last known group, starting from its own rate.
+    """
     groups = getattr(getattr(scheduler, 'optimizer', None), 'param_groups', ())
     for part in with_inner(scheduler) if groups else ():
         lists = {k: v for k, v in vars(part).items() if type(v) is list and v}
@@ -40,7 +43,10 @@ def fit_to_groups(scheduler: Untyped) -> None:
 
 
 def _complete(group: Untyped, model: Untyped) -> None:
-    """Give a new group the entries that a scheduler keeps there. A cycle peaks at its rate."""
+    """Give a new `group` the entries that a scheduler has put in the older group `model`.
+
+    Under a one-cycle schedule, the new group's own rate becomes its peak.
+    """
     if 'initial_lr' not in group:
         ratio = group['lr'] / model['max_lr'] if model.get('max_lr') else None
         group['initial_lr'] = group['lr'] if ratio is None else model['initial_lr'] * ratio

@@ -25,30 +25,35 @@ T = TypeVar('T')
 
 
 class Phase(enum.Enum):
-    """Where a run is. It decides what saving and loading do; :doc:`resuming` has the table."""
+    """What a run is doing at the moment.
+
+    The phase decides when `save_checkpoint` and `load_checkpoint` act. See the table in
+    :doc:`/reference/saving`.
+    """
 
     #: No call of `train` is in progress.
     IDLE = enum.auto()
     #: From `setup` to `on_train_start`.
     OPENING = enum.auto()
-    #: In the `pre_step` round, the one point from which a run can be resumed.
+    #: During the `pre_step` calls between two updates. A run can be resumed only from here.
     BOUNDARY = enum.auto()
-    #: From `on_train_epoch_start` to `on_train_epoch_end`, but for the rounds.
+    #: From `on_train_epoch_start` to `on_train_epoch_end`, except during the `pre_step` calls.
     UPDATING = enum.auto()
-    #: The run has called the trainer's `save_checkpoint` or `load_checkpoint`, on all ranks.
+    #: The run itself is calling the trainer's `save_checkpoint` or `load_checkpoint`, on all ranks.
     SERVING = enum.auto()
-    #: In an event of a save or a rollback.
+    #: During an event of a save or a rollback, such as `on_save_checkpoint`.
     CHECKPOINTING = enum.auto()
-    #: From `on_train_end` to `teardown`; also after a signal, whose save is done.
+    #: From `on_train_end` to `teardown`. Also after a signal, once its checkpoint is saved.
     ENDED = enum.auto()
     #: From `on_exception` to `teardown`, after an error.
     FAILED = enum.auto()
 
 
 class Services:
-    """What :func:`services_of` returns. The built-in hooks need nothing else from a run.
+    """What a hook may ask of the run. Get it with :func:`services_of`.
 
-    This base class stands for "no run", so that hooks also work with a stand-in trainer.
+    The built-in hooks need nothing else from a run. This base class behaves as if no run were in
+    progress, so that hooks also work with a stand-in for the trainer.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -56,7 +61,7 @@ class Services:
 
     @property
     def phase(self) -> Phase:
-        """Where the run is."""
+        """What the run is doing at the moment."""
         return Phase.IDLE
 
     @property
@@ -66,24 +71,27 @@ class Services:
 
     @property
     def provenance(self) -> Checkpoint:
-        """What checkpoints hold under this name: `command`, `git`, `versions` and `settings`."""
+        """How the run was started: `command`, `git`, `versions` and `settings`, as saved."""
         return {'command': [], 'git': {}, 'versions': {}, 'settings': {}}
 
     @property
     def readback(self) -> Readback:
-        """Its `put(values, receiver)` reads tensors without making the host wait for a GPU."""
+        """Reads tensors without making the host wait for a GPU.
+
+        `put(values, receiver)` calls `receiver` with the values as numbers, once they are there.
+        """
         return Readback()
 
     def fire(
         self, event: Callable[Concatenate[Hook, Trainer, P], None], *args: P.args, **_: P.kwargs
     ) -> None:
-        """Call `event`, such as `Hook.on_summary`, on all who listen to it."""
+        """Call `event`, such as `Hook.on_summary`, on all hooks that define it."""
 
     # Updates
 
     @property
     def update_was_dropped(self) -> bool:
-        """Whether the last update, or from `post_optimize` on the current one, was dropped."""
+        """Whether the last update was dropped. In `post_optimize` that is the current update."""
         return False
 
     @property
@@ -93,20 +101,20 @@ class Services:
 
     @property
     def gradient_weights(self) -> tuple[float | torch.Tensor, float | torch.Tensor]:
-        """What the current example's gradient is multiplied by, and the update's divided by.
+        """The factor on this example's gradient, and the divisor of the update's summed gradient.
 
-        For an example that was split, the first is the weight of the current part, and in
-        `on_train_batch_end` that of all parts together.
+        If the example was split, the factor is the weight of the current part. In
+        `on_train_batch_end` it is the weight of all parts together.
         """
         return 1.0, 1.0
 
     @property
     def updates_per_epoch(self) -> int | None:
-        """None if the training data has no length."""
+        """The number of updates in an epoch, or None if the training data has no length."""
         return None
 
     def autocast(self, function: Callable[P, T]) -> Callable[P, T]:
-        """Return `function` in the precision of the training."""
+        """Return `function`, wrapped to run under autocast in the trainer's `precision`."""
         return function
 
     # Validation
@@ -119,7 +127,8 @@ class Services:
     def measure(self, hook: Measurer, name: str | None = None) -> dict[str, float]:
         """Validate on `hook.iterator`, have `hook` write the summary, and return its scalars.
 
-        All ranks must call it. A signal leaves the caller's `pre_step` by an exception.
+        All ranks must call it. If a signal arrives meanwhile, an exception ends the caller's
+        `pre_step`, and the resumed run calls that again.
         """
         trainer = self._trainer
         hook.reset_summary()
@@ -137,7 +146,7 @@ class Services:
     # Checkpoints
 
     def request_save(self) -> None:
-        """Have a checkpoint saved later in this `pre_step` round, or else in the next one."""
+        """Ask for a checkpoint. It is saved during these `pre_step` calls, or else the next."""
 
     @property
     def save_is_due(self) -> bool:
@@ -145,11 +154,17 @@ class Services:
         return False
 
     def save_now(self) -> None:
-        """Save now, a large state in the background. All ranks must call it in one `pre_step`."""
+        """Save now. A large checkpoint is written in the background.
+
+        All ranks must call it in the same `pre_step`.
+        """
         self._trainer.save_checkpoint()
 
     def request_rollback(self, to: str, lr_factor: float) -> None:
-        """Like `trainer.roll_back`, for the name of a file that rank 0 may still be writing."""
+        """Like `trainer.roll_back`, but without checking that the file `to` exists.
+
+        Rank 0 may still be writing that file.
+        """
 
     def serve_rollback(self) -> bool:
         """Carry out a rollback that any rank has requested, and return whether there was one.
@@ -159,7 +174,10 @@ class Services:
         return False
 
     def roll_back_now(self, to: str, lr_factor: float) -> bool:
-        """`trainer.roll_back` to the file `to`, then `serve_rollback`."""
+        """Roll back to the file `to` at once, and return whether that happened.
+
+        All ranks must call it in the same `pre_step`.
+        """
         trainer = self._trainer
         if to != trainer.default_checkpoint_path().name:
             files.link(trainer.checkpoint_dir / LATEST, to)

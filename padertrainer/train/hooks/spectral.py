@@ -12,7 +12,10 @@ _ITERATIONS = 30
 
 
 def _layers(model: torch.nn.Module) -> Iterator[tuple[str, str, str, int]]:
-    """Yield the keys of weight and both vectors, and the output axis, in torch's two ways."""
+    """Yield for each spectral norm the keys of its weight, u and v, and the output axis.
+
+    torch has two implementations, a parametrization and a hook. Both are found.
+    """
     for path, module in model.named_modules():
         prefix = plain_key(f'{path}.') if path else ''
         if type(module).__name__ == '_SpectralNorm' and hasattr(module, '_u'):

@@ -36,7 +36,8 @@ class SummaryHook(TriggeredHook):
     """Collects the reviews of an interval and writes them under `summary_prefix`."""
 
     _has_lost_a_summary = False
-    # Long lists of scalars are folded into their means, unless anybody may look at the lists.
+    # To save memory, long lists of scalars are replaced by their means. That is done only if no
+    # user's code can see the lists.
     _may_fold = _was_looked_at = False
 
     def __init__(self, trigger: UserTrigger, summary_prefix: str = 'training') -> None:
@@ -66,7 +67,7 @@ class SummaryHook(TriggeredHook):
         self._accept_tensors(roles)
 
     def _accept_tensors(self, roles: Roles) -> None:
-        """Unless an override is there, which may look at the values."""
+        """Declare that reviews may contain tensors, unless an override may expect floats."""
         own: list[object] = [SummaryHook.post_step, SummaryHook.update_summary]
         own += [Hook.post_step, Hook.on_evaluation_batch_end]
         methods = (self.post_step, self.update_summary, self.on_evaluation_batch_end)
@@ -119,13 +120,14 @@ class SummaryHook(TriggeredHook):
         for kind in ('buffers', 'snapshots'):
             if left := [key for key, value in result[kind].items() if not _is_empty_list(value)]:
                 raise ValueError(
-                    f"summary[{kind!r}] still holds {left}. Pop them in the model's "
-                    'modify_summary, and put what shall be logged under another kind.'
+                    f'summary[{kind!r}] still holds {left}, which cannot be logged as it is. Pop '
+                    "these entries in the model's modify_summary, and put the results under a "
+                    "key such as 'scalars' or 'images'."
                 )
         self.summary = accumulate.take_means(result, weighted=False)
 
     def _has_review(self, summary: Summary) -> bool:
-        """False if the updates of the whole interval were dropped, or had nothing to learn from."""
+        """Return False if every update of the interval was dropped or had nothing to learn from."""
         return any(key == 'loss' or key.startswith('lr/') for key in summary['scalars'])
 
     def _check(self, summary: Summary) -> None:
@@ -138,14 +140,19 @@ class SummaryHook(TriggeredHook):
         except OSError as error:  # from the user's own `writer_cls`
             if not self._has_lost_a_summary:
                 self._has_lost_a_summary = True
-                warnings.warn(f'Summaries are lost: {error!r}. The run goes on.', stacklevel=2)
+                warnings.warn(
+                    f'Summaries are lost, because the writer failed: {error!r}. The run goes on.',
+                    stacklevel=2,
+                )
         self._written_at, self._written_keys = trainer.iteration, set(self._summary['scalars'])
         services_of(trainer).fire(Hook.on_summary, self.summary_prefix, self._summary)
         self.reset_summary()
 
     def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer) and trainer.iteration != 0:
-            services_of(trainer).readback.drain()  # an override may look before it calls super
+            # An override of `finalize_summary` may read the summary before it calls super, so
+            # collect the values from the GPU first.
+            services_of(trainer).readback.drain()
             self.finalize_summary(trainer)
             self.dump_summary(trainer)
         if self.create_snapshot:
@@ -166,7 +173,8 @@ class SummaryHook(TriggeredHook):
             trainer.model.create_snapshot = self.create_snapshot = False
 
     def _add_if_finite(self, review: Review) -> None:
-        loss = review.get('scalars', review).get('loss')  # if not finite, its update is dropped
+        # Leave out a review whose loss is not finite, because its update is dropped.
+        loss = review.get('scalars', review).get('loss')
         if type(loss) is not float or math.isfinite(loss):
             self.update_summary(review)
 
@@ -183,7 +191,8 @@ class SummaryHook(TriggeredHook):
         if services.phase is Phase.IDLE or trainer.iteration != self._written_at:
             self.finalize_summary(trainer)
             return self.dump_summary(trainer)
-        # This step has its summary. Add only what was logged since, under new tags.
+        # A summary was already written at this iteration. Write only the scalars that were logged
+        # since and that it lacks, so that no tag has two values at one iteration.
         scalars, known = self._summary['scalars'], self._written_keys
         self.reset_summary()
         if known is not None and not failed and scalars.keys() - known:

@@ -29,9 +29,10 @@ def with_modes(optimizer: UserOptimizer) -> dict[str | None, Optimizer]:
 
 
 class OptimizerModes(Hook):
-    """Has such optimizers in train mode during a run, but for evaluations and in checkpoints.
+    """Keeps such optimizers in train mode during a run, and in eval mode to evaluate and save.
 
-    A switch computes other weights, and the way back rounds. So the training's own are kept.
+    Switching to eval mode computes other weights, and switching back has rounding errors. So the
+    training weights are copied before the switch, and restored exactly after it.
     """
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class OptimizerModes(Hook):
 
     @property
     def priority(self) -> int:
-        return Priority.SUMMARY + 100  # other hooks find the switch done
+        return Priority.SUMMARY + 100  # switch before other hooks see the weights
 
     def register_roles(self, roles: Roles) -> None:
         roles.evaluation_weights.insert(0, self._evaluating)
@@ -53,7 +54,10 @@ class OptimizerModes(Hook):
         return {plain_key(name): p.detach() for name, p in named if p in held}
 
     def _trains(self, trainer: Trainer) -> bool:
-        """The script may switch the mode too, which most such optimizers show in `train_mode`."""
+        """Return whether the optimizers are in train mode.
+
+        The script may switch them too, which most such optimizers show in `train_mode`.
+        """
         optimizers = [wrapper.optimizer for wrapper in with_modes(trainer.optimizer).values()]
         modes = [
             x.param_groups[0].get('train_mode', getattr(x, 'train_mode', True)) for x in optimizers
@@ -98,7 +102,7 @@ class OptimizerModes(Hook):
         self._eval(trainer)
 
     def teardown(self, trainer: Trainer, stage: str) -> None:
-        if stage == 'train':  # FSDP's parts cannot be gathered any more
+        if stage == 'train':  # drop FSDP's shards, which cannot be gathered after the run
             self._kept = {k: x for k, x in self._kept.items() if not _tensors.is_sharded(x)}
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:

@@ -24,7 +24,11 @@ _MOST_UNSENT = 10_000
 
 
 class _Tracker(Hook):
-    """Keeps the service's run over resumes, and its failures and random draws from the training."""
+    """The base class of hooks that log to an experiment tracking service.
+
+    A resume continues the service's run. Errors of the client do not end the training, and random
+    numbers that the client draws do not change it.
+    """
 
     def __init__(self, package: str) -> None:
         try:
@@ -56,7 +60,8 @@ class _Tracker(Hook):
             with _random.preserved():
                 action()
         except Exception as error:
-            # A client may retry for minutes. It gets at most a tenth of the run's time for that.
+            # Pause for a while after a failure. A client may retry for minutes, and this limits
+            # that to a tenth of the run's time.
             self._next_try = start + 10 * (time.monotonic() - start)
             if not self._has_warned:
                 self._has_warned = True
@@ -82,12 +87,12 @@ class _Tracker(Hook):
         return {'run_id': self.run_id, 'rollbacks': self._rollbacks}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
-        if not self._is_open:  # a rollback changes neither
+        if not self._is_open:  # a rollback must not change the open run's id
             self.run_id = state_dict['run_id'] or self.run_id
         self._rollbacks = max(self._rollbacks, state_dict['rollbacks'])
 
     def setup(self, trainer: Trainer, stage: str) -> None:
-        if stage == 'train':  # unless a checkpoint is loaded, this is another run
+        if stage == 'train':  # start a new run, unless a checkpoint brings an id
             self.run_id, self._rollbacks = None, 0
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -118,10 +123,10 @@ class _Tracker(Hook):
 class WandbHook(_Tracker):
     """Logs the settings and each summary's scalars to Weights & Biases, from rank 0.
 
-    `options` go to `wandb.init`, such as `project`; a run that the script has started is used
-    as it is. A resume continues the same run. Charts have `iteration` for their axis, as the
-    service's own step cannot go back; `rollbacks` tells abandoned values from their successors.
-    A failure warns once, and what was not sent is tried again.
+    `options`, such as `project`, go to `wandb.init`. If the script has already started a W&B run,
+    that run is used. A resume continues the same run. Charts use `iteration` as their axis, because
+    W&B's own step cannot go back; the scalar `rollbacks` tells the values before a rollback from
+    those after it. If logging fails, the hook warns once and sends the values with a later summary.
     """
 
     def __init__(self, **options: UserValue) -> None:
@@ -156,11 +161,11 @@ class WandbHook(_Tracker):
 class MLflowHook(_Tracker):
     """Logs the settings and each summary's scalars to MLflow, from rank 0.
 
-    The run is in `experiment`, at `tracking_uri` (None: MLflow's default). A resume continues it;
-    settings that have changed become tags, as parameters cannot change. After a rollback the
-    steps repeat, and of two values at one step the later holds; a run that ends before it has
-    caught up keeps abandoned values at its highest steps. A failure warns once, and what was not
-    sent is tried again.
+    The run is created in `experiment`, at `tracking_uri` (None: MLflow's default). A resume
+    continues the same run. Settings that have changed are then logged as tags, because MLflow's
+    parameters cannot change. After a rollback the steps repeat, and the later value at a step wins.
+    If the run ends before it has caught up, its highest steps keep the values from before the
+    rollback. If logging fails, the hook warns once and sends the values with a later summary.
     """
 
     def __init__(
@@ -197,7 +202,8 @@ class MLflowHook(_Tracker):
         try:
             self._client.log_batch(self.run_id, metrics=metrics)
         except Exception:
-            self._client.log_batch(self.run_id, metrics=metrics[-1:])  # raises if nothing works
+            # Try a single metric. If that raises too, the service is at fault and not a name.
+            self._client.log_batch(self.run_id, metrics=metrics[-1:])
             for one in metrics[:-1]:
                 try:
                     self._client.log_batch(self.run_id, metrics=[one])
@@ -210,6 +216,6 @@ class MLflowHook(_Tracker):
 
 
 def _key(text: str) -> str:
-    """MLflow takes few characters, and nothing that reads like a way to another folder."""
+    """Return `text` as a key for MLflow, which refuses most symbols and parts such as '..'."""
     parts = re.sub(r'[^\w./ -]', '_', text)[:250].split('/')
     return '/'.join(part if part.strip('.') else '_' for part in parts)

@@ -56,8 +56,9 @@ class ValidationHook(SummaryHook):
     in which `early_stopping_metric` (None: `metric`) did not improve by over `min_delta`.
     With a `name`, tags start with `validation_<name>/`.
 
-    With `validate_at_end`, a run that stops between two validations has its final weights scored
-    and ranked too. That counts for no patience, and is taken back if the run is extended.
+    With `validate_at_end`, a run that stops between two validations also validates and ranks its
+    final weights. That validation does not count towards any patience, and it is undone if the run
+    is extended later.
     """
 
     #: True during the validation of the final weights.
@@ -102,7 +103,7 @@ class ValidationHook(SummaryHook):
         #: `(file name, score)`, best first.
         self.ckpt_ranking: list[tuple[str, float]] = []
         self.last_validation = -1
-        self._due = False  # stays set if a signal cuts a validation short
+        self._due = False  # stays True after an interrupted validation, so a resume repeats it
         self._ranked = self._stopping = _Patience(self.maximize, self.min_delta)
         if self.early_stopping_metric is not None:
             self._ranked = _Patience(self.maximize, 0.0)
@@ -171,8 +172,9 @@ class ValidationHook(SummaryHook):
         saved = (state_dict.get('metric', self.metric), state_dict.get('maximize', self.maximize))
         if saved != (self.metric, self.maximize):
             warnings.warn(
-                f'The checkpoints were ranked by (metric, maximize)={saved}, and now are by '
-                f'{(self.metric, self.maximize)}. The ranking starts anew.',
+                f'The checkpoints were ranked by metric={saved[0]!r}, maximize={saved[1]}, but '
+                f'your script has metric={self.metric!r}, maximize={self.maximize}. The ranking '
+                'starts anew.',
                 stacklevel=2,
             )
             self._due = True
@@ -203,7 +205,7 @@ class ValidationHook(SummaryHook):
             raise StopTraining
 
     def run_validation(self, trainer: Trainer) -> None:
-        """Validate, log and rank. The checkpoint is saved later in the same round."""
+        """Validate, log and rank. The checkpoint is saved later, before the next update."""
         services = services_of(trainer)
         self._due = True
         metrics = services.measure(self, self.name)
@@ -214,7 +216,8 @@ class ValidationHook(SummaryHook):
         if math.isnan(score):
             warnings.warn(
                 f'{self.summary_prefix}/{self.metric} is NaN at iteration {trainer.iteration}. '
-                'That checkpoint ranks last.',
+                'That checkpoint ranks last. Check the validation examples, and how the model '
+                f'computes {self.metric!r}.',
                 stacklevel=2,
             )
         name = trainer.default_checkpoint_path().name
@@ -243,11 +246,12 @@ class ValidationHook(SummaryHook):
         if not summary['scalars']:
             raise ValueError(
                 f'The {self.summary_prefix} dataset, a {type(self.iterator).__name__}, is empty. '
-                'Check its paths and filters; a generator is used up after one pass. A review '
-                'of None, or with the weight 0, does not count.'
+                'Check its paths and filters; a generator can be read only once. An example '
+                'whose review is None, or has the weight 0, does not count.'
             )
 
-    # Training reviews are not for this summary, and each validation is written when it ends.
+    # Turn off SummaryHook's training events. This summary collects only validation reviews, and is
+    # written at the end of each validation.
     post_step = Hook.post_step
     post_optimize = Hook.post_optimize
     close = Hook.close

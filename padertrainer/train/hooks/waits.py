@@ -21,16 +21,20 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 _WAIT = 'called a synchronizing CUDA operation'
-_FIRST, _WATCHED = 3, 4  # the first updates set things up
+_FIRST, _WATCHED = 3, 4  # skip three updates, which set things up, and watch four
 
 
 class WaitFinder(Hook):
-    """Has torch warn of each wait during a few updates, and finds the hook on the stack."""
+    """Prints the name of each hook that synchronises with the GPU in every update.
+
+    For a few updates, torch is told to warn of each synchronisation. The hook that caused a warning
+    is then found on the stack.
+    """
 
     def __init__(self) -> None:
         self._updates, self._iteration = 0, -1
         self._watching = contextlib.ExitStack()
-        #: By a hook's name and the user's line, the updates in which it has waited there.
+        #: For each hook's name and line of code, the updates in which that line has synchronised.
         self._found: dict[tuple[str, str], set[int]] = collections.defaultdict(set)
 
     def register_roles(self, roles: Roles) -> None:
@@ -41,7 +45,8 @@ class WaitFinder(Hook):
             return
         self._updates, self._iteration = self._updates + 1, trainer.iteration
         if self._updates == _FIRST:
-            with contextlib.suppress(AttributeError, RuntimeError):  # torch calls it a prototype
+            # torch's sync debug mode is a prototype, and may be missing or fail.
+            with contextlib.suppress(AttributeError, RuntimeError):
                 if services_of(trainer).readback.is_async and not torch.cuda.get_sync_debug_mode():
                     self._watch(trainer)
         elif self._updates == _FIRST + _WATCHED:
@@ -49,8 +54,9 @@ class WaitFinder(Hook):
             always = [key for key, updates in self._found.items() if len(updates) == _WATCHED]
             for name, line in dict(always).items():
                 _console.say(
-                    f'{name} makes the host wait for the device in every update, at {line}. '
-                    'Keep its values as tensors, or give them to trainer.log.'
+                    f'{name} makes the host wait for the device in every update, at {line}. That '
+                    'slows training down. Avoid item() and float() there: keep the values as '
+                    'tensors, or give them to trainer.log.'
                 )
 
     def close(self, trainer: Trainer) -> None:
@@ -65,7 +71,7 @@ class WaitFinder(Hook):
                 return show(message, *rest, **options)
             for frame, line in traceback.walk_stack(inspect.currentframe()):
                 hook, module = frame.f_locals.get('self'), frame.f_globals.get('__name__', '')
-                # The built-in hooks wait only to summarise, validate or save, as they were asked.
+                # Skip built-in hooks. They synchronise only to summarise, validate or save.
                 if id(hook) in hooks and not module.startswith('padertrainer.'):
                     where = f'{frame.f_code.co_filename}:{line}'
                     self._found[type(hook).__name__, where].add(self._updates)
@@ -75,7 +81,8 @@ class WaitFinder(Hook):
             if warnings.showwarning is note:
                 warnings.showwarning = show
 
-        # These two filters stay: putting the list back would undo what others add meanwhile.
+        # These two filters are never removed. Restoring the old list of filters would also remove
+        # those that other code adds meanwhile.
         warnings.filterwarnings('always', _WAIT)
         warnings.filterwarnings('ignore', 'Synchronization debug mode is a prototype')
         warnings.showwarning = note

@@ -30,10 +30,10 @@ _SHOW_STACKS, _EXIT = 61, 62
 class WatchdogHook(Hook):
     """Reports when no example has been finished for `seconds`, from `setup` to `teardown`.
 
-    Each rank then prints once what it is doing, and the stacks of all its threads. Validated and
-    replayed examples count as progress. With `exit`, the process ends with the status 62 and saves
-    nothing. A second process keeps the time, so it works while native code holds Python's lock.
-    It needs Linux.
+    Each rank then prints once what it is doing, and the stacks of all its threads. Examples that
+    are validated, or loaded again for a resume, count as progress. With `exit=True`, the process
+    then ends with the status 62, without saving. A second process keeps the time, so the hook also
+    works while native code holds Python's global lock. It needs Linux.
     """
 
     def __init__(self, seconds: float = 600, exit: bool = False) -> None:
@@ -47,7 +47,7 @@ class WatchdogHook(Hook):
 
     @property
     def priority(self) -> int:
-        return Priority.SUMMARY + 200  # the other hooks' `setup` may stall too
+        return Priority.SUMMARY + 200  # start first, as the other hooks' `setup` may stall too
 
     def register_roles(self, roles: Roles) -> None:
         roles.replay_listeners.append(self._advance)
@@ -68,7 +68,8 @@ class WatchdogHook(Hook):
         return stage == 'train' or services_of(trainer).phase is Phase.IDLE
 
     def setup(self, trainer: Trainer, stage: str) -> None:
-        if not self._owns(trainer, stage):  # a hook evaluates within a run
+        # a hook evaluates during a run, which is already watched
+        if not self._owns(trainer, stage):
             return
         self._running.close()
         stack = self._running
@@ -78,7 +79,8 @@ class WatchdogHook(Hook):
         stack.callback(setattr, self, '_progress', memoryview(bytearray(8)).cast('Q'))
         faulthandler.register(_SHOW_STACKS, stacks, all_threads=True)
         stack.callback(faulthandler.unregister, _SHOW_STACKS)
-        # C's own `_exit` as the handler needs no Python, and takes the signal for the status.
+        # Make C's `_exit` the signal handler. It works while Python is stuck, and its argument, the
+        # signal's number, becomes the exit status.
         libc = ctypes.CDLL(None)
         libc.signal(_EXIT, libc['_exit'])
         files = (counter.fileno(), stacks.fileno())

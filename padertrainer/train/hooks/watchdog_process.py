@@ -7,7 +7,9 @@ import signal
 import sys
 import time
 
-_SECONDS_FOR_PEERS = 2  # torchrun ends all ranks once one has left, and they shall report first
+# Wait this long before ending a rank, so that the others can report too. torchrun ends all ranks
+# once one has exited.
+_SECONDS_FOR_PEERS = 2
 #: The innermost frame of the stack that matches one of these tells what the process is doing.
 _ACTIVITIES = {
     r'padertrainer/(_ranks|_connection|.*/reducer)\.py|distributed_c10d': 'a collective',
@@ -49,13 +51,15 @@ def watch(
     nap = min(seconds / 10, 1)
     progress, naps, has_reported = b'', 0, False
     while os.getppid() == pid:
-        time.sleep(nap)  # counted, so that the time of a suspended job is not
+        # Count naps and do not read a clock, so that the time in which the job is suspended does
+        # not count.
+        time.sleep(nap)
         before, progress = progress, os.pread(counter, 8, 0)
         naps, has_reported = (naps + 1, has_reported) if before == progress else (0, False)
         if naps * nap < seconds or has_reported:
             continue
         stacks, has_reported = _stacks(pid, file, show), True
-        fate = f'It ends with the status {end}.' if end else 'It waits on.'
+        fate = f'It ends with the status {end}.' if end else 'It keeps waiting.'
         with contextlib.suppress(OSError):
             sys.stderr.write(
                 f'\nRank {rank} has finished no example for {seconds:g} s, and is in: '
@@ -71,7 +75,8 @@ def watch(
 
 
 if __name__ == '__main__':
-    for name in ('SIGINT', 'SIGTERM', 'SIGUSR1', 'SIGXCPU'):  # the save after them may stall too
+    # Outlive the signals that stop the run, because the save after them may stall too.
+    for name in ('SIGINT', 'SIGTERM', 'SIGUSR1', 'SIGXCPU'):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     parent, own_rank, limit, *rest = sys.argv[1:]
     watch(int(parent), int(own_rank), float(limit), *map(int, rest))

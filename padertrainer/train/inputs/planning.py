@@ -66,5 +66,5 @@ def _length_of_module(trainer: Trainer, module: DataModule) -> int | None:
         try:
             return length(module.train_dataset())
         finally:
-            if services_of(trainer).phase is Phase.IDLE:  # else the run will tear it down
+            if services_of(trainer).phase is Phase.IDLE:  # during a run, the run calls `teardown`
                 module.teardown(trainer, 'train')

@@ -37,8 +37,9 @@ class TrainData:
         self._replays = replay
         self._module = data if isinstance(data, DataModule) else None
         self._cursor = Cursor([] if self._module else data)
-        self._built: Checkpoint | None = None  # the circumstances of the module's dataset
-        self._saved: Checkpoint | None = None  # where `seek` has yet to go
+        # the counters and states with which the module built its dataset
+        self._built: Checkpoint | None = None
+        self._saved: Checkpoint | None = None  # the loaded state, until `seek` has applied it
         self._source_has_stopped = self._source_has_failed = False
         self.in_epoch = self.must_seek = False
         self._update_began = self._loading = self._training = 0.0  # seconds
@@ -179,7 +180,7 @@ class TrainData:
         return state
 
     def load_state_dict(self, state: Checkpoint) -> None:
-        """Note the position. Getting there can take long, and waits for `seek`."""
+        """Note where the data had got to. Going there can take long, so `seek` does it later."""
         self._saved, self.must_seek = state, True
         self.in_epoch = 'position' in state['cursor']
         if self._module is not None and state.get('module') is not None:

@@ -19,7 +19,8 @@ from padertrainer.train.optimizer import (
     wrap,
 )
 
-#: The torch optimizers whose parameters a trainer has chosen. The next trainer chooses anew.
+#: The torch optimizers whose parameters a trainer has chosen, and not the user. Another trainer
+#: that gets one of these may choose its parameters again.
 _bound: 'weakref.WeakSet[torch.optim.Optimizer]' = weakref.WeakSet()
 
 
@@ -36,8 +37,8 @@ def bind(optimizer: UserOptimizer, model: torch.nn.Module) -> UserOptimizer:
         left = [k for k, p in child.named_parameters(name) if p.requires_grad and p not in held]
         if left and name not in optimizer:
             raise ValueError(
-                f"optimizer has no entry for the model's child {name!r}, and none holds "
-                f'{left[0]}. Give it an optimizer, or None to leave it untrained.'
+                f"optimizer has no entry for the model's child {name!r}, so nothing would train "
+                f'{left[0]}. Give the child an optimizer, or None to leave it untrained.'
             )
     return wrappers
 
@@ -54,7 +55,7 @@ def _no_child(name: str, model: torch.nn.Module) -> str:
 
 
 def module_of(name: str | None, model: torch.nn.Module) -> torch.nn.Module | None:
-    """Return the module that the optimizer called `name` trains, unless the user has chosen."""
+    """Return the module that the optimizer `name` trains by default: a child, or the model."""
     return model if name is None else _children(model).get(name)
 
 
@@ -103,7 +104,8 @@ def _set_parameters(
         return wrapper.set_parameters(parameters)
     names: dict[torch.Tensor, set[str]] = {parameter: set() for parameter in parameters}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter in names:  # a child's optimizer may leave out the child's name
+        # A pattern for a child's optimizer may omit the child's name, so add that spelling.
+        if parameter in names:
             names[parameter] |= {plain_key(name), plain_key(name).removeprefix(f'{key}.')}
     built = groups.build(entries, {parameter: sorted(own) for parameter, own in names.items()})
     wrapper.set_parameters(built)

@@ -1,7 +1,7 @@
 """Choosing torch's fused optimizer kernels only where they are right.
 
-They walk parameter, gradient and state as flat memory. With a strided view, or a
-gradient or state in another layout, they update the wrong elements and do not say so.
+The fused kernels treat parameter, gradient and state as flat memory. With a strided view, or a
+gradient or state in another layout, they silently update the wrong elements.
 """
 
 # ruff: noqa: SLF001 (torch has no public way to its fused kernels, nor to the hooks on a step)
@@ -43,9 +43,9 @@ def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 class _Notes:
     """What is known about one torch optimizer."""
 
-    #: By the id of a parameter, the strides that were found sound.
+    #: For each parameter's id, the strides with which it was found fit for the fused kernel.
     checked: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    #: A 1 on the device makes the fused kernel do nothing.
+    #: A tensor on the device. While it is 1, the fused kernel changes nothing.
     halted: torch.Tensor | None = None
 
 
@@ -57,7 +57,7 @@ def _notes_on(optimizer: Optimizer) -> _Notes:
 
 
 def forget(optimizer: Optimizer) -> None:
-    """Call it when the parameters or their state were replaced."""
+    """Have the layouts checked again. Call it after replacing parameters or their state."""
     _notes_on(optimizer).checked.clear()
 
 
@@ -67,20 +67,23 @@ def halt(optimizer: Optimizer, flag: torch.Tensor | None) -> None:
 
 
 def prepare(optimizer: Optimizer, wish: bool | None) -> None:
-    """Set the `fused` flags of a new optimizer, as far as its parameters tell."""
+    """Set the `fused` flags of a new optimizer from its parameters; it has no gradients yet."""
     for group in optimizer.param_groups:
         if wish is not False and not group['foreach']:
             group['fused'] = _allowed(optimizer, group, group['params']) or None
 
 
 def choose(optimizer: Untyped, wish: bool | None, has_gradients: bool) -> None:
-    """Set each group's `fused` flag for the coming step. `wish=True` insists on it."""
+    """Set each group's `fused` flag for the coming step.
+
+    `wish` is the user's argument `fused`. If it is True and the kernel does not fit, this raises.
+    """
     notes, all_fused = _notes_on(optimizer), True
     for group in optimizer.param_groups:
         fused = wish is not False and has_gradients and _is_right(optimizer, group, notes, wish)
         all_fused = all_fused and fused
         if fused != bool(group['fused']):
-            group['fused'] = fused or None  # None leaves torch its next best choice
+            group['fused'] = fused or None  # None, unlike False, lets torch choose foreach
             state_placement.place_counts(optimizer)
     optimizer.found_inf = notes.halted if all_fused else None
 
@@ -101,7 +104,8 @@ def _is_right(optimizer: Optimizer, group: _Group, notes: _Notes, wish: bool | N
         return True
     remember = True
     if type(optimizer) is torch.optim.SGD and group['momentum']:
-        # The kernel starts all momentum buffers or none.
+        # The fused kernel creates the momentum buffers of all parameters or of none, so it cannot
+        # be used while only some have one.
         started = {'momentum_buffer' in optimizer.state.get(p, ()) for p in active}
         if len(started) > 1:
             return False
@@ -137,7 +141,10 @@ def _allowed(optimizer: Optimizer, group: _Group, parameters: list[torch.Tensor]
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
-    """Whether anything but a scheduler expects `optimizer.step` to be called."""
+    """Return whether a hook, a profiler or a wrapper needs `optimizer.step` to be called.
+
+    The wrapper that torch's schedulers put around `step` does not count.
+    """
     own_step = vars(optimizer).get('step')
     return bool(
         (own_step is not None and getattr(own_step, '_wrapped_by_lr_sched', None) is not True)
@@ -150,10 +157,10 @@ def _is_watched(optimizer: Optimizer) -> bool:
 
 
 def step_adam_directly(optimizer: Untyped) -> bool:
-    """Call the kernel that `optimizer.step` would call, and return True. Or do nothing.
+    """Call the fused Adam kernel directly and return True, or do nothing and return False.
 
-    It steps only parameters that an earlier `choose` has found to be fit for the kernel. For a
-    small model, torch's way to the kernel takes several times as long as the kernel.
+    It steps only if an earlier `choose` has found all parameters fit for the kernel. For a small
+    model, the Python code in `optimizer.step` takes several times as long as the kernel.
     """
     if type(optimizer) is torch.optim.SGD or _is_watched(optimizer):
         return False
@@ -188,7 +195,7 @@ def step_adam_directly(optimizer: Untyped) -> bool:
 def _kernel_arguments(
     optimizer: Optimizer, group: _Group, checked: dict[int, tuple[int, ...]]
 ) -> Untyped:
-    """Return the kernel's lists of tensors, or None unless this is its plainest case."""
+    """Return the lists of tensors for the kernel, or None if the group needs torch's own step."""
     beta1, beta2 = group['betas']
     is_plain = type(group['lr']) is type(beta1) is type(beta2) is float
     has_tensor = not is_plain and any(map(torch.is_tensor, (group['lr'], beta1, beta2)))
@@ -221,7 +228,8 @@ def _count_step(steps: list[torch.Tensor]) -> None:
         _torch.foreach_add_(steps, 1)
         return
     for step in steps:
-        if step.dtype is torch.float32 and step.is_cpu:  # an operator would cost ten times as much
+        # Write to the memory directly, because `add_` would take ten times as long.
+        if step.dtype is torch.float32 and step.is_cpu:
             ctypes.c_float.from_address(step.data_ptr()).value += 1
         else:
             step.add_(1)

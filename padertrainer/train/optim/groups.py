@@ -48,7 +48,8 @@ def check_settings(entries: Sequence[Entry], defaults: Mapping[str, UserValue]) 
 def build(entries: Sequence[Entry], names: Mapping[torch.Tensor, Collection[str]]) -> list[Entry]:
     """Return one torch group for each combination of entries that some parameter matches.
 
-    `names` holds all that each parameter is called. Those that match no entry come first.
+    `names` has all names of each parameter. The parameters that match no entry form the first
+    group.
     """
     matches: dict[torch.Tensor, set[int]] = {parameter: set() for parameter in names}
     for index, entry in enumerate(entries):

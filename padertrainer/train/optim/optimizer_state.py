@@ -80,8 +80,8 @@ def _drop_users_choice(
     if _saved_sizes(state) != [len(every)] or not (differs or is_reordered):
         return False
     _console.say(
-        'The saved run has all parameters in one group, and goes on so. The choice given to '
-        'set_parameters holds only in a new folder.'
+        'The saved run has all parameters in one group, so the resumed run does too. What you '
+        'gave to set_parameters applies only to a run in a new folder.'
     )
     binding.hold_all(wrapper, module)
     return True
@@ -122,8 +122,9 @@ def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
     for setting in ('betas', 'momentum', 'rho', 'alpha'):  # These differ between optimizers.
         if (setting in own) != (setting in theirs):
             raise ValueError(
-                f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in '
-                f'the checkpoint, with {sorted(theirs)}. Use that, or a new folder.'
+                f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in the '
+                f'checkpoint, which has the settings {sorted(theirs)}. Use the optimizer of the '
+                'saved run, or start in a new folder.'
             )
 
 
@@ -148,8 +149,9 @@ def _for_other_groups(
     by_parameter = dict(zip(chain(*theirs), map(state['state'].get, indices), strict=True))
     entries = {i: by_parameter.get(name) for i, name in enumerate(chain(*own)) if name}
     _console.say(
-        "The optimizer holds other parameters than it did. The script's groups and rates hold, "
-        'and each parameter keeps the state that it had.'
+        'The optimizer holds other parameters than in the checkpoint. Using the groups and '
+        'learning rates from your script. Parameters that were trained before keep their '
+        'optimizer state.'
     )
     fresh = wrapper.optimizer.state_dict()
     return {**fresh, 'state': {index: entry for index, entry in entries.items() if entry}}
@@ -187,6 +189,9 @@ def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpo
             # Report only what the script has changed. A schedule may have changed other settings.
             is_unchanged = index < len(then) and then[index].get(key, value) == value
             if not is_unchanged and theirs.get(key, value) != value:
-                changes.append(f'{key}={theirs[key]!r}, not {value!r}{where}')
+                changes.append(f'{key}={theirs[key]!r}{where} (your script has {value!r})')
     if changes:
-        _console.say(f'The optimizer keeps its saved settings: {"; ".join(changes)}.')
+        _console.say(
+            f'The optimizer keeps its saved settings: {"; ".join(changes)}. Your values apply '
+            'only to a new run.'
+        )

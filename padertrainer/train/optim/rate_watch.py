@@ -10,10 +10,11 @@ from padertrainer.train.optimizer import param_groups
 
 
 class RateWatch:
-    """Wraps the `pre_step` calls until the rates first change, and judges that change.
+    """Warns if a hook undoes the change of the learning rates that a rollback has made.
 
-    Build it after the rates were multiplied by `factor`. Hooks that listen to `on_rollback` know
-    of the factor, so they may make any change.
+    It wraps the `pre_step` calls until the rates first change, and checks that change. Build it
+    after the rates were multiplied by `factor`. Hooks that define `on_rollback` are told the
+    factor, so they may make any change.
     """
 
     def __init__(self, run: Run, factor: float) -> None:
@@ -39,7 +40,7 @@ class RateWatch:
         return [float(rate) if getattr(rate, 'is_cpu', True) else 0.0 for rate in rates]
 
     def _check(self, hook: UserHook) -> None:
-        """Judge what the `pre_step` of `hook` has done. None stands for any other code."""
+        """Warn if the `pre_step` of `hook` has undone the factor. None stands for other code."""
         before, self._rates = self._rates, self._read()
         if before == self._rates:
             return

@@ -1,6 +1,7 @@
-"""Where an optimizer's state lives: with its parameter, except what it keeps on the host.
+"""Moving an optimizer's state to its parameters' device, except what belongs on the host.
 
-torch moves all of it with the parameter on loading, also a count that is read in every step.
+On loading, torch moves all state to the parameter's device. That includes counts that the optimizer
+reads in every step, which would then make the host wait for the GPU.
 """
 
 import weakref
@@ -15,7 +16,10 @@ _keys_on_host: 'weakref.WeakKeyDictionary[Optimizer, set[str] | None]' = weakref
 
 
 def keys_on_host(optimizer: Optimizer) -> list[str] | None:
-    """Return the keys of the state that stays on the host; None if it has not been elsewhere."""
+    """Return the keys of the state that stays on the host while the rest is on a GPU.
+
+    Return None if the state has never been on a GPU, so that the keys are unknown.
+    """
     keys = _keys_on_host.get(optimizer)
     for state in optimizer.state.values():
         entries = state.items() if isinstance(state, dict) else ()
@@ -44,7 +48,7 @@ def move(optimizer: Optimizer, place: Callable[[torch.Tensor, torch.Tensor], tor
 
 
 def place_counts(optimizer: Optimizer) -> None:
-    """Put counts where they were in use. A fused kernel wants its step count on the device."""
+    """Put step counts where the optimizer expects them. Fused kernels need them on the device."""
     staying = _keys_on_host.get(optimizer)
     for group in optimizer.param_groups:
         for parameter in group['params']:

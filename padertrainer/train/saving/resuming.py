@@ -68,12 +68,12 @@ def parts_for_a_resume(
 
 
 def _warn_of_lost_position(ranks: int, epoch: int) -> None:
-    origin, remedy = 'holds no position in the data', ''
+    origin, remedy = 'does not say how much of the data was read', ''
     if ranks:
         origin = f'is from {ranks} ranks, not {_ranks.world_size()}'
         remedy = ' A pt.data.Loader would go on at the same batch.'
     warnings.warn(
-        f'The checkpoint {origin}. Weights, optimizer and counters go on, but the data '
-        f'position is dropped: epoch {epoch} starts again.{remedy}',
+        f'The checkpoint {origin}. Weights, optimizer and counters are restored, but epoch '
+        f'{epoch} starts again from its first example.{remedy}',
         stacklevel=2,
     )

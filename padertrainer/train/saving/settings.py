@@ -22,6 +22,11 @@ _OPTIONS = (
     'virtual_minibatch_size', 'accumulation', 'precision', 'max_skipped_updates', 'keep_last',
     'compile', 'parallel', 'loss_weights', 'save_frozen', 'sharded_checkpoints',
 )  # fmt: skip
+#: By a trigger's key in a checkpoint: the Trainer's argument, and the class that a tuple becomes.
+_TRIGGER_ARGUMENTS = {
+    'the stop trigger': ('stop_trigger', 'EndTrigger'),
+    'the saving trigger': ('checkpoint_trigger', 'IntervalTrigger'),
+}
 # A resume reports the rates in a line of its own, and each process chooses its own kernel.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}
 
@@ -88,7 +93,7 @@ class RunSettings:
                 value = _plain(getattr(wrapper, key, None))
                 settings[key if name is None else f'{name}.{key}'] = value
             self._groups[name] = group_settings(wrapper.optimizer.param_groups)
-        #: These include the optimizers' settings, whose saved values hold on a resume.
+        #: These include the optimizers' settings, whose saved values win on a resume.
         self.all_settings = {**settings, 'ranks': trainer.world_size}
         self.all_settings.update(_optimizer_settings(trainer.optimizer))
         periods = [getattr(hook, 'trigger', None) for hook in roles.summaries]
@@ -107,16 +112,12 @@ class RunSettings:
 
     def note_resumed(self, record: Checkpoint) -> None:
         self._resumed, then = record, record['script']['settings']
-        changes = [
-            f'{key}={value!r}, not {then[key]!r}'
-            for key, value in self._settings.items()
-            if then.get(key, value) != value
-        ]
-        if changes:
-            _console.say(f"The script's settings hold, not the saved ones: {'; '.join(changes)}.")
+        for key, value in self._settings.items():
+            if then.get(key, value) != value:
+                _console.say(_describe_change(key, then[key], value))
 
     def note_saved_optimizers(self, trainer: Trainer, saved: Checkpoint | None) -> None:
-        """Record the loaded optimizers' settings, which hold in place of the script's.
+        """Record the loaded optimizers' settings, which win over the script's.
 
         `saved` is the checkpoint's provenance. Format 1 has none.
         """
@@ -137,13 +138,14 @@ class RunSettings:
                 self._built = record['script']['built']
         elif self.restore_trainable(model, record):
             _console.say(
-                f'As the run had left them, trainable again: {_listed(saved - now)}; '
-                f'frozen again: {_listed(now - saved)}.'
+                'Restoring requires_grad as it was at the checkpoint. '
+                f'Trainable again: {_listed(saved - now)}. Frozen again: {_listed(now - saved)}.'
             )
         else:
             _console.say(
-                'The script starts with other trainable parameters than it did, and its choice '
-                f'holds. Now trainable: {_listed(now - saved)}. Now frozen: {_listed(saved - now)}.'
+                'Your script starts with other trainable parameters than the saved run did. '
+                f'Using the new choice. Now trainable: {_listed(now - saved)}. Now frozen: '
+                f'{_listed(saved - now)}.'
             )
 
     def restore_trainable(self, model: torch.nn.Module, record: Checkpoint) -> bool:
@@ -154,6 +156,16 @@ class RunSettings:
         for name, parameter in parameters_by_name(model).items():
             parameter.requires_grad_(name in wanted)
         return True
+
+
+def _describe_change(key: str, old: UserValue, new: UserValue) -> str:
+    """Return the line that reports a changed setting, spelled as a script would give it."""
+    if key in _TRIGGER_ARGUMENTS:
+        key, default_class = _TRIGGER_ARGUMENTS[key]
+        old, new = (text.replace(default_class, '') for text in (old, new))
+    else:
+        old, new = repr(old), repr(new)
+    return f'{key} changed from {old} to {new}. Using the new value.'
 
 
 def _listed(names: set[str]) -> str:

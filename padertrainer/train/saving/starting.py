@@ -61,7 +61,8 @@ def add_parts(run: Run, state: TrainerState, device: torch.device) -> None:
         before, now = set(triggers or ()), set(by_uid(state.hooks()))
         if triggers is not None and before != now:
             _console.say(
-                f'The hooks differ: added {sorted(now - before)}, gone {sorted(before - now)}.'
+                f'The hooks differ from those of the saved run. Added: {sorted(now - before)}. '
+                f'Removed: {sorted(before - now)}.'
             )
 
     add, resume = run.state.add, Reason.RESUME

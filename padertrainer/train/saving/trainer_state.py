@@ -138,8 +138,9 @@ class TrainerState:
             set_weights(trainer.model, state['model'])
         except RuntimeError as error:
             raise RuntimeError(
-                f'The model differs from the one in the checkpoint. {error}\nUse the earlier '
-                'model; or start in a new folder, from model.load_checkpoint(path, strict=False).'
+                f'The model differs from the one in the checkpoint. {error}\nTo resume, build the '
+                'model as the saved run did. To reuse the weights that fit, call '
+                'model.load_checkpoint(path, strict=False) and train in a new folder.'
             ) from error
         # Differences between script and checkpoint are reported once, and not at each rollback.
         record, reports = state.get('training'), self.reason is not Reason.ROLLBACK

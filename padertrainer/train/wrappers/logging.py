@@ -18,8 +18,8 @@ def choose_readback(device: torch.device, events: Events) -> Readback:
     if hooks := events.needing_floats('post_step'):
         _console.say(
             f'{", ".join(type(hook).__name__ for hook in hooks)} makes the host wait for '
-            'the device in every update, as post_step is promised floats. If it can take '
-            'tensors, add the hook to roles.accept_tensors in its register_roles.'
+            'the device in every update, because its post_step gets the losses as floats. If '
+            'tensors will do, add the hook to roles.accept_tensors in its register_roles.'
         )
         return Readback()
     return AsyncReadback()

@@ -66,7 +66,8 @@ class LossWeighting:
             return results
         self._has_seen_tensors = True
         self.factor = tensor = weight if self._takes_mean else (weight != 0).float()
-        # The count says how many entries hold, since a failed attempt takes its counts back.
+        # Overwrite the entries beyond the count. They are from a failed attempt, whose counts were
+        # reset.
         self._on_device[int(counts['weights_on_device']) :] = [tensor]
         counts['weights_on_device'] += 1
         return results

@@ -73,7 +73,7 @@ class _Dropping:
             self._update.counts['weight'] += 1
             return trainer.model.zero_grad()
         elif is_manual:
-            remedy = 'In one process, max_skipped_updates drops such updates.'
+            remedy = 'Make it smaller. In one process, max_skipped_updates drops such updates.'
         else:
             remedy = memory.remedy(self.has_split, trainer.max_skipped_updates)
         raise memory.explained(error, example, remedy) from error
