@@ -25,7 +25,7 @@ _OPTIONS = (
 #: By a trigger's key in a checkpoint: the Trainer's argument, and the class that a tuple becomes.
 _TRIGGER_ARGUMENTS = {
     'the stop trigger': ('stop_trigger', 'EndTrigger'),
-    'the saving trigger': ('checkpoint_trigger', 'IntervalTrigger'),
+    'the saving trigger': ('checkpoint_trigger or a validation trigger', 'IntervalTrigger'),
 }
 # A resume reports the rates in a line of its own, and each process chooses its own kernel.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}
