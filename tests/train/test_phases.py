@@ -1,4 +1,4 @@
-"""The table in docs/resuming.rst, cell by cell, on one rank and on two."""
+"""The table in docs/reference/saving.rst, cell by cell, on one rank and on two."""
 
 import warnings
 
