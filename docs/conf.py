@@ -10,7 +10,9 @@ autodoc_member_order = 'bysource'
 autodoc_typehints = 'none'
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
-html_theme_options = {'page_width': '1100px'}
+html_show_copyright = False
+# Wide enough for lines of code with 100 characters.
+html_theme_options = {'page_width': '1200px', 'body_max_width': 'none', 'code_font_size': '0.82em'}
 
 API = (Path(__file__).parent.parent / 'tests' / 'api.txt').read_text()
 BASES = {name: bases.split(', ') for name, bases in re.findall(r'(\w+): class\((.*)\)', API)}
