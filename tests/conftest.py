@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ from tests import simulated_gpu
 IS_SIMULATED = simulated_gpu.library is not None
 os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'  # for child processes too
 os.environ['MPLBACKEND'] = 'Agg'
+# Inductor would take longer to probe the CPU and to precompile headers than to build the kernels.
+os.environ.setdefault('TORCHINDUCTOR_VEC_ISA_OK', '0')
+os.environ.setdefault('TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS', '0')
 torch.set_num_threads(1)
 settings.register_profile(
     'seeded',
@@ -19,6 +24,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile('seeded')
+
+
+def pytest_configure():
+    """Temporary files stay in memory, unless TMPDIR is set: each checkpoint waits for the disk."""
+    memory = '/dev/shm'
+    if 'TMPDIR' in os.environ or not os.access(memory, os.W_OK):
+        return
+    if shutil.disk_usage(memory).free > 4e9 and not os.statvfs(memory).f_flag & os.ST_NOEXEC:
+        os.environ['TMPDIR'] = tempfile.tempdir = memory
 
 
 @pytest.fixture(autouse=True, scope='module')

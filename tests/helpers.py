@@ -13,6 +13,7 @@ from torch import nn
 
 import padertrainer as pt
 from padertrainer.train import hooks
+from tests import warm
 
 ROOT = Path(__file__).parent.parent
 #: The values of `parallel` that this torch allows.
@@ -158,9 +159,10 @@ def oracle():
         yield padertorch
 
 
-def python(*arguments, status=0, **options):
+def python(*arguments, status=0, fresh=False, **options):
+    """Run a command in a process that has imported torch, or if `fresh`, nothing at all."""
     options.setdefault('env', {**os.environ, 'PYTHONPATH': str(ROOT)})
-    command = [sys.executable, *map(str, arguments)]
+    command = [sys.executable if fresh else warm.executable(), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
     assert status is None or result.returncode == status, result.stdout + result.stderr
     return result

@@ -124,7 +124,7 @@ def test_both_commands_need_none_of_the_users_code(tmp_path):
     trainer = make(tmp_path)
     trainer.register_hook(Remembers(Remembers(1)))
     trainer.train(examples(2))
-    first = python('-I', '-m', 'padertrainer', 'status', tmp_path, cwd=tmp_path).stdout
+    first = python('-I', '-m', 'padertrainer', 'status', tmp_path, cwd=tmp_path, fresh=True).stdout
     program = Path(sys.executable).with_name('padertrainer')
     assert subprocess.check_output([program, 'status', tmp_path], text=True) == first
     assert 'ckpt_4.pth' in first

@@ -30,7 +30,7 @@ def test_an_installed_package_trains_outside_the_checkout(tmp_path, source):
     for name in ('pyproject.toml', 'setup.py', 'README.rst'):
         shutil.copy(ROOT / name, project)
     if source == 'wheel':
-        python('-m', 'build', '--wheel', '--no-isolation', project)
+        python('-m', 'build', '--wheel', '--no-isolation', project, fresh=True)
         (package,) = project.glob('dist/*.whl')
         assert 'padertrainer/py.typed' in zipfile.ZipFile(package).namelist()
     else:
@@ -39,6 +39,7 @@ def test_an_installed_package_trains_outside_the_checkout(tmp_path, source):
             subprocess.run([*git, *command], check=True)
         package = f'git+{project.as_uri()}'
     options = ['--no-deps', '--no-build-isolation', '--no-index', '--use-pep517', '--target', site]
-    python('-m', 'pip', 'install', *options, package)
-    python('-c', TRAIN, site, cwd=tmp_path, env={**os.environ, 'PYTHONPATH': str(site)})
+    python('-m', 'pip', 'install', *options, package, fresh=True)
+    environment = {**os.environ, 'PYTHONPATH': str(site)}
+    python('-c', TRAIN, site, cwd=tmp_path, env=environment, fresh=True)
     assert (tmp_path / 'run/checkpoints/ckpt_1.pth').exists()

@@ -27,8 +27,8 @@ def assert_no_warning(output):
     assert not lines, output
 
 
-def recipe(*arguments):
-    result = python(*arguments)
+def recipe(*arguments, fresh=False):
+    result = python(*arguments, fresh=fresh)
     assert_no_warning(result.stderr)
     return result
 
@@ -40,7 +40,7 @@ def recipe_on_two_ranks(*arguments):
 
 
 def test_digits_reaches_97_percent_and_runs_again(tmp_path):
-    first, second = (recipe(EGS / 'digits/train.py', tmp_path) for _ in range(2))
+    first, second = (recipe(EGS / 'digits/train.py', tmp_path, fresh=x) for x in (True, False))
     assert number(r'([\d.]+)%', first) == number(r'([\d.]+)%', second) >= 97
     assert 'Resuming' in second.stdout
 

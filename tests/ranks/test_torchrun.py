@@ -1,9 +1,9 @@
 import os
 import subprocess
-import sys
 
 import pytest
 
+from tests import warm
 from tests.helpers import MODES, ROOT, assert_equal, load, script
 from tests.ranks.launch import free_port
 
@@ -33,7 +33,8 @@ trainer.train(pt.data.shard(sources.pipeline().map(sources.augment)), resume='au
 def torchrun(*agents):
     """Start one agent per list of arguments, and return their statuses and their output."""
     environment = {**os.environ, 'PYTHONPATH': str(ROOT), 'GLOO_SOCKET_IFNAME': 'lo'}
-    command = [sys.executable, '-m', 'torch.distributed.run', '--master-addr=127.0.0.1']
+    environment['PYTHON_EXEC'] = warm.executable()  # for the ranks
+    command = [warm.executable(), '-m', 'torch.distributed.run', '--master-addr=127.0.0.1']
     command += [f'--master-port={free_port()}', '--local-addr=127.0.0.1']
     options = {'stdout': subprocess.PIPE, 'stderr': subprocess.STDOUT, 'text': True}
     processes = [

@@ -51,13 +51,22 @@ def build():
     digest = hashlib.sha1(_SOURCE.read_bytes() + os.fsencode(torch)).hexdigest()[:12]
     path = _SOURCE.parent / '_build' / f'device_{digest}.so'
     if not path.exists():
+        import fcntl
+
         path.parent.mkdir(exist_ok=True)
-        own = path.with_suffix(f'.{os.getpid()}')  # others may be building too
-        command = ['g++', '-std=c++20', '-O0', '-w', '-shared', '-fPIC', _SOURCE, '-o', own]
-        command += [f'-I{torch}/include', f'-L{torch}/lib', f'-Wl,-rpath,{torch}/lib']
-        subprocess.run([*command, '-ltorch_cpu', '-lc10'], check=True)
-        own.replace(path)
+        with open(path.with_suffix('.lock'), 'w') as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # another process may be building it
+            if not path.exists():
+                _compile(torch, path)
     return path
+
+
+def _compile(torch, path):
+    partial = path.with_suffix('.partial')
+    command = ['g++', '-std=c++20', '-O0', '-w', '-shared', '-fPIC', _SOURCE, '-o', partial]
+    command += [f'-I{torch}/include', f'-L{torch}/lib', f'-Wl,-rpath,{torch}/lib']
+    subprocess.run([*command, '-ltorch_cpu', '-lc10'], check=True)
+    partial.replace(path)
 
 
 def install(cards):

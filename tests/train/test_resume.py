@@ -209,11 +209,12 @@ def test_a_resume_in_a_new_process(tmp_path, private):
         """,
     )
 
-    def ids(name, stop, seed):
-        lines = python(path, tmp_path / name, stop, seed).stdout.splitlines()
+    def ids(name, stop, seed, fresh=False):
+        lines = python(path, tmp_path / name, stop, seed, fresh=fresh).stdout.splitlines()
         return [line for line in lines if line.startswith('ids')][:-1]  # the last is pending
 
-    assert ids('b', 19, 0) + ids('b', 25, 1) + ids('b', 40, 2) == ids('a', 40, 0)
+    # The fresh process has other hashes and addresses than those before and after it.
+    assert ids('b', 19, 0) + ids('b', 25, 1, fresh=True) + ids('b', 40, 2) == ids('a', 40, 0)
     assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
 
 
@@ -344,7 +345,8 @@ def test_plain_torch_opens_any_hook_state(tmp_path):
     trainer = make(tmp_path)
     trainer.register_hook([Remembers({'array': np.arange(3), 'path': Path('a')}), Remembers([2])])
     trainer.train(sources.pipeline())
-    python('-I', '-c', f'import torch; torch.load("{tmp_path}/checkpoints/ckpt_latest.pth")')
+    code = f'import torch; torch.load("{tmp_path}/checkpoints/ckpt_latest.pth")'
+    python('-I', '-c', code, fresh=True)
     assert list(load(tmp_path)['hooks']) == ['Remembers', 'Remembers#2']
     trainer = make(tmp_path)
     trainer.register_hook([Remembers(), Remembers()])

@@ -393,7 +393,8 @@ def test_imports_are_lazy_and_layers_are_refused():
         'padertorch',
         'torch._dynamo',
     )
-    python('-c', f'import sys, padertrainer; assert not set({heavy}) & set(sys.modules)')
+    code = f'import sys, padertrainer; assert not set({heavy}) & set(sys.modules)'
+    python('-c', code, fresh=True)
     from padertrainer.optimizer import Adam
     from padertrainer.trainer import Trainer
 
