@@ -1,6 +1,9 @@
 """The present package does what the released one does, bit for bit, on the same machine."""
 
+import fcntl
+import os
 import pickle
+import shutil
 
 import pytest
 
@@ -13,12 +16,20 @@ pytestmark = pytest.mark.parametrize('name', SETUPS)
 
 @pytest.fixture(scope='module')
 def released_runs(tmp_path_factory):
-    package, runs = tmp_path_factory.mktemp('package'), tmp_path_factory.mktemp('runs')
+    """The first of pytest's workers to need the runs makes them for all."""
+    package, base = tmp_path_factory.mktemp('package'), tmp_path_factory.getbasetemp()
+    runs = (base.parent if 'PYTEST_XDIST_WORKER' in os.environ else base) / 'released_runs'
     try:
         source.extract(source.FORMAT_2, package)
     except source.Unavailable as error:
         pytest.skip(f'needs the released code, but {error}')
-    source.call(package, setups.run_all, runs)
+    with open(runs.with_suffix('.lock'), 'w') as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not runs.with_suffix('.done').exists():
+            shutil.rmtree(runs, ignore_errors=True)  # what a failed attempt has left
+            runs.mkdir()
+            source.call(package, setups.run_all, runs)
+            runs.with_suffix('.done').touch()
     return runs
 
 
