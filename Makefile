@@ -10,13 +10,28 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install -q --no-compile
 # Three workers keep two cores busy, as many tests wait for a disk or a process.
 PYTEST := -q -n 3 --dist worksteal
+# What `make quick` runs: the files whose tests start few processes and train briefly.
+QUICK := tests/test_api.py tests/test_helpers.py tests/test_other_libraries.py \
+	tests/configurable tests/data/test_batch.py tests/summary tests/released/test_stored_runs.py \
+	$(patsubst %,tests/checkpoint/test_%.py,background encoding formats old_runs weights) \
+	$(patsubst %,tests/train/test_%.py,changes evaluation events guard mistakes optimizer \
+		ownership restoring splitting tracking trainer validation)
 
-.PHONY: example test test-cpu test-simulated test-versions test-slurm lint docs benchmark wheels gpu
+# The runs on the CPU and on the simulated GPU fill each other's pauses.
+ifeq ($(MAKECMDGOALS),test)
+MAKEFLAGS += -j2
+endif
+
+.PHONY: example quick test test-cpu test-simulated test-versions test-slurm
+.PHONY: lint docs benchmark wheels gpu
 
 .PRECIOUS: $(ENVS)/%/.test
 
 example: $(VENV)/.example
 	$(BIN)/python egs/digits/train.py
+
+quick: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(QUICK) -k 'not (sacred or imports_are_lazy)'
 
 test: test-cpu test-simulated
 
