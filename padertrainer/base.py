@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import fnmatch
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -10,12 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from padertrainer import _console
-from padertrainer._checks import suggestion
-from padertrainer.checkpoint import encoding, files, slim
-from padertrainer.checkpoint.weights import plain_key, set_weights
+from padertrainer._checks import flag
+from padertrainer.checkpoint import encoding, slim, weight_files
+from padertrainer.checkpoint.loading import load_into
+from padertrainer.checkpoint.weights import set_weights
 from padertrainer.configurable import Configurable
 from padertrainer.configurable.dogmatic import merged
 from padertrainer.configurable.instantiate import refuse_foreign_code
@@ -40,6 +39,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         in_config_path: str = 'trainer.model',
         in_checkpoint_path: str = 'model',
         consider_mpi: bool = False,
+        weights_only: bool = True,
     ) -> T:
         """Build the module from a run's config and load one of its checkpoints."""
         folder = Path(storage_dir)
@@ -48,6 +48,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
             folder / 'checkpoints' / checkpoint_name,
             in_config_path,
             in_checkpoint_path,
+            **_if_given(weights_only),
         )
 
     @classmethod
@@ -59,6 +60,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         in_checkpoint_path: str = 'model',
         map_location: Any = 'cpu',
         consider_mpi: bool = False,
+        weights_only: bool = True,
     ) -> T:
         """Build the module from a config file and load the weights of a checkpoint."""
         module = cls.from_file(config_path, in_config_path)
@@ -67,7 +69,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         load = (
             type(module).load_checkpoint if isinstance(module, Module) else Module.load_checkpoint
         )
-        load(module, checkpoint_path, in_checkpoint_path, map_location)
+        load(module, checkpoint_path, in_checkpoint_path, map_location, **_if_given(weights_only))
         return module
 
     def load_checkpoint(
@@ -76,69 +78,38 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         in_checkpoint_path: str = 'model',
         map_location: Any = 'cpu',
         consider_mpi: bool = False,
+        weights_only: bool = True,
         *,
         strict: bool = True,
         ignore: Iterable[str] = (),
     ) -> T:
-        """Load the weights at the dotted `in_checkpoint_path`, such as 'model.encoder'.
+        """Load weights from a checkpoint, a state dict, safetensors or a Hugging Face folder.
+
+        `in_checkpoint_path` is the dotted path of the weights in the file, such as 'model.encoder'.
+        With the default, a file that is no checkpoint of a run is read in the one way that fits
+        this module. If there are several ways, or none, an error says what to give.
 
         `ignore` lists submodules, keys or glob patterns whose weights stay unchanged. With
         `strict=False`, keys are also skipped if the module or the checkpoint lacks them, or if
         their shapes differ. All skipped keys are printed.
+
+        `weights_only=False` lets the file run code, so pass it only for a file that you trust.
         """
-        where = in_checkpoint_path or ''
-        checkpoint = _read(checkpoint_path, map_location, where)
-        entry, _, part = where.partition('.')
-        prefix = f'{part}.' if part else ''
-        left = slim.left_out(checkpoint) if entry in slim.WEIGHTS else {}
-        frozen = {key[len(prefix) :]: x for key, x in left.items() if key.startswith(prefix)}
-        is_all_frozen = frozen and not any(key.startswith(prefix) for key in checkpoint[entry])
-        saved = {} if is_all_frozen else _select(checkpoint, where)
-        own = {plain_key(key): value for key, value in self.state_dict(keep_vars=True).items()}
-        left_out = {}
-        for pattern in [ignore] if isinstance(ignore, str) else ignore:
-            keys = [key for key in {**own, **saved} if _matches(key, pattern)]
-            if not keys:
-                hint = suggestion(pattern, own, list_all=False)
-                raise ValueError(f'ignore={pattern!r} matches no key. {hint}')
-            left_out.update(dict.fromkeys(keys, 'ignored'))
-        needed = {k: x for k, x in frozen.items() if k not in left_out and (strict or k in own)}
-        saved.update(slim.base_values(needed, self, {}))
-        if not strict:
-            for key in {**own, **saved}:
-                if key not in own or key not in saved:
-                    left_out.setdefault(
-                        key, f'not in the {"checkpoint" if key in own else "model"}'
-                    )
-                elif not is_lazy(own[key]) and _shape(own[key]) != _shape(saved[key]):
-                    left_out.setdefault(key, 'another shape')
-        kept = {id(own[key]): key for key in left_out if left_out[key] == 'ignored' and key in own}
-        for key, value in own.items():
-            if id(value) in kept:
-                left_out.setdefault(key, f'tied to {kept[id(value)]}')
-        for key in left_out:
-            saved.pop(key, None)
-        if left_out and not saved:
-            raise ValueError(
-                f'Nothing at in_checkpoint_path={in_checkpoint_path!r} fits this module: '
-                f'{left_out}. Check in_checkpoint_path and ignore.'
-            )
-        saved.update({key: own[key] for key in left_out if key in own})
-        set_weights(self, saved)
-        if left_out:
-            listed = ', '.join(f'{key} ({reason})' for key, reason in left_out.items())
-            _console.say(f'Loaded {checkpoint_path} without {listed}.')
+        path, in_file = weight_files.file_at(checkpoint_path), in_checkpoint_path or ''
+        weights_only = weights_only is None or flag('weights_only', weights_only)
+        content = _read(path, map_location, in_file, weights_only)
+        load_into(self, content, path, in_file, strict, ignore)
         return self
 
 
-def _read(path: _Path, map_location: Any, wanted: str = 'model') -> Any:
-    path = Path(path).expanduser()
-    if not path.is_file():
-        others = sorted(other.name for other in path.parent.glob('*.pth'))
-        hint = suggestion(path.name, others) if others else 'Check the folder.'
-        raise FileNotFoundError(f'There is no checkpoint {path}. {hint}')
-    checkpoint = files.load(path, map_location)
-    if isinstance(checkpoint, dict) and 'format_version' in checkpoint:
+def _if_given(weights_only: bool) -> dict[str, Any]:
+    """A subclass may override a method without this argument."""
+    return {} if weights_only is True else {'weights_only': weights_only}
+
+
+def _read(path: Path, map_location: Any, wanted: str = 'model', weights_only: bool = True) -> Any:
+    checkpoint = weight_files.read(path, map_location, weights_only)
+    if 'format_version' in checkpoint:
         if 'averaged_model' in checkpoint and wanted.split('.')[0] == 'model':
             _console.say(
                 f'{path} also holds averaged weights, which were the ones validated. '
@@ -149,27 +120,6 @@ def _read(path: _Path, map_location: Any, wanted: str = 'model') -> Any:
         for key in ('run', 'optimizer'):
             checkpoint.pop(key, None)
     return checkpoint
-
-
-def _select(state: Any, dotted: str) -> Any:
-    for name in filter(None, dotted.split('.')):
-        prefix = f'{name}.'
-        inner = {k[len(prefix) :]: v for k, v in state.items() if str(k).startswith(prefix)}
-        if name not in state and not inner:
-            names = dict.fromkeys(str(key).split('.')[0] for key in state)
-            raise ValueError(
-                f'in_checkpoint_path={dotted!r}: there is no {name!r}. {suggestion(name, names)}'
-            )
-        state = state.get(name, inner)
-    return encoding.decode(state)
-
-
-def _shape(value: Any) -> Any:
-    return getattr(value, 'shape', None)
-
-
-def _matches(key: str, pattern: str) -> bool:
-    return f'{key}.'.startswith(f'{pattern.rstrip(".")}.') or fnmatch.fnmatchcase(key, pattern)
 
 
 class Model(Module):
@@ -218,7 +168,7 @@ class Model(Module):
         Unless `trusted`, the stored config may name only Modules, Configurables and
         dataclasses. The model's `on_load_checkpoint` is called with None for the trainer.
         """
-        checkpoint = _read(path, 'cpu')
+        checkpoint = _read(weight_files.file_at(path), 'cpu')
         config = encoding.decode(checkpoint.get('config'))
         if config is None:
             raise ValueError(

@@ -113,7 +113,7 @@ def test_whisper(tmp_path, tones):
     assert 'Word error rate: untuned' in result.stdout
     (_, first), (_, last) = curves(tmp_path)['validation/loss']
     assert last < first and (tmp_path / 'checkpoints/ckpt_3.pth').stat().st_size < 15e6
-    assert (tmp_path / 'lora.safetensors').exists()
+    assert 'The exported adapter hears' in result.stdout and 'missing' not in result.stderr
 
 
 @pytest.mark.skipif('FSDD' not in os.environ, reason='FSDD does not name a folder of recordings')

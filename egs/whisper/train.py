@@ -116,7 +116,17 @@ def main():
     untuned = pt.Trainer(Recogniser(), run, pt.optimizer.SGD()).test(batches(folder, range(5), 30))
     if trainer.rank == 0:
         print(f'Word error rate: untuned {untuned["wer"]:.1%}, tuned {tuned["wer"]:.1%}')
-        cli.main(['export', str(run), '-o', f'{run}/lora.safetensors', '--checkpoint', 'average'])
+        output = run / 'adapter/adapter_model.safetensors'
+        choice = ['--module', 'whisper', '--checkpoint', 'average']
+        cli.main(['export', str(run), '-o', str(output), *choice])
+        lora.save_pretrained(output.parent)
+
+        # From here on, only transformers and peft are needed.
+        whisper = peft.PeftModel.from_pretrained(Recogniser(seconds).whisper, output.parent).eval()
+        batch = next(iter(batches(folder, range(5), seconds)))
+        tokens = whisper.generate(input_features=batch['features'], language='en', max_length=12)
+        heard = processor.batch_decode(tokens, skip_special_tokens=True)
+        print(f'The exported adapter hears {heard[:4]} for {batch["text"][:4]}.')
 
 
 if __name__ == '__main__':

@@ -1,5 +1,6 @@
 """Writing one file so that it is whole or absent, and reading it back with checks."""
 
+import argparse
 import contextlib
 import errno
 import os
@@ -215,7 +216,8 @@ def _unpickle(path: Path, **options: Any) -> Any:
         return torch.load(path, weights_only=True, **options)
     except pickle.UnpicklingError:
         allowed = torch.serialization.get_safe_globals()
-        needed = [value for value in old_files.safe_globals() if value not in allowed]
+        harmless = [*old_files.safe_globals(), argparse.Namespace]  # timm saves its arguments
+        needed = [value for value in harmless if value not in allowed]
         with torch.serialization.safe_globals(needed):
             return torch.load(path, weights_only=True, **options)
 
@@ -229,15 +231,15 @@ def peek(path: Path) -> Any:
     return content
 
 
-def load(path: Path, map_location: Any = 'cpu') -> Any:
+def load(path: Path, map_location: Any = 'cpu', weights_only: bool = True) -> Any:
     """Return the verified, still encoded content of a checkpoint."""
     _read_patiently(path, lambda: _verify(path))
     try:
-        checkpoint = _read_patiently(path, lambda: _load(path, map_location))
+        checkpoint = _read_patiently(path, lambda: _load(path, map_location, weights_only))
     except DamagedCheckpoint:
         if map_location in ('cpu', 'meta'):
             raise
-        _load(path, 'meta')
+        _load(path, 'meta', weights_only)
         # The file is intact, so `map_location` is at fault. Load again to raise torch's own error.
         checkpoint = _unpickle(path, map_location=map_location)
     check_size(checkpoint, path)
@@ -248,15 +250,18 @@ def load(path: Path, map_location: Any = 'cpu') -> Any:
     return checkpoint
 
 
-def _load(path: Path, map_location: Any) -> Any:
+def _load(path: Path, map_location: Any, weights_only: bool) -> Any:
     try:
+        if not weights_only:
+            return torch.load(path, map_location, weights_only=False)
         return _unpickle(path, map_location=map_location)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f'{path} holds objects that could run code when they are loaded. If you trust it, '
-            'allow the class named above with torch.serialization.add_safe_globals.'
-        ) from error
     except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and weights_only:
+            raise ValueError(
+                f'{path} holds objects that could run code when they are loaded. If you trust it, '
+                'allow the class named above with torch.serialization.add_safe_globals, or pass '
+                "weights_only=False to a model's load_checkpoint."
+            ) from error
         if _is_out_of_reach(error) or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
             raise
         raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error

@@ -1,35 +1,17 @@
-"""The mean of the weights of a run's ranked checkpoints. It needs no model."""
+"""The mean of the weights of several checkpoints. It needs no model."""
 
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import torch
 
 from padertrainer import _tensors
 from padertrainer._types import Checkpoint
-from padertrainer.checkpoint.store import Store
 
 #: For each of torch's two spectral norms: a pattern for the key of the left singular vector, and
 #: the keys of the matching weight and right singular vector.
 _SPECTRAL = ((r'(.*)_u', r'\1_orig', r'\1_v'), (r'(.*)\.(\d+)\._u', r'\1.original', r'\1.\2._v'))
-
-
-def ranked_files(folder: Path) -> list[Path]:
-    """Return the files that the first validation hook ranks, best first; none without one."""
-    path, newest = Store(folder).newest('meta')
-    for state in newest.get('hooks', {}).values():
-        if isinstance(state, dict) and state.get('ckpt_ranking'):
-            names = [Path(name).name for name, _ in state['ckpt_ranking']]
-            # The newest file stays in the ranking even if it is not among the best, so cut the
-            # ranking at `max_checkpoints`. Older checkpoints lack that limit. For them, drop the
-            # newest file if it ranks last.
-            is_extra = len(names) > 1 and names[-1] == path.name
-            return [
-                folder / name for name in names[: state.get('max_checkpoints', -is_extra or None)]
-            ]
-    return []
 
 
 def mean(states: Iterable[Checkpoint]) -> Checkpoint:

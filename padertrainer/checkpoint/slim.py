@@ -16,6 +16,35 @@ from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.weights import get_weights
 
 WEIGHTS = ('model', 'averaged_model')
+#: The entry in an export's metadata that holds the checksums.
+IN_EXPORTS = 'padertrainer.frozen'
+#: How much of the frozen parameters is stored all the same: a share of them, up to a size in bytes.
+_STORED_SHARE, _MOST_STORED = 0.05, 2**23
+
+
+class Checksum(str):
+    """Stands in a state dict for a parameter that was left out."""
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def worth_leaving_out(frozen: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the frozen parameters without those that may be random, and so must be stored.
+
+    A pretrained model often gets new, random layers, which stay frozen under LoRA. They cannot be
+    told from the others, but they are vectors or the last layers. peft also keeps the unused
+    original of each new head that it trains.
+    """
+    stored = {id(x) for name, x in frozen.items() if '.original_module.' in name}
+    last_first = list({id(x): x for x in frozen.values() if id(x) not in stored}.values())[::-1]
+    room = min(_STORED_SHARE * sum(map(_size, last_first)), _MOST_STORED)
+    for tensor in sorted(last_first, key=lambda x: x.ndim > 1):
+        room -= _size(tensor)
+        if room >= 0:
+            stored.add(id(tensor))
+    return {name: x for name, x in frozen.items() if id(x) not in stored}
 
 
 def checksum(tensor: torch.Tensor) -> str:
@@ -45,13 +74,22 @@ def base_values(
     return {name: values[name] for name in checksums}
 
 
+def _completed(checkpoint: Checkpoint, values: Mapping[str, object]) -> Checkpoint:
+    whole = copy.copy(checkpoint)  # A copy keeps the layers' versions in `_metadata`.
+    for entry in (entry for entry in WEIGHTS if values and entry in whole):
+        whole[entry] = copy.copy(whole[entry])
+        whole[entry].update({name: x for name, x in values.items() if name not in whole[entry]})
+    return whole
+
+
 def filled(
     checkpoint: Checkpoint, model: torch.nn.Module, bases: Mapping[str, torch.Tensor]
 ) -> Checkpoint:
     """Return `checkpoint` with all the weights; see `base_values`."""
-    values = base_values(left_out(checkpoint), model, bases)
-    whole = dict(checkpoint)
-    for entry in (entry for entry in WEIGHTS if values and entry in whole):
-        whole[entry] = copy.copy(whole[entry])  # A copy keeps the layers' versions in `_metadata`.
-        whole[entry].update({name: x for name, x in values.items() if name not in whole[entry]})
-    return whole
+    return _completed(checkpoint, base_values(left_out(checkpoint), model, bases))
+
+
+def with_checksums(checkpoint: Checkpoint) -> Checkpoint:
+    """Return `checkpoint` with all the keys of the weights, and a Checksum for each absent one."""
+    checksums = left_out(checkpoint) if 'format_version' in checkpoint else {}
+    return _completed(checkpoint, {name: Checksum(x) for name, x in checksums.items()})

@@ -23,7 +23,7 @@ def plain_key(key: str) -> str:
     return '.'.join(part for part in key.split('.') if part != '_orig_mod')
 
 
-def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
     result: Any = collections.OrderedDict((rename(key), value) for key, value in state.items())
     if hasattr(state, '_metadata'):
         result._metadata = {rename(key): value for key, value in state._metadata.items()}
@@ -31,7 +31,7 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str
 
 
 def get_weights(module: torch.nn.Module) -> dict[str, Any]:
-    weights = _renamed(module.state_dict(), plain_key)
+    weights = renamed(module.state_dict(), plain_key)
     for key in [key for key, value in weights.items() if is_lazy(value)]:
         del weights[key]  # A lazy parameter has no values before the first forward pass.
     return weights
@@ -43,7 +43,7 @@ def set_weights(
     """Load `weights`. With `strict`, raise an error that names missing and unexpected keys."""
     current = module.state_dict()
     own = {plain_key(key): key for key in [*getattr(current, '_metadata', ()), *current]}
-    weights = _renamed(weights, lambda key: own.get(plain_key(key), key))
+    weights = renamed(weights, lambda key: own.get(plain_key(key), key))
     for key, value in current.items():
         if is_lazy(value):
             weights.setdefault(key, value)

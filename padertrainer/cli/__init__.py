@@ -29,8 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     weights.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
     weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
     weights.add_argument(
-        '--checkpoint', metavar='best|latest|average|FILE', help='default: best, or else latest'
+        '--checkpoint', metavar='best|latest|average[:N]|FILE', help='default: best, or else latest'
     )
+    weights.add_argument('--module', metavar='NAME', help='only this submodule, without its prefix')
     for command in (table, picture):
         command.add_argument('runs', nargs='+', type=Path, metavar='RUN', help='a storage_dir')
     return parser
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _export(options: argparse.Namespace) -> list[str]:
     try:
-        export.export(options.run, options.output, options.checkpoint)
+        export.export(options.run, options.output, options.checkpoint, options.module)
     except (OSError, ValueError, RuntimeError, ImportError, pickle.UnpicklingError) as error:
         return [str(error).splitlines()[0]]
     return []

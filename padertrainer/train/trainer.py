@@ -400,8 +400,9 @@ class Trainer(Configurable):
         """Return the scalars of a validation on `dataset`, over all ranks. No file is written.
 
         `checkpoint` chooses the weights: 'best', 'latest', 'average' (the mean of the checkpoints
-        that the first validation hook has ranked) or a path. The model gets its own weights back
-        afterwards. With None, the present weights are used.
+        that the first validation hook has ranked), 'average:3' (of the best three) or a path that
+        `Module.load_checkpoint` takes. The model gets its own weights back afterwards. With None,
+        the present weights are used.
         """
         return self._evaluate('validation', dataset, checkpoint, name, device)
 
@@ -592,6 +593,13 @@ class Trainer(Configurable):
 
         If it is called during an update, the rollback happens once that update is done.
         """
+        if isinstance(map_location, (str, os.PathLike)) and not re.fullmatch(
+            r'[a-z]+(:\d+)?(?<!best)(?<!latest)', str(map_location)
+        ):
+            raise TypeError(
+                f'map_location={map_location!r} is no device. This method takes no path. Call '
+                'model.load_checkpoint(path) for the weights, or in a run trainer.roll_back(path).'
+            )
         self.__services.load(map_location)
 
     def roll_back(self, to: PathLike = 'latest', lr_factor: float = 1.0) -> None:

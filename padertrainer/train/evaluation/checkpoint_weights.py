@@ -1,6 +1,7 @@
 """Giving a model the weights of a checkpoint for the time of an evaluation."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 
 from padertrainer._nested import map_nested
 from padertrainer._types import Checkpoint, PathLike, UserHook
-from padertrainer.checkpoint import encoding, files, formats, mean, slim
+from padertrainer.checkpoint import choosing, encoding, formats, mean, slim, weight_files
+from padertrainer.checkpoint.loading import load_into
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
@@ -20,38 +22,18 @@ from padertrainer.train.listeners import copy_of_state, has_changed
 
 def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> list[Path]:
     """Return the files whose mean the argument `checkpoint` stands for."""
-    if checkpoint != 'average':
-        return [_locate_one(folder, checkpoint, roles)]
-    if ranked := mean.ranked_files(folder):
-        return ranked
-    raise ValueError(
-        f"checkpoint='average' needs ranked files, and the run in {folder.parent} has none. "
-        'Train with a validation hook, whose max_checkpoints is the number to average.'
-    )
-
-
-def _locate_one(folder: Path, checkpoint: PathLike, roles: Roles) -> Path:
-    if checkpoint == 'latest':
-        return Store(folder).newest()[0]
-    if checkpoint == 'best':
-        if not roles.validations:
-            raise ValueError(
-                "checkpoint='best' needs a validation hook, which says what is best. "
-                'Register one, or give the path of a file.'
-            )
-        link = link_of(roles.validations[0])
-        if (folder / link).is_file():
-            return folder / link
-        target = Store(folder).newest()[1].get('store', {}).get('links', {}).get(link)
-        return folder / (target or link)  # the folder was copied without its links
-    if (
-        not isinstance(checkpoint, (str, os.PathLike))
-        or not Path(checkpoint).expanduser().is_file()
-    ):
+    if checkpoint == 'best' and roles.validations:
+        if (link := folder / link_of(roles.validations[0])).is_file():
+            return [link]
+        plan = Store(folder).newest('meta')[1].get('store', {})  # it was copied without its links
+        return [folder / (plan.get('links', {}).get(link.name) or link.name)]
+    if choosing.is_choice(checkpoint):
+        return choosing.choose(folder, str(checkpoint))
+    if not (isinstance(checkpoint, (str, os.PathLike)) and Path(checkpoint).expanduser().exists()):
         raise FileNotFoundError(
             f"checkpoint={checkpoint!r} is no file. Give 'best', 'latest', 'average' or a path."
         )
-    return Path(checkpoint).expanduser()
+    return [weight_files.file_at(checkpoint)]
 
 
 @contextlib.contextmanager
@@ -71,11 +53,10 @@ def _unchanged(hook: UserHook) -> Iterator[None]:
             hook.load_state_dict(encoding.decode(state))
 
 
-def _read(model: torch.nn.Module, path: Path, events: Events, bases: Checkpoint) -> Checkpoint:
+def _validated(
+    model: torch.nn.Module, checkpoint: Checkpoint, events: Events, bases: Checkpoint
+) -> Checkpoint:
     """Return the weights to evaluate. `on_load_checkpoint` may add those that the file lacks."""
-    checkpoint = files.load(path)
-    if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get('model'), dict)):
-        raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")
     checkpoint = slim.filled(checkpoint, model, bases)
     entry = (
         events.roles.evaluation_entry if events.roles.evaluation_entry in checkpoint else 'model'
@@ -90,6 +71,17 @@ def _read(model: torch.nn.Module, path: Path, events: Events, bases: Checkpoint)
     return {**checkpoint['model'], **checkpoint[entry]}
 
 
+def _read(
+    model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
+) -> Checkpoint:
+    first = weight_files.read(paths[0])
+    if not weight_files.is_of_a_run(first):
+        return first
+    contents = itertools.chain([first], map(weight_files.read, paths[1:]))
+    weights = mean.mean(_validated(model, content, events, bases) for content in contents)
+    return {'format_version': formats.FORMAT_VERSION, 'model': weights}
+
+
 @contextlib.contextmanager
 def weights_of(
     model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
@@ -100,7 +92,7 @@ def weights_of(
     """
     own = map_nested(host_copy, get_weights(model))
     try:
-        set_weights(model, mean.mean(_read(model, path, events, bases) for path in paths))
+        load_into(model, _read(model, paths, events, bases), paths[0])
         yield
     finally:
         set_weights(model, own)

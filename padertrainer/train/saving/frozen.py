@@ -60,6 +60,7 @@ class Frozen(Hook):
     def _known(self, model: torch.nn.Module) -> dict[str, str]:
         if self._checksums is None:
             frozen = {name: p for name, p in _parameters(model).items() if not p.requires_grad}
+            frozen = slim.worth_leaving_out(frozen)
             self._checksums = {name: slim.checksum(p) for name, p in frozen.items()}
         return self._checksums
 
