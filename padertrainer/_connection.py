@@ -1,5 +1,7 @@
 """Joining the other ranks, and leaving them without ever hanging after an error."""
 
+# ruff: noqa: SLF001 (torch has no public access to its groups' timeouts, stores and counters)
+
 import atexit
 import contextlib
 import datetime
@@ -16,7 +18,7 @@ from padertrainer._types import Untyped
 
 _UNUSED_TAG = 7777
 _SECONDS_FOR_TEARDOWN, _SECONDS_FOR_EXIT = 2, 20
-#: Our gloo groups by their purpose, and the default group that they belong to.
+#: Our groups by their purpose, and the default group that they belong to.
 _groups: dict[str, Untyped] = {}
 _world: Untyped = None
 _has_failed = False
@@ -28,7 +30,11 @@ def is_started() -> bool:
 
 
 def group(purpose: str = 'decisions') -> Untyped:
-    """Return the gloo group for `purpose`. All ranks must make the first call together."""
+    """Return our group for `purpose`. All ranks must make the first call together.
+
+    'tensors' has the backends of the default group, and the others use gloo. The default group
+    itself is left to the model, so that its collectives are never taken for ours.
+    """
     global _world
     if not is_started():
         _start()
@@ -36,8 +42,36 @@ def group(purpose: str = 'decisions') -> Untyped:
         _world = dist.group.WORLD
         _groups.clear()
     if purpose not in _groups:
-        _groups[purpose] = dist.new_group(backend='gloo', timeout=timeout())
+        backend = None if purpose == 'tensors' else 'gloo'
+        _groups[purpose] = dist.new_group(backend=backend, timeout=timeout())
     return _groups[purpose]
+
+
+def _all_groups() -> dict[Untyped, Untyped]:
+    return dist.distributed_c10d._world.pg_map
+
+
+def store_of(group: Untyped) -> Untyped:
+    return _all_groups()[group][1]
+
+
+def is_open(group: Untyped) -> bool:
+    return group in _all_groups()
+
+
+def foreign_collectives(among_all: bool = False) -> int:
+    """Return how many collectives this process has begun in groups that are not ours.
+
+    With `among_all`, groups that hold only some of the ranks do not count.
+    """
+    ours, count = list(_groups.values()), 0
+    for other in list(_all_groups()):
+        if other not in ours and not (among_all and other.size() < _world.size()):
+            backends = {other._get_backend(device) for device in other._device_types}
+            for backend in backends:
+                with contextlib.suppress(RuntimeError):  # a backend of a third party may not count
+                    count += backend._get_sequence_number_for_group()
+    return count
 
 
 def timeout() -> datetime.timedelta | None:
@@ -45,7 +79,7 @@ def timeout() -> datetime.timedelta | None:
     world: Untyped = dist.group.WORLD
     for kind in ('cpu', 'cuda'):
         with contextlib.suppress(RuntimeError, AttributeError):
-            return world._get_backend(torch.device(kind)).options._timeout  # noqa: SLF001 (no public way)
+            return world._get_backend(torch.device(kind)).options._timeout
     return None
 
 
@@ -103,18 +137,22 @@ def note_failure() -> None:
     _has_failed = True
 
 
+def disconnect() -> None:
+    """Make each collective with this rank fail, here and on the other ranks."""
+    # gloo has no abort, but a receive that times out closes all connections of its group.
+    for one in [one for one in _all_groups() if one.size() > 1]:
+        with contextlib.suppress(RuntimeError, ValueError):
+            work = one.recv([torch.empty(1, device='cpu')], (one.rank() + 1) % one.size(), _UNUSED_TAG)
+            work.wait(datetime.timedelta(milliseconds=1))
+
+
 def abandon() -> None:
     """After an error, wake every rank that waits for this one, even if this process lives on."""
     global _teardown
     note_failure()
     if not is_started() or (_teardown is not None and _teardown.is_alive()):
         return
-    # gloo has no abort, but a receive that times out closes all connections of its group.
-    for one in (*_groups.values(), dist.group.WORLD):
-        with contextlib.suppress(RuntimeError, ValueError):
-            peer = (dist.get_rank() + 1) % dist.get_world_size()
-            work: Untyped = dist.irecv(torch.empty(1), peer, group=one, tag=_UNUSED_TAG)
-            work.wait(datetime.timedelta(milliseconds=1))
+    disconnect()
     # Destroy the process group, so that a script which catches the error can start a new one. Do it
     # in a thread, because NCCL's teardown can deadlock.
     _teardown = threading.Thread(target=_destroy, name='teardown', daemon=True)

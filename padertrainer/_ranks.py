@@ -15,10 +15,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from padertrainer import _connection
+from padertrainer import _connection, _maximum
+from padertrainer._deadlock import Notes
 
 T = TypeVar('T')
 _collectives = 0
+_is_talking = False
+#: How gloo and NCCL report that a peer has gone.
+_LOST_PEER = re.compile(
+    'Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|pair closure'
+    '|remote process exited|ncclRemoteError'
+)
 
 
 class RankFailed(RuntimeError):
@@ -62,27 +69,59 @@ def collectives() -> int:
     return _collectives
 
 
+class _Link:
+    """What belongs to our group for decisions, and is made anew with it."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.notes = group, Notes(_connection.store_of(group))
+        self.maximum: _maximum.Maximum | None = None
+        self.notes.watch(self._look, _connection.disconnect)
+
+    def _look(self) -> tuple[int, bool, int] | None:
+        if not _connection.is_open(self.group):
+            return None
+        return _collectives, _is_talking, _connection.foreign_collectives(among_all=True)
+
+
+_link: _Link | None = None
+
+
+def connect() -> _Link:
+    """Join the other ranks, unless that is done. All ranks must make the first call together."""
+    global _link
+    group = _connection.group()
+    if _link is None or _link.group is not group:
+        _link = _Link(group)
+    return _link
+
+
 @contextlib.contextmanager
 def talking() -> Iterator[Any]:
-    """Yield the gloo group, and turn its errors in the block into TimedOut or RankFailed."""
-    global _collectives
-    _collectives += 1
-    group = _connection.group()
+    """Yield the gloo group. In the block, a slow or lost peer raises TimedOut or RankFailed."""
+    global _collectives, _is_talking
+    link = connect()
+    _collectives, _is_talking = _collectives + 1, True
     try:
-        yield group
-    except torch.OutOfMemoryError:
-        raise
+        yield link.group
     except RuntimeError as error:
+        if link.notes.deadlock:
+            raise RuntimeError(link.notes.deadlock) from None
         if re.search('timed out', str(error), re.IGNORECASE):
             raise TimedOut(
                 f'Rank {rank()} has waited {_connection.timeout()} for another rank, which is '
                 'slow or stuck. Register a WatchdogHook to see where. To allow more time, call '
                 'torch.distributed.init_process_group(timeout=...) at the start of the script.'
             ) from error
-        raise RankFailed(
-            f'Rank {rank()} stops because another rank has failed. The cause is in the traceback '
-            'or the log of that rank.'
-        ) from error
+        if _LOST_PEER.search(str(error)):
+            raise _rank_failed(link.notes.failure()) from error
+        raise
+    finally:
+        _is_talking = False
+
+
+def _rank_failed(cause: str) -> RankFailed:
+    cause = cause or 'The cause is in the traceback or the log of that rank.'
+    return RankFailed(f'Rank {rank()} stops because another rank has failed. {cause}')
 
 
 def gather(value: T) -> list[T]:
@@ -122,7 +161,12 @@ def sums(*numbers: float) -> list[float]:
 
 
 def maxima(*numbers: float) -> list[float]:
-    return _reduced(numbers, 'MAX')
+    if world_size() == 1 or len(numbers) > _maximum.WIDTH:
+        return _reduced(numbers, 'MAX')
+    with talking() as group:
+        link = connect()
+        link.maximum = link.maximum or _maximum.Maximum(group)
+        return link.maximum(numbers)
 
 
 def anyone(flag: bool) -> bool:
@@ -169,12 +213,20 @@ def ending_all_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if world_size() > 1:
-            if not isinstance(error, RankFailed):
-                # Print the traceback now, because torchrun may kill this process before Python
-                # prints it.
-                print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
-            _connection.abandon()
+        if world_size() == 1:
+            raise
+        cause = ''
+        if _link is not None and not isinstance(error, RankFailed):
+            if _LOST_PEER.search(str(error)):  # maybe in a collective of the model
+                cause = _link.notes.failure()
+            if not cause:
+                _link.notes.post_failure(f'{type(error).__name__}: {str(error)[:1000]}')
+        if not (cause or isinstance(error, RankFailed)):
+            # Print the traceback now, because torchrun may kill this process before Python does.
+            print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
+        _connection.abandon()
+        if cause:
+            raise _rank_failed(cause) from error
         raise
     except BaseException:
         _connection.note_failure()

@@ -14,11 +14,17 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, 'full_tensor')
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
 def local(tensor: Any) -> Tensor:
     """Return the values that this rank holds, sharing their memory."""
     if is_sharded(tensor):
         return tensor.detach().to_local()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    if tensor.layout is torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def unsharded(tensor: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from padertrainer._types import Device, Example, Results, UserModel, UserValue
+from padertrainer._types import Device, Example, Results, UserModel
 
 Counts = dict[str, float]
 Step = Callable[[UserModel, Example, Device], Results]
@@ -13,7 +13,7 @@ class SingleDevice:
     """The strategies in `train/distributed` override what differs for several ranks."""
 
     has_peers = False
-    #: Whether all ranks must take part in each forward and backward pass.
+    #: Whether all ranks must take part in each forward and backward pass. It can become True.
     needs_lockstep = False
     #: Whether the ranks will not communicate again before the next update.
     can_skip_sync = False
@@ -35,7 +35,7 @@ class SingleDevice:
         """Average the gradients over the ranks, and return the sums of their `counts`."""
         return counts
 
-    def skip_backward(self, loss: UserValue) -> None:
+    def skip_backward(self, results: Results) -> None:
         """Called in place of the backward pass of a batch with nothing to learn from."""
 
     def check_weights(self) -> None:
@@ -45,7 +45,7 @@ class SingleDevice:
         return step
 
     def evaluation_examples(
-        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool]
+        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool], on_all_ranks: bool
     ) -> Iterator[Example]:
         """Yield `examples`. A rank that has none left may call `step` to keep up with others."""
         return examples

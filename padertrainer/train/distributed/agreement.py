@@ -59,9 +59,9 @@ class Agreement:
             self._requests.accept([x for requests in _ranks.gather(own) for x in requests])
         return not ended
 
-    def pack(self) -> tuple[float, float]:
+    def pack(self, wants_to_sync: bool) -> tuple[float, float]:
         """Return the numbers that this rank sends with its gradients. `unpack` gets their sums."""
-        has_request = bool(self._requests.pending or self._signals.received)
+        has_request = bool(wants_to_sync or self._requests.pending or self._signals.received)
         self._clock.hold()
         return has_request or not self._data.is_sure_of_more(), self._is_first * self._clock.read()
 

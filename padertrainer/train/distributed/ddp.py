@@ -2,20 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
-from padertrainer import _ranks, _tensors, _torch
-from padertrainer._types import UserModel
+from padertrainer import _connection, _ranks, _tensors, _torch
+from padertrainer._types import Example, Results, UserModel
+from padertrainer.train.core.run import Run
+from padertrainer.train.distributed import lockstep
 from padertrainer.train.distributed.reducer import Reducer
-from padertrainer.train.distributed.strategy import Distributed, broadcast, is_shareable
+from padertrainer.train.distributed.replicas import Replicas
+from padertrainer.train.distributed.strategy import broadcast, is_shareable
 
 #: How many numbers travel with the gradients. From three ranks on, the size of a bucket decides
 #: the order of its sums, so another value would change the rounding of a resumed run.
 _MOST_NUMBERS = 9
 
 
-class DDP(Distributed):
+class DDP(Replicas):
     """Each rank holds the whole model, and a `Reducer` averages the gradients.
 
     `rounds_as_ddp` is for runs of checkpoint format 1, which torch's DDP has trained. Their buckets
@@ -34,6 +38,18 @@ class DDP(Distributed):
         #: Copies of the buffers as they were last shared, for as long as no rank has changed one.
         self._shared: list[torch.Tensor] | None = None
         self._warned = False
+        #: The model's own collectives in the last forward pass.
+        self._in_forward = 0
+        #: The values of `_in_forward` after which a backward pass has called none, and whether any
+        #: backward pass has called one. Only in the former case may this rank act alone.
+        self._harmless: set[int] = set()
+        self._has_any_in_backward = False
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and not _tensors.is_dense(parameter):
+                raise ValueError(
+                    f'The parameter {name} has the layout {parameter.layout}, and several ranks '
+                    'can train only dense ones. Make it dense, or freeze it.'
+                )
         shapes = [(tuple(x.shape), x.dtype) for x in (*self._parameters, *self._buffers())]
         if _ranks.anyone(shapes != _ranks.from_first(shapes)):
             raise ValueError(
@@ -41,9 +57,59 @@ class DDP(Distributed):
             )
         for parameter in filter(is_shareable, self._parameters):  # one by one, to spare memory
             broadcast([parameter])
+        for tensor in (*self._parameters, *model.buffers()):
+            if tensor.layout is not torch.strided:
+                tensor.detach().copy_(_ranks.from_first(tensor.detach().cpu()).to(tensor.device))
         self.share_buffers()
         if all(buffer.is_cpu for buffer in self._buffers()):  # comparing would wait for a GPU
             self._shared = [buffer.clone() for buffer in self._buffers()]
+
+    def join(self, run: Run) -> None:
+        super().join(run)
+        run.update.forward = partial(self._forward, run.update.forward)
+
+    def _forward(
+        self, inner: Callable[[Example, bool], Results | None], example: Example, reduces: bool
+    ) -> Results | None:
+        before = _connection.foreign_collectives()
+        try:
+            return inner(example, reduces)
+        finally:
+            self._in_forward = _connection.foreign_collectives() - before
+            self.needs_lockstep |= self._in_forward > 0
+
+    def _backward_is_local(self) -> bool:
+        """Return whether the coming backward pass is known to call no collective."""
+        return self._in_forward in self._harmless and not self._has_any_in_backward
+
+    def _note_backward(self, collectives_before: int) -> None:
+        if _connection.foreign_collectives() != collectives_before:
+            self._has_any_in_backward = self.needs_lockstep = True
+
+    def skip_backward(self, results: Results) -> None:
+        """Take part in the collectives of the other ranks' backward passes, if they may have any.
+
+        Their losses then depend on this rank's example, so the gradients that arrive are kept.
+        """
+        if self._backward_is_local():
+            return
+        loss = results[0]
+        if not (getattr(loss, 'requires_grad', False) and _tensors.is_finite(loss)):
+            loss = lockstep.stand_in_for_loss(results)
+        if not torch.is_tensor(loss):
+            return
+        earlier, before = [p.grad for p in self._parameters], _connection.foreign_collectives()
+        for parameter in self._parameters:
+            parameter.grad = None
+        try:
+            loss.backward(torch.zeros_like(loss))
+        finally:
+            self._note_backward(before)
+            for parameter, gradient in zip(self._parameters, earlier, strict=True):
+                if not self._has_any_in_backward or parameter.grad is None:
+                    parameter.grad = gradient
+                elif gradient is not None:
+                    parameter.grad = parameter.grad + gradient
 
     def _reducer_for(self, parameters: Sequence[torch.Tensor] | None) -> Reducer:
         if parameters is None:
@@ -71,10 +137,14 @@ class DDP(Distributed):
             self._reduce_after_backward_of(loss)
         elif reduces:
             self._under_way = self._under_way or self._reducer_for(None)
-            self._under_way.expect_last_backward()
+            # A bucket that left early could cross the model's collectives on some ranks only.
+            self._under_way.expect_last_backward(overlaps=self._backward_is_local())
+        before = _connection.foreign_collectives()
         try:
             super()._backward(inner, loss, reduces)
+            self._harmless.add(self._in_forward)
         finally:
+            self._note_backward(before)
             if self._under_way is not None:  # the pass has failed
                 self._under_way.expect_nothing()
 
@@ -114,7 +184,7 @@ class DDP(Distributed):
             super().share_buffers()
 
     def check_weights(self) -> None:
-        checksum = _tensors.total_norm([p.detach() for p in self._parameters]).item()
+        checksum = _tensors.total_norm([p.detach() for p in self._parameters if _has_a_norm(p)]).item()
         highest, lowest = _ranks.maxima(checksum, -checksum)
         if highest + lowest > 1e-6 * highest and not self._warned:
             self._warned = True
@@ -127,3 +197,8 @@ class DDP(Distributed):
     def release(self) -> None:
         while self._reducers:
             self._reducers.popitem()[1].close()
+
+
+def _has_a_norm(parameter: torch.Tensor) -> bool:
+    """Quantised weights are integers or 8-bit floats, for which torch has no norm."""
+    return _tensors.can_be_infinite(parameter) and parameter.itemsize > 1

@@ -11,17 +11,15 @@ from typing import TypeVar
 
 import torch
 
-from padertrainer import _ranks
-from padertrainer._nested import leaves
 from padertrainer._types import Device, Example, Results, Untyped, UserModel, UserValue
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.strategy import Evaluate, Step
+from padertrainer.train.distributed import lockstep
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
 
 T = TypeVar('T')
-_END = object()
 
 
 class _WholeStep(torch.nn.Module):
@@ -45,26 +43,18 @@ def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
     return (wrapper(run), *rest)
 
 
-class _Padding(BaseException):
-    """Leaves the step of an example that a rank computes only to keep up with the others."""
-
-
-def _refuse_padding(*arguments: object) -> None:
-    raise _Padding
-
-
 def _with_a_graph(results: Results) -> Results:
     """Every backward pass needs all ranks, so an example without a loss gets one of 0."""
     if not is_skipped(results[-1]) or getattr(results[0], 'requires_grad', False):
         return results
-    outputs = [x for _, x in leaves(results[2]) if torch.is_tensor(x) and x.requires_grad]
-    return (sum(x.reshape(-1)[:0].sum().abs() for x in outputs), *results[1:])
+    return (lockstep.stand_in_for_loss(results), *results[1:])
 
 
 class FSDP(Distributed):
     """Each rank holds a part of each parameter, and a block is gathered while it runs."""
 
     needs_lockstep = True
+    _is_padding = False
 
     def __init__(
         self, model: UserModel, device: torch.device, optimizers: Iterable[Optimizer]
@@ -89,7 +79,7 @@ class FSDP(Distributed):
         def forward(model: UserModel, example: Example, device: Device) -> Results:
             def whole_step() -> Results:
                 results: Results = ()
-                with contextlib.suppress(_Padding):
+                with self._padding():
                     results = step(model, example, device)
                 self._sharding.follow_the_others()
                 return (None, *results)
@@ -100,44 +90,28 @@ class FSDP(Distributed):
 
         return forward
 
-    def _pad(self, evaluate: Evaluate, example: Example) -> None:
-        """Run the step, which may be the user's own, but leave it before `review`."""
-        attributes: Untyped = vars(self._model)
-        before, attributes['review'] = attributes.get('review'), _refuse_padding
-        try:
-            evaluate(example)
-        finally:
-            del attributes['review']
-            attributes.update({} if before is None else {'review': before})
+    def _padding(self) -> contextlib.AbstractContextManager[None]:
+        if self._is_padding:
+            return lockstep.leaving_before_review(self._model, needs_review=bool)
+        return contextlib.nullcontext()
 
     def evaluation_examples(
-        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool]
+        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool], on_all_ranks: bool
     ) -> Iterator[Example]:
         """Every forward pass needs all ranks, so a rank that has run out repeats an example."""
-        spare = _END
-        while True:
-            example = next(examples, _END)
-            spare = spare if example is _END else example
-            facts = (example is not _END, spare is _END, is_interrupted())
-            busy, lacking, stop = _ranks.columns(*facts)
-            self._sharding.announces_blocks = False
-            if not any(busy) or any(stop):
-                return
-            self._sharding.announces_blocks = not all(busy)
-            if any(lacking):
-                donor = busy.index(1)
-                gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
-                spare = gift if spare is _END else spare
-            if example is _END:
-                self._pad(step, spare)
+        for example, is_padding, any_is_padding in lockstep.padded(examples, is_interrupted, True):
+            self._is_padding, self._sharding.announces_blocks = is_padding, any_is_padding
+            if is_padding:
+                step(example)
             else:
                 yield example
+        self._is_padding = self._sharding.announces_blocks = False
 
     def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
         return self._sharding.finish_gradients(numbers)
 
-    def skip_backward(self, loss: UserValue) -> None:
-        if not torch.is_tensor(loss):
+    def skip_backward(self, results: Results) -> None:
+        if not torch.is_tensor(loss := results[0]):
             raise ValueError(
                 "With parallel='fsdp', an example that is left out still needs its forward pass, "
                 'as all ranks take part in it. Run the model, and return its output.'

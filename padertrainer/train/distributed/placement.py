@@ -11,6 +11,7 @@ from padertrainer._checks import one_of
 from padertrainer.train.core.strategy import SingleDevice
 from padertrainer.train.distributed.ddp import DDP
 from padertrainer.train.distributed.fsdp import FSDP
+from padertrainer.train.distributed.replicas import Replicas
 from padertrainer.train.optimizer import by_name
 
 if TYPE_CHECKING:
@@ -34,11 +35,14 @@ def place(
     """Return the strategy, whose `release` undoes what it has done to the model."""
     has_peers = _ranks.world_size() > 1
     if has_peers:
-        _connection.group()
+        _ranks.connect()
+        _connection.group('tensors')
     if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
         strategy: SingleDevice = FSDP(trainer.model, device, by_name(trainer.optimizer).values())
     else:
         trainer.to(device)
-        strategy = DDP(trainer.model, rounds_as_ddp) if has_peers and trains else SingleDevice()
+        strategy = SingleDevice()
+        if has_peers:
+            strategy = DDP(trainer.model, rounds_as_ddp) if trains else Replicas(trainer.model)
     trainer.device = device  # an override of `to` may not have set it
     return strategy

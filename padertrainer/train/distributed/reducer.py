@@ -6,13 +6,13 @@ skip an example or redo its update after some buckets were sent. All ranks then 
 again.
 """
 
-import functools
+import collections
 from collections.abc import Sequence
 
 import torch
 from torch import distributed
 
-from padertrainer import _ranks, _torch
+from padertrainer import _connection, _ranks, _torch
 from padertrainer._types import Untyped
 
 BUCKET_BYTES = 25 * 2**20
@@ -53,7 +53,7 @@ class _Bucket:
         self.values.mul_(1 / ranks)
 
     def send(self) -> None:
-        self.work = distributed.all_reduce(self.flat, async_op=True)
+        self.work = distributed.all_reduce(self.flat, group=_connection.group('tensors'), async_op=True)
 
     def send_early(self, ranks: int) -> None:
         self.fill(ranks)
@@ -85,27 +85,37 @@ class Reducer:
         extra = (1 + size + len(parameters)) * self._rides
         self._buckets = [_Bucket(x, extra * (x is lists[-1])) for x in lists]
         self._extra = self._buckets[-1].extra.numpy() if self._rides else None
-        self._missing: list[set[torch.Tensor]] = []
-        self._overlaps, self._left = True, 0
+        self._bucket_of = {p: i for i, x in enumerate(self._buckets[:-1]) for p in x.parameters}
+        #: How often a parameter's gradient has grown in this backward pass, and at most in any.
+        #: That is never for an unused layer, and twice for one that is checkpointed twice.
+        self._arrived: collections.Counter[torch.Tensor] = collections.Counter()
+        self._usual: collections.Counter[torch.Tensor] = collections.Counter()
+        self._is_counting = False
+        #: For each bucket that may leave early, the number of gradients that it still waits for.
+        self._missing: list[int] = []
+        self._left = 0
+        #: The updates to go before buckets leave early again, and the length of the next such pause.
+        self._pause, self._next_pause = 1, 1
         self._handles: list[Untyped] = []
 
-    def expect_last_backward(self) -> None:
-        """Send each bucket but the last as soon as the coming backward pass has filled it."""
+    def expect_last_backward(self, overlaps: bool) -> None:
+        """If `overlaps`, send each bucket but the last once the coming backward pass has filled it."""
         if not self._handles:
-            self._handles = [
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, index))
-                for index, bucket in enumerate(self._buckets[:-1])
-                for parameter in bucket.parameters
-            ]
-        if self._overlaps and self._handles:
-            self._missing = [set(bucket.parameters) for bucket in self._buckets[:-1]]
+            self._handles = [p.register_post_accumulate_grad_hook(self._note) for p in self._bucket_of]
+        self._is_counting = True
+        if overlaps and not self._pause:
+            self._missing = [sum(map(self._usual.__getitem__, x.parameters)) for x in self._buckets[:-1]]
 
     def expect_nothing(self) -> None:
-        self._missing = []
+        if self._arrived:
+            self._usual |= self._arrived
+            self._arrived.clear()
+        self._missing, self._is_counting = [], False
 
-    def _note(self, index: int, parameter: torch.Tensor) -> None:
-        if self._missing:
-            self._missing[index].discard(parameter)
+    def _note(self, parameter: torch.Tensor) -> None:
+        self._arrived[parameter] += self._is_counting
+        if self._missing and self._arrived[parameter] <= self._usual[parameter]:
+            self._missing[self._bucket_of[parameter]] -= 1
             while self._left < len(self._missing) and not self._missing[self._left]:
                 with torch.no_grad(), _ranks.talking():  # all ranks send buckets in this order
                     self._buckets[self._left].send_early(self._ranks)
@@ -121,9 +131,10 @@ class Reducer:
             stale, *sums = self._send(self._buckets[self._left :], own)
             if stale:
                 self._send(self._buckets, own)
-            # After a gradient has changed since it was sent, stop sending early. Otherwise each
-            # update would send its buckets twice.
-            self._overlaps = not stale
+            # A gradient has changed after it was sent. If that recurs, overlap ever more rarely, so
+            # that not each update sends its buckets twice.
+            self._pause = self._next_pause if stale else max(self._pause - 1, 0)
+            self._next_pause *= 4 if stale else 1
             used = dict(zip(self._parameters, sums[len(numbers) :], strict=True))
             for parameter in filter(used.get, self._sparse):
                 self._average_sparse(parameter)
@@ -158,13 +169,29 @@ class Reducer:
             gradient = torch.sparse_coo_tensor(
                 indices, parameter.detach()[:0], parameter.shape, check_invariants=False
             )
-        parameter.grad = (gradient if gradient.is_sparse else gradient.to_sparse(1)) / self._ranks
-        with _ranks.talking():
-            distributed.all_reduce(parameter.grad)
+        gradient = ((gradient if gradient.is_sparse else gradient.to_sparse(1)) / self._ranks).coalesce()
+        # NCCL takes no sparse tensors, so the ranks exchange their indices and values.
+        counts = list(map(int, _ranks.columns(len(gradient.values()))[0]))
+        indices, values = (_from_all(x, counts) for x in (gradient.indices().T, gradient.values()))
+        parts = [
+            torch.sparse_coo_tensor(index.T, value, parameter.shape, check_invariants=False)
+            for index, value in zip(indices, values, strict=True)
+        ]
+        parameter.grad = sum(parts[1:], parts[0]).coalesce()
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+def _from_all(rows: torch.Tensor, counts: list[int]) -> list[torch.Tensor]:
+    """Return each rank's `rows`, of which rank r has `counts[r]`."""
+    own = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
+    own[: len(rows)] = rows
+    gathered = [torch.empty_like(own) for _ in counts]
+    with _ranks.talking():
+        distributed.all_gather(gathered, own, _connection.group('tensors'))
+    return [part[:count] for part, count in zip(gathered, counts, strict=True)]
 
 
 def _by_bucket(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:

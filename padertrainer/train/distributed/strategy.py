@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from padertrainer import _ranks, _torch
+from padertrainer import _connection, _ranks, _tensors, _torch
 from padertrainer._types import Batches, UserModel
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.strategy import Counts, SingleDevice
@@ -22,15 +22,15 @@ def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     for group in by_device.values():
         joined = torch.cat([tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in group])
         with _ranks.talking():
-            torch.distributed.broadcast(joined, 0)
+            torch.distributed.broadcast(joined, 0, _connection.group('tensors'))
         if _ranks.rank() != 0:
             for tensor, part in zip(group, joined.split([x.nbytes for x in group]), strict=True):
                 tensor.copy_(part.view(tensor.dtype).view_as(tensor))
 
 
 def is_shareable(tensor: torch.Tensor | None) -> bool:
-    """Return False for an empty tensor, and for an expanded one, which cannot be written to."""
-    if tensor is None or not tensor.numel():
+    """Return False for a tensor that is empty or not dense, or expanded and so not writable."""
+    if tensor is None or not tensor.numel() or not _tensors.is_dense(tensor):
         return False
     return 0 not in tensor.stride() or tensor.numel() == 1
 
@@ -93,12 +93,12 @@ class Distributed(SingleDevice):
         """Return whether any rank reduces right after a backward pass."""
         self.has_reduced, counts, size = True, self._run.update.counts, _ranks.world_size()
         is_inexact = any(x % 1 or x * size > _LARGEST_EXACT for x in counts.values())
-        numbers = (*counts.values(), is_inexact, after_backward, *self._agreement.pack())
+        numbers = (*counts.values(), is_inexact, after_backward, *self._agreement.pack(self.needs_lockstep))
         *sums, any_inexact, any_after_backward, wanting, seconds = self.average_gradients(numbers)
         if any_inexact:  # the message may be in float32
             sums = _ranks.sums(*counts.values())
         self._sums = dict(zip(counts, sums, strict=True))
-        self.can_skip_sync = self._agreement.unpack(bool(wanting) or self.needs_lockstep, seconds)
+        self.can_skip_sync = self._agreement.unpack(bool(wanting), seconds)
         return bool(any_after_backward)
 
     def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:

@@ -2,8 +2,6 @@
 
 import warnings
 
-from torch.utils.data import IterableDataset
-
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Batches, Checkpoint
 from padertrainer.data.loader import Loader
@@ -85,10 +83,8 @@ class RankData(TrainData):
         self._all_are_sure = True
 
     def _note_length(self) -> None:
-        source = self._cursor.source  # torch calls the length of a stream an estimate
-        is_stream = isinstance(getattr(source, 'dataset', source), IterableDataset)
-        is_stream = is_stream or isinstance(source, IterableDataset)
-        self._sure_length = 0 if is_stream else length(source) or 0
+        source = self._cursor.source  # the length of any other source may be an estimate
+        self._sure_length = len(source) if type(source) in (list, tuple, Loader) else 0
 
     def _note_resumed(self, saved: Checkpoint) -> None:
         size = _ranks.world_size()
@@ -101,11 +97,10 @@ class RankData(TrainData):
     def _warn_of_missing_batches(self) -> None:
         """The other ranks have relied on the length, and are in this update already."""
         self._sure_length = 0
-        cause = 'stopped' if self._source_has_stopped else 'run out'
         warnings.warn(
-            f'train_dataset has {cause} before its length was reached, so the update at iteration '
+            'train_dataset has stopped before its length was reached, so the update at iteration '
             f'{self._trainer.iteration} lacks examples of rank {_ranks.rank()}, and a resume from '
-            'here is not exact. If the data may end early, remove its __len__.',
+            'here is not exact. Raise StopTraining in a hook, and not in the data.',
             stacklevel=2,
         )
 

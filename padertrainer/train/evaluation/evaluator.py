@@ -97,7 +97,7 @@ class Evaluator:
         on_end = on_end and torch.no_grad()(on_end)
         evaluate = split_in_evaluation(trainer, stage, compute)
         examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
-        examples = stage.strategy.evaluation_examples(examples, keep_up, stage.is_interrupted)
+        examples = stage.strategy.evaluation_examples(examples, keep_up, stage.is_interrupted, stage.collector is not None)
         loading_times, total_times = timings['time_per_data_loading'], timings['time_per_iteration']
         index, start = -1, perf_counter()
         for example in examples:
@@ -194,8 +194,7 @@ class Evaluator:
             stage.events.on_evaluation_start(name)
             if self._may_read_asynchronously(collector, stage):
                 stage.readback = AsyncReadback()
-            leaves = None if stage.strategy.needs_lockstep else is_interrupted
-            self._collect(collector, dataset, stage.readback, leaves)
+            self._collect(collector, dataset, stage)
             if is_interrupted and _ranks.anyone(is_interrupted()):
                 trainer.validate_timer.clear()
                 raise Interrupted
@@ -214,13 +213,11 @@ class Evaluator:
                 write()
         return metrics
 
-    def _collect(
-        self,
-        collector: Collector,
-        dataset: Dataset,
-        readback: Readback,
-        leaves: Callable[[], bool] | None,
-    ) -> None:
+    def _collect(self, collector: Collector, dataset: Dataset, stage: Stage) -> None:
+        def leaves() -> bool:
+            return is_interrupted() and not stage.strategy.needs_lockstep
+
+        readback, is_interrupted = stage.readback, stage.is_interrupted
         model, add, is_async = self._trainer.model, collector.update_summary, readback.is_async
         all_results = iter(self._trainer.validate(dataset))
         try:
@@ -233,10 +230,10 @@ class Evaluator:
                     readback.poll()
                 else:
                     add(review)
-                if leaves is not None and leaves():
+                if is_interrupted is not bool and leaves():
                     break
         except Exception:
-            if not (leaves and leaves()):
+            if not leaves():
                 raise  # else the signal has ended a worker, and the resume validates again
         if hasattr(all_results, 'close'):
             all_results.close()

@@ -230,4 +230,15 @@ class TriggeredHook(Hook):
             return fires
         # A user's trigger may answer differently on each rank, for example if it reads a clock. So
         # in a run it fires on all ranks if it fires on any.
-        return fires if services_of(trainer).phase is Phase.IDLE else _ranks.anyone(fires)
+        if services_of(trainer).phase is Phase.IDLE:
+            return fires
+        on_any, not_on_all = _ranks.maxima(fires, not fires)
+        if on_any and not_on_all and _ranks.rank() == 0:
+            name = getattr(getattr(trigger, 'function', None), '__qualname__', type(trigger).__name__)
+            warnings.warn(
+                f'The trigger {name} of {type(self).__name__} fires on some ranks only. It then '
+                'counts as fired on all, so it may fire once for each rank. Base it on values '
+                'that all ranks share, such as the iteration.',
+                stacklevel=2,
+            )
+        return bool(on_any)

@@ -36,8 +36,8 @@ class EmptyBatches:
         if results is None or not is_skipped(results[-1]):
             return results
         self._update.counts['skipped_examples'] += 1
+        self._run.strategy.skip_backward(results)
         self._statistics.restore()
-        self._run.strategy.skip_backward(results[0])
         return None
 
     def _step(self, inner: Callable[[UserOptimizer], None], optimizer: UserOptimizer) -> None:
