@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from padertrainer import _connection
+from padertrainer import _connection, _torch
 
 T = TypeVar('T')
 _collectives = 0
@@ -70,9 +70,9 @@ def talking() -> Iterator[Any]:
     group = _connection.group()
     try:
         yield group
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if _torch.is_out_of_memory(error):
+            raise
         if re.search('timed out', str(error), re.IGNORECASE):
             raise TimedOut(
                 f'Rank {rank()} has waited {_connection.timeout()} for another rank, which is '

@@ -1,7 +1,8 @@
-"""The private names of torch that several modules need. They are stable from 2.6 on."""
+"""What several modules need of torch's private names and messages. It holds from 2.6 on."""
 
 # ruff: noqa: SLF001
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,23 @@ foreach_norm = torch._foreach_norm
 #: Used in each update, because `torch.no_grad` and `torch.set_grad_enabled` cost as much time as a
 #: small kernel.
 set_grad_enabled = torch._C._set_grad_enabled
+
+_OUT_OF_MEMORY = re.compile(
+    'out of memory'  # MPS, the CUDA and HIP runtimes, and TorchScript, which loses the class
+    "|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    '|_ALLOC(ATION)?_FAILED'  # cuBLAS, cuDNN, cuFFT, cuSOLVER and cuSPARSE
+    '|Invalid buffer size: '  # MPS, for one tensor that is too large
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation has failed, on any device or on the host."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    # The message of another library's error, or of ours, may only quote such a failure.
+    may_be_torchs = type(error).__module__.partition('.')[0] in ('builtins', 'torch')
+    is_candidate = may_be_torchs and isinstance(error, RuntimeError)
+    return is_candidate and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

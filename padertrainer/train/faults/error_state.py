@@ -11,7 +11,7 @@ from typing import IO, NoReturn, Protocol
 
 import torch
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _torch
 from padertrainer._types import Checkpoint, Untyped, UserModel, UserValue
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.faults.stopping import is_stop
@@ -52,16 +52,22 @@ def _can_reduce(value: UserValue) -> bool:
     return True
 
 
+def save(value: UserValue, path: Path, file: IO[str]) -> None:
+    """Save `value`. A part that cannot be pickled becomes its repr, and `file` is told so."""
+    module = _forgiving_pickle(file)
+    write_whole(path, lambda target: torch.save(value, target, pickle_module=module))
+
+
+def log_folder() -> str:
+    return f'log/rank_{_ranks.rank()}' if _ranks.world_size() > 1 else 'log'
+
+
 def write_error_state(data: Mapping[str, UserValue], folder: Path, file: IO[str]) -> str:
     written = []
-    module = _forgiving_pickle(file)
     for key, value in data.items():
         name = re.sub(r'[^\w.+-]', '_', str(key))
         try:
-            write_whole(
-                folder / f'error_state_{name}.pth',
-                lambda target, value=value: torch.save(value, target, pickle_module=module),  # type: ignore[misc]
-            )
+            save(value, folder / f'error_state_{name}.pth', file)
             written.append(name)
         except Exception as error:  # must not hide the error that is being reported
             print(f'Cannot save {key}: {error}', file=file)
@@ -83,7 +89,7 @@ def dump(source: Dumpable, **data: object) -> str:
     state = {'model': source.model}
     with contextlib.suppress(Exception):  # a hook's state may be what is broken
         state['state_dict'] = source.state_dict()
-    options = {'folder': f'log/rank_{_ranks.rank()}'} if _ranks.world_size() > 1 else {}
+    options = {'folder': log_folder()} if _ranks.world_size() > 1 else {}
     pattern = str(source.log_error_state({**state, **data}, **options))
     path = re.sub(r'\{[^{}]*\}\.pth$', f'{next(iter(data))}.pth', pattern)
     return f'Saved {pattern}. Load one with\n    torch.load({path!r}, weights_only=False)'
@@ -91,7 +97,7 @@ def dump(source: Dumpable, **data: object) -> str:
 
 def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> NoReturn:
     """Save what a failed step had computed, and raise its error again."""
-    if not (is_stop(error) or isinstance(error, torch.OutOfMemoryError)):
+    if not (is_stop(error) or _torch.is_out_of_memory(error)):
         print(dump(source, **known))
     if isinstance(error, StopIteration):  # an outer loop would take it for its end, and hide it
         raise RuntimeError(

@@ -50,11 +50,12 @@ def split(model: UserModel, part: Part) -> list[Part]:
     return [Part(x, part.depth + 1, part.is_reported) for x in parts] if len(parts) > 1 else []
 
 
-def explained(error: Exception, example: Example, remedy: str) -> torch.OutOfMemoryError:
+def explained(error: Exception, example: Example, remedy: str) -> Exception:
     found = [(path, x) for path, x in leaves(example, 'example') if getattr(x, 'ndim', 0)]
     shapes = ', '.join(f'{path} {tuple(x.shape)}' for path, x in found[:8]) or 'no arrays'
     more = f' and {len(found) - 8} more' if len(found) > 8 else ''
-    return torch.OutOfMemoryError(f'{error}\nThe example holds {shapes}{more}. {remedy}')
+    kind = MemoryError if isinstance(error, MemoryError) else torch.OutOfMemoryError
+    return kind(f'{error}\nThe example holds {shapes}{more}. {remedy}')
 
 
 def limit_reached(limit: int) -> str:

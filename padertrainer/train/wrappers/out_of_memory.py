@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _console, _random
+from padertrainer import _console, _random, _torch
 from padertrainer._types import (
     Batches,
     Checkpoint,
@@ -52,7 +52,9 @@ class _Dropping:
     def _learn(self, inner: Learn, example: Example, reduces: bool) -> None:
         try:
             inner(example, reduces)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not _torch.is_out_of_memory(error):
+                raise
             self._release(error)
             self._give_up(error, example)
 
@@ -139,7 +141,9 @@ class _Splitting(_Dropping):
         self._part, self._has_begun_backward = part, False
         try:
             inner(part.example, reduces)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not _torch.is_out_of_memory(error):
+                raise
             self._release(error)
             return error
         return None
@@ -200,7 +204,9 @@ def split_in_evaluation(
     ) -> Iterable[Results]:
         try:
             return (inner(model, example, device),)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not _torch.is_out_of_memory(error):
+                raise
             memory.release(error)
             parts = memory.split(trainer.model, memory.Part(example, depth)) if splits else []
             if not parts:
