@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _console, _ranks, _tensors
+from padertrainer import _ranks, _tensors
 from padertrainer._types import Batches, Example, Output, Review, Summary, UserOptimizer, UserValue
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.core.requests import Request
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
+from padertrainer.train.faults import dropped
 from padertrainer.train.faults.buffers import BufferCopy
 from padertrainer.train.faults.explain import Fault, raise_explained
 from padertrainer.train.optim import fusing
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 _SMALLEST_SCALE = 2.0**-8  # an overflow below this loss scale has another cause than the scale
+_CAUSES = ('out of memory', 'the loss is not finite', 'a buffer is not finite')
 
 
 class NonFiniteGuard:
@@ -47,6 +49,8 @@ class NonFiniteGuard:
         self.drops_bad_updates = self._limit > 0 or precision.scales
         self._dropped_in_a_row = 0
         self._is_refused = self._bad_loss = self._ran_out = self._overflow = False
+        #: Why the update is dropped, and the examples to keep.
+        self._trace: tuple[str, list[Example]] = ('', [])
         self._buffers: BufferCopy | None = None
         #: Losses that are still on the device, each with its batch.
         self._unread: list[tuple[torch.Tensor, list[Example]]] = []
@@ -173,6 +177,8 @@ class NonFiniteGuard:
             self._run.progress.add('skipped_updates', 1, self._trainer.iteration)
             self._dropped_in_a_row += not self._overflow
             buffers.restore()
+            trace, self._trace = self._trace, ('', [])
+            dropped.report(self._trainer.storage_dir, self._trainer.iteration, *trace)
         else:
             self._dropped_in_a_row = 0
         if self._precision.scales:
@@ -193,21 +199,25 @@ class NonFiniteGuard:
         )
         for loss, (_, examples) in zip(losses, unread, strict=True):
             self._judge_loss(loss, examples, {})
-        spoiled, bad_norm, ran_out = _ranks.maxima(
-            spoiled or self._bad_loss or self._ran_out, not math.isfinite(norm), self._ran_out
+        # For each of `_CAUSES`, 1 + the highest rank that has it, or 0.
+        own = _ranks.rank() + 1
+        bad_norm, *culprits = _ranks.maxima(
+            not math.isfinite(norm), own * self._ran_out, own * self._bad_loss, own * bool(spoiled)
         )
+        spoiled = any(culprits)
         if not (spoiled or bad_norm):
             return True
-        if ran_out and not self._is_refused:
-            iteration = self._trainer.iteration
-            _console.say(f'Iteration {iteration}: out of memory, so the update is dropped.')
+        trace = _cause(culprits), self._update.examples
         if not spoiled and self._precision.scales and self._precision.scale > _SMALLEST_SCALE:
             self._overflow = True
+            trace = f'the fp16 gradients overflow at the loss scale {self._precision.scale:g}', []
         elif self._dropped_in_a_row >= self._limit:
             if bad_norm:
                 self._fail_on_gradients(norm, {})
             else:
                 self._fail(Fault('state of the buffers', self._update.examples))
+        if not self._trace[1]:  # of a manual step's faults, the first that is no overflow counts
+            self._trace = trace
         self._is_refused = self._update.was_dropped = True
         return False
 
@@ -225,3 +235,10 @@ class NonFiniteGuard:
         rescuers = self._run.events.roles.rescuers
         if not any(rescue(trainer, iteration, fault.what) for rescue in rescuers):
             raise_explained(fault, trainer, self._precision, self._advice())
+
+
+def _cause(culprits: list[float]) -> str:
+    for cause, culprit in zip(_CAUSES, culprits, strict=True):
+        if culprit:
+            return f'on rank {culprit - 1:.0f}, {cause}' if _ranks.world_size() > 1 else cause
+    return 'a gradient is not finite'
