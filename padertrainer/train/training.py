@@ -42,8 +42,9 @@ from padertrainer.train.saving.settings import RunSettings
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.signals.handlers import interruption
 from padertrainer.train.wrappers import logging
-from padertrainer.train.wrappers.compiling import compile_model
+from padertrainer.train.wrappers.compiling import backward_without_autocast, compile_model
 from padertrainer.train.wrappers.empty_batches import EmptyBatches
+from padertrainer.train.wrappers.long_epochs import LongEpochs
 from padertrainer.train.wrappers.loss_weighting import LossWeighting
 from padertrainer.train.wrappers.manual_step import ManualUpdate
 from padertrainer.train.wrappers.non_finite import NonFiniteGuard
@@ -167,6 +168,9 @@ class Training:
         run.equip(stage, data, manual or Update(trainer, stage, precision))
 
         compile_model(run, trainer.compile)
+        self._resources.enter_context(
+            backward_without_autocast(trainer.model, precision.name, trainer.compile is not False)
+        )
         statistics = RunningStatistics(run.update, trainer.model)
         if isinstance(run.strategy, Distributed):
             run.strategy.join(run)
@@ -186,6 +190,7 @@ class Training:
         validations = Validations(trainer, run, self._evaluator)
         self._resources.callback(validations.close)
         FinalValidation(trainer, run, validations, self.saver)
+        LongEpochs(run)
         return Features(run.update, guard, weighting, validations)
 
     @contextlib.contextmanager

@@ -37,6 +37,7 @@ from padertrainer.train.listeners import roles_of
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.services import internals_of
 from padertrainer.train.trigger import total_updates
+from padertrainer.train.wrappers import long_epochs
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -256,7 +257,12 @@ class Examination:
             f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
         )
         per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
-        stops = roles_of(trainer.hooks).stop_triggers
+        roles = roles_of(trainer.hooks)
+        stops, notice = roles.stop_triggers, long_epochs.notice(roles, per_epoch or None)
+        if notice and notice.is_warning:
+            self.judge('the run saves on its way', notice.text)
+        elif notice:
+            self.facts.append(notice.text)
         if updates := stops and total_updates(stops[0], per_epoch):
             duration = datetime.timedelta(seconds=math.ceil(updates * seconds))
             self.facts.append(

@@ -24,13 +24,18 @@ def planned_updates(trainer: Trainer, data: Dataset) -> int:
     check_iterable('train_dataset', data)
     stops = [Trigger.new(trigger) for trigger in services_of(trainer).roles.stop_triggers]
     per_epoch = functools.cache(lambda: _updates_per_epoch(trainer, data))
-    limit = min((_limit(stop, per_epoch) for stop in stops), default=math.inf)
+    limit = update_limit(stops, per_epoch)
     if limit == math.inf:
         raise ValueError(
             f'The number of updates is unknown: stop_trigger={stops and stops[0]!r} sets no '
             f'limit in iterations or epochs. {_REMEDY}'
         )
     return int(limit)
+
+
+def update_limit(stop_triggers: list[UserTrigger], per_epoch: Callable[[], int]) -> float:
+    """Return the iteration by which the run stops, or infinity if no counter limits it."""
+    return min((_limit(stop, per_epoch) for stop in stop_triggers), default=math.inf)
 
 
 def _limit(trigger: UserTrigger, per_epoch: Callable[[], int]) -> float:
