@@ -66,8 +66,9 @@ def interrupted(folder, build):
 
 @pytest.fixture
 def mlflow(monkeypatch):
-    for name in ('MLFLOW_DISABLE_TELEMETRY', 'MLFLOW_ALLOW_FILE_STORE'):
-        monkeypatch.setenv(name, 'true')
+    monkeypatch.setenv('MLFLOW_DISABLE_TELEMETRY', 'true')
+    for name in ('MLFLOW_TRACKING_URI', 'MLFLOW_ALLOW_FILE_STORE'):
+        monkeypatch.delenv(name, raising=False)
     return pytest.importorskip('mlflow')
 
 
@@ -85,6 +86,18 @@ def test_mlflow(tmp_path, mlflow):
     )
     expected = dict(curves(tmp_path / 'a')['training/loss'])
     assert {x.step: x.value for x in history} == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings('ignore::FutureWarning')
+def test_mlflow_logs_locally_by_default(tmp_path, mlflow, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = make(tmp_path / 'a', stop=2, summary_trigger=every(1))
+    trainer.register_hook(hook := hooks.MLflowHook())
+    trainer.train(examples(2))
+    assert 'MLFLOW_ALLOW_FILE_STORE' not in os.environ
+    monkeypatch.setenv('MLFLOW_ALLOW_FILE_STORE', 'true')  # for reading, as the manual says
+    history = mlflow.MlflowClient().get_metric_history(hook.run_id, 'training/loss')
+    assert [metric.step for metric in history] == [1, 2]
 
 
 @pytest.mark.filterwarnings('ignore::FutureWarning')

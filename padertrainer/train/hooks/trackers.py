@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import importlib
+import importlib.util
+import os
 import re
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from padertrainer import _random
@@ -161,7 +164,8 @@ class WandbHook(_Tracker):
 class MLflowHook(_Tracker):
     """Logs the settings and each summary's scalars to MLflow, from rank 0.
 
-    The run is created in `experiment`, at `tracking_uri` (None: MLflow's default). A resume
+    The run is created in `experiment`, at `tracking_uri`. None means MLflow's default, or the
+    folder `mlruns` if that default is a database whose packages are not installed. A resume
     continues the same run. Settings that have changed are then logged as tags, because MLflow's
     parameters cannot change. After a rollback the steps repeat, and the later value at a step wins.
     If the run ends before it has caught up, its highest steps keep the values from before the
@@ -179,8 +183,23 @@ class MLflowHook(_Tracker):
         self._client: Untyped = None
         self._refused: set[str] = set()
 
+    def _connect(self) -> Untyped:
+        uri = self._uri and str(self._uri)
+        has_database = all(map(importlib.util.find_spec, ('sqlalchemy', 'alembic')))
+        if not (uri or has_database or self._library.is_tracking_uri_set()):
+            uri = Path('mlruns').resolve().as_uri()
+        # Recent versions open a folder only with this variable. A value of the user's stays.
+        variable = 'MLFLOW_ALLOW_FILE_STORE'
+        was_set = variable in os.environ
+        os.environ.setdefault(variable, 'true')
+        try:
+            return self._library.MlflowClient(uri)
+        finally:
+            if not was_set:
+                del os.environ[variable]
+
     def _open(self, trainer: Trainer, settings: Checkpoint) -> None:
-        client = self._client = self._library.MlflowClient(self._uri and str(self._uri))
+        client = self._client = self._connect()
         if self.run_id is None:
             found = client.get_experiment_by_name(self._experiment)
             where = found.experiment_id if found else client.create_experiment(self._experiment)
