@@ -10,6 +10,7 @@ constructor that a checkpoint names.
 import collections
 import datetime
 import enum
+import io
 import random
 import sys
 import types
@@ -72,6 +73,8 @@ def _describe(value: Any, path: str) -> tuple[str, Any]:
         return 'path', str(value)
     if kind in (bytes, bytearray):
         return kind.__name__, value.hex()
+    if kind is io.BytesIO and not value.closed:
+        return 'BytesIO', (value.getvalue(), value.tell())
     if kind is int:
         return 'int', hex(value)
     if kind in (set, frozenset):
@@ -168,6 +171,12 @@ def _record(content: Any) -> Any:
     return instance
 
 
+def _bytes_io(content: Any) -> io.BytesIO:
+    file = io.BytesIO(content[0])
+    file.seek(content[1])
+    return file
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     'array': _array,
     'other array': _other_array,
@@ -175,6 +184,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     'path': Path,
     'bytes': bytes.fromhex,
     'bytearray': bytearray.fromhex,
+    'BytesIO': _bytes_io,
     'int': lambda x: int(x, 16),
     'set': lambda x: set(_listed(x)),
     'frozenset': lambda x: frozenset(_listed(x)),

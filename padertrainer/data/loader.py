@@ -61,6 +61,11 @@ class Loader:
         size = whole_or_none('batch_size', batch_size, 1)
         self._shuffles, drop_last = flag('shuffle', shuffle), flag('drop_last', drop_last)
         _check_batching(size, collate_fn, lengths is not None, max_padded_length, drop_last)
+        if drop_last and size is not None and total < size:
+            raise ValueError(
+                f'drop_last=True leaves no batch: the dataset has {total} items, fewer than '
+                f'batch_size={size}. Lower batch_size, or leave out drop_last.'
+            )
         self.dataset = dataset
         self._seed = whole_or_none('seed', seed)
         self.workers = whole('workers', workers)

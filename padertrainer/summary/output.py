@@ -57,6 +57,8 @@ def write_summary(writer: Any, summary: Any, prefix: str, step: int) -> None:
         try:
             _write(writer, kind, tag, value, step)
         except (AssertionError, TypeError, ValueError, AttributeError) as error:
+            if kind == 'audios' and isinstance(value, (tuple, list)) and value:
+                value = value[0]
             shape = tuple(getattr(value, 'shape', ()))
             raise ValueError(
                 f'Cannot write {kind}[{key!r}], a {type(value).__name__} of shape {shape}: {error}'
@@ -94,6 +96,17 @@ def _array(value: Any) -> Any:
     return to_numpy(value, detach=True) if isinstance(value, torch.Tensor) else value
 
 
+def _channels_last(signal: np.ndarray) -> np.ndarray:
+    """Return `signal` as writers take it: `(samples,)` or `(samples, channels)`."""
+    if signal.ndim > 2:
+        signal = np.atleast_1d(signal.squeeze())
+    if signal.ndim == 2 and signal.shape[0] <= 2 < signal.shape[1]:
+        signal = signal.T
+    if signal.ndim > 2 or (signal.ndim == 2 and signal.shape[1] > 2):
+        raise ValueError('Give one signal with one or two channels, and not a batch.')
+    return signal
+
+
 def _write(writer: Any, kind: str, tag: str, value: Any, step: int) -> None:
     if kind == 'scalars':
         writer.add_scalar(tag, value, step)
@@ -109,7 +122,7 @@ def _write(writer: Any, kind: str, tag: str, value: Any, step: int) -> None:
         signal, rate = value if pair else (value, _DEFAULT_SAMPLE_RATE)
         signal = _array(signal)
         signal = signal.astype(np.float32) if signal.dtype == np.float16 else signal
-        writer.add_audio(tag, signal, step, sample_rate=rate)
+        writer.add_audio(tag, _channels_last(signal), step, sample_rate=rate)
     elif kind == 'images':
         writer.add_image(tag, _array(value), step)
     elif kind == 'texts':

@@ -95,7 +95,10 @@ def audio(
     signal: Any, sampling_rate: int = 16000, batch_first: bool = False, normalize: bool = True
 ) -> tuple[np.ndarray, int]:
     """Return an entry for `audios`; `normalize` scales the peak to 0.95."""
-    samples = _first_item(to_numpy(signal, detach=True), batch_first, 1)
+    samples = to_numpy(signal, detach=True)
+    if samples.ndim == 2 and 1 in samples.shape:  # One channel, and not a batch of single samples.
+        samples = samples.reshape(-1)
+    samples = _first_item(samples, batch_first, 1)
     if np.iscomplexobj(samples):
         raise ValueError(f'signal has the dtype {samples.dtype}. Give a real time signal.')
     if normalize and samples.any():

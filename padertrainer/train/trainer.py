@@ -448,6 +448,7 @@ class Trainer(Configurable):
             example = getattr(model, 'example_to_device', example_to_device)(example, device)
             return example, model(example), None
 
+        keep_outputs = flag('keep_outputs', keep_outputs)
         return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
 
     # The steps. The loop calls them through the instance. Autocast, the averaging over ranks and

@@ -178,7 +178,7 @@ def test_extra_state_that_only_pickle_could_hold(tmp_path):
     class Extra(Net):
         def __init__(self):
             super().__init__()
-            self.extra = {'rng': np.random.default_rng(0), 'act': torch.tanh, 'file': io.BytesIO()}
+            self.extra = {'rng': np.random.default_rng(0), 'act': torch.tanh, 'file': io.StringIO()}
 
         def forward(self, example):
             return self.extra['act'](super().forward(example)) + self.extra['rng'].random()
@@ -191,7 +191,7 @@ def test_extra_state_that_only_pickle_could_hold(tmp_path):
 
     for name, stop in (('a', 6), ('b', 3), ('b', 6)):
         with pytest.warns(
-            UserWarning, match=r"cannot hold model\['_extra_state'\]\['file'\], a BytesIO"
+            UserWarning, match=r"cannot hold model\['_extra_state'\]\['file'\], a StringIO"
         ):
             trainer = make(tmp_path / name, Extra, stop=stop)
             trainer.train(examples(4), resume='auto')
