@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from padertrainer import _torch
 from padertrainer.checkpoint import parts
 from padertrainer.checkpoint.entries import check_size
 from padertrainer.checkpoint.formats import check_version
@@ -262,6 +263,6 @@ def _load(path: Path, map_location: Any, weights_only: bool) -> Any:
                 'allow the class named above with torch.serialization.add_safe_globals, or pass '
                 "weights_only=False to a model's load_checkpoint."
             ) from error
-        if _is_out_of_reach(error) or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        if _is_out_of_reach(error) or _torch.is_out_of_memory(error):
             raise
         raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error
