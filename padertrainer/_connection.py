@@ -142,7 +142,9 @@ def disconnect() -> None:
     # gloo has no abort, but a receive that times out closes all connections of its group.
     for one in [one for one in _all_groups() if one.size() > 1]:
         with contextlib.suppress(RuntimeError, ValueError):
-            work = one.recv([torch.empty(1, device='cpu')], (one.rank() + 1) % one.size(), _UNUSED_TAG)
+            work = one.recv(
+                [torch.empty(1, device='cpu')], (one.rank() + 1) % one.size(), _UNUSED_TAG
+            )
             work.wait(datetime.timedelta(milliseconds=1))
 
 

@@ -4,6 +4,7 @@ A rank that waits cannot answer, so the ranks leave notes in the process group's
 """
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -14,9 +15,9 @@ import torch.distributed as dist
 from padertrainer._types import Untyped
 
 _SECONDS_BETWEEN_LOOKS = 1.0
-_LOOKS = 5
-_MESSAGE = (
-    'Rank {peer} waits in a collective of your model or script, which rank {rank} has not called. '
+_LOOKS = 10
+_COLLECTIVE = re.compile('all_|barrier|broadcast|gather|reduce|scatter')
+_REMEDY = (
     'All ranks must call the same collectives. So do not return before one for an empty example, '
     'and give each rank at least one batch to evaluate.'
 )
@@ -48,34 +49,55 @@ class Notes:
         _briefly(lambda: found.update(self._read('failure')))
         return next((f'Rank {rank} has raised {text}' for rank, text in found.items()), '')
 
-    def watch(self, look: Callable[[], tuple[int, bool, int] | None], end: Callable[[], None]) -> None:
+    def watch(
+        self, look: Callable[[], tuple[int, bool, int] | None], end: Callable[[], None]
+    ) -> None:
         """Call `end` from a thread if this rank waits for one that is in another collective.
 
         `look` returns the number of our collectives so far, whether this rank is within one, and
         the number of other collectives. It returns None once the group is gone.
         """
-        trains = threading.get_ident()
-
-        def is_in_torch_distributed() -> bool:
-            frame = sys._current_frames().get(trains)  # noqa: SLF001 (documented)
-            return frame is not None and frame.f_globals['__name__'].startswith('torch.distributed')
+        thread = threading.get_ident()
 
         def watch() -> None:
             before, looks, posted = None, 0, ''
             while (now := look()) is not None:
                 before, looks = now, (looks + 1) * (now == before)
                 _, is_in_ours, others = now
-                waits = looks > 0 and not is_in_ours and is_in_torch_distributed()
-                if (note := str(others) * waits) != posted:
+                name = _collective_of(thread) if looks > 1 and not is_in_ours else ''
+                if (note := name and f'{name} {others}') != posted:
                     self._write('waits_in', posted := note)
-                for peer, number in self._read('waits_in').items() if is_in_ours and looks >= _LOOKS else ():
-                    if int(number) > others:
-                        self.deadlock = _MESSAGE.format(peer=peer, rank=self._rank)
-                        self.post_failure(f'RuntimeError: {self.deadlock}')
-                        return end()
+                if (
+                    looks >= _LOOKS
+                    and (is_in_ours or note)
+                    and (fault := self._fault(note, others))
+                ):
+                    self.deadlock = f'{fault} {_REMEDY}'
+                    self.post_failure(f'RuntimeError: {self.deadlock}')
+                    return end()
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
 
         _start(watch)
+
+    def _fault(self, own: str, others: int) -> str:
+        """Tell a deadlock from a slow rank. `own` is '' if this rank waits in our collective."""
+        notes = self._read('waits_in')
+        for peer, note in notes.items():
+            name, number = note.split()
+            if (note != own and len(notes) == self._size) or (not own and int(number) > others):
+                return (
+                    f'Rank {peer} waits in a call of {name} from your model or script, which rank '
+                    f'{self._rank} has not made.'
+                )
+        return ''
+
+
+def _collective_of(thread: int) -> str:
+    """Return the name of the collective that `thread` is in, or ''."""
+    frame = sys._current_frames().get(thread)  # noqa: SLF001 (documented)
+    if frame is None or frame.f_globals is not vars(dist.distributed_c10d):
+        return ''
+    return frame.f_code.co_name if _COLLECTIVE.match(frame.f_code.co_name) else ''
 
 
 def _start(function: Callable[[], None]) -> threading.Thread:

@@ -37,7 +37,9 @@ class Maximum:
         self._turn = 1 - turn
         self._receiving = self._receive(self._turn)
         self._values[: len(numbers)] = numbers
-        for (target, _), inbox, work in zip(self._peers, self._inboxes[turn], receiving, strict=True):
+        for (target, _), inbox, work in zip(
+            self._peers, self._inboxes[turn], receiving, strict=True
+        ):
             self.group.send([self._own], target, turn).wait()
             work.wait()
             np.maximum(self._values, inbox.numpy(), out=self._values)

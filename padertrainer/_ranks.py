@@ -217,7 +217,7 @@ def ending_all_on_error() -> Iterator[None]:
             raise
         cause = ''
         if _link is not None and not isinstance(error, RankFailed):
-            if _LOST_PEER.search(str(error)):  # maybe in a collective of the model
+            if _link.notes.deadlock or _LOST_PEER.search(str(error)):  # in the model's collective
                 cause = _link.notes.failure()
             if not cause:
                 _link.notes.post_failure(f'{type(error).__name__}: {str(error)[:1000]}')

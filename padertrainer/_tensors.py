@@ -114,6 +114,7 @@ def is_finite(value: Any) -> bool:
     if not can_be_infinite(value):
         return True
     values = local(value.detach())
+    values = values.bfloat16() if values.itemsize == 1 else values  # float8 has no arithmetic
     # Check the sum first, because it needs no extra memory. A sum of huge finite values can
     # overflow, so check each element if the sum is not finite.
     return bool(values.sum().isfinite() or values.isfinite().all())

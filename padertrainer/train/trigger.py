@@ -272,6 +272,12 @@ def _kind(trigger: UserTrigger) -> str:
     return type(getattr(trigger, '__wrapped__', trigger)).__name__
 
 
+def name_of(trigger: UserTrigger) -> str:
+    """Return the names of the user's functions and classes in `trigger`."""
+    own = [part for part in parts(trigger) if not is_built_in(part)]
+    return ', '.join(getattr(part, '__qualname__', _kind(part)) for part in own)
+
+
 def _parts_with_last(trigger: UserTrigger) -> list[UserTrigger]:
     return [part for part in parts(trigger) if hasattr(part, 'last')]
 

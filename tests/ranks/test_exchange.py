@@ -3,6 +3,7 @@
 import datetime
 import fcntl
 import os
+import re
 import threading
 import time
 
@@ -73,7 +74,8 @@ def test_collectives_per_update(tmp_path, model, source, events, options, expect
             on(on_train_batch_start=switch, **dict.fromkeys(events, lambda *_: None))
         )
         trainer.train(source(examples(60, 100 * rank * (source is not pt.data.Loader))))
-        return sum(event.name.startswith('c10d::') for event in profile.events())
+        # On two ranks, an agreement is one send and one receive.
+        return sum(bool(re.match('c10d::(?!recv)', event.name)) for event in profile.events())
 
     assert all_succeed(2, train) == [4 * expected] * 2
 
@@ -139,27 +141,29 @@ def test_buckets_leave_during_the_backward_pass(tmp_path, monkeypatch):
         reducer._Bucket.send = lambda bucket: sent.append(send(bucket))
         trainer.model.first.weight.register_hook(lambda _: early.append(len(sent)))
         trainer.train(pt.data.shard(examples(8)))
-        return early[0], len(sent)
+        return early, len(sent)
 
     monkeypatch.setattr(reducer, 'BUCKET_BYTES', 1)
     for early, total in all_succeed(2, train):
-        assert early >= 4 and total == 2 * 6
+        # The first update shows whether the model has collectives that the buckets could cross.
+        assert early[0] == 0 and early[1] >= 6 + 4 and total == 2 * 6
 
 
-def test_a_length_that_is_too_long_never_hangs(tmp_path):
+def test_a_length_that_is_too_long_costs_no_exactness(tmp_path):
     class Boasts(Unsized):
         def __len__(self):
             return 9
 
-    def train(rank):
-        trainer = make(tmp_path, stop=(2, 'epoch'))
-        with pytest.warns(UserWarning, match='before its length') if rank else torch.enable_grad():
-            trainer.train(Boasts(examples(3 if rank else 9, 10 * rank)))
+    def train(rank, name, stops):
+        for stop in stops:
+            trainer = make(tmp_path / name, stop=(2, 'epoch'))
+            trainer.register_hook(stop_at(stop))
+            trainer.train(Boasts(examples(3 if rank else 9, 10 * rank)), resume='auto')
         return trainer.iteration, weights(trainer)
 
-    first, second = all_succeed(2, train)
-    assert_equal(first, second)
-    assert first[0] == 8
+    first, second = all_succeed(2, lambda r: (train(r, 'a', [99]), train(r, 'b', [2, 3, 4, 99])))
+    assert_equal(first, second[::-1])
+    assert first[0][0] == 6
 
 
 class Adversarial(Net):

@@ -45,7 +45,11 @@ class SingleDevice:
         return step
 
     def evaluation_examples(
-        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool], on_all_ranks: bool
+        self,
+        examples: Iterator[Example],
+        step: Evaluate,
+        is_interrupted: Callable[[], bool],
+        on_all_ranks: bool,
     ) -> Iterator[Example]:
         """Yield `examples`. A rank that has none left may call `step` to keep up with others."""
         return examples

@@ -184,7 +184,9 @@ class DDP(Replicas):
             super().share_buffers()
 
     def check_weights(self) -> None:
-        checksum = _tensors.total_norm([p.detach() for p in self._parameters if _has_a_norm(p)]).item()
+        checksum = _tensors.total_norm(
+            [p.detach() for p in self._parameters if _has_a_norm(p)]
+        ).item()
         highest, lowest = _ranks.maxima(checksum, -checksum)
         if highest + lowest > 1e-6 * highest and not self._warned:
             self._warned = True

@@ -96,7 +96,11 @@ class FSDP(Distributed):
         return contextlib.nullcontext()
 
     def evaluation_examples(
-        self, examples: Iterator[Example], step: Evaluate, is_interrupted: Callable[[], bool], on_all_ranks: bool
+        self,
+        examples: Iterator[Example],
+        step: Evaluate,
+        is_interrupted: Callable[[], bool],
+        on_all_ranks: bool,
     ) -> Iterator[Example]:
         """Every forward pass needs all ranks, so a rank that has run out repeats an example."""
         for example, is_padding, any_is_padding in lockstep.padded(examples, is_interrupted, True):

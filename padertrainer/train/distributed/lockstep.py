@@ -23,7 +23,9 @@ class _Padding(BaseException):
 
 
 @contextlib.contextmanager
-def leaving_before_review(model: torch.nn.Module, needs_review: Callable[[], bool]) -> Iterator[None]:
+def leaving_before_review(
+    model: torch.nn.Module, needs_review: Callable[[], bool]
+) -> Iterator[None]:
     """End the block, which may be the user's own step, where it would call `review`.
 
     `review` may update a metric, so it should not see an example twice.

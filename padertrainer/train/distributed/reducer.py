@@ -53,7 +53,9 @@ class _Bucket:
         self.values.mul_(1 / ranks)
 
     def send(self) -> None:
-        self.work = distributed.all_reduce(self.flat, group=_connection.group('tensors'), async_op=True)
+        self.work = distributed.all_reduce(
+            self.flat, group=_connection.group('tensors'), async_op=True
+        )
 
     def send_early(self, ranks: int) -> None:
         self.fill(ranks)
@@ -94,17 +96,21 @@ class Reducer:
         #: For each bucket that may leave early, the number of gradients that it still waits for.
         self._missing: list[int] = []
         self._left = 0
-        #: The updates to go before buckets leave early again, and the length of the next such pause.
+        #: The updates to go before buckets leave early again, and the length of the next pause.
         self._pause, self._next_pause = 1, 1
         self._handles: list[Untyped] = []
 
     def expect_last_backward(self, overlaps: bool) -> None:
-        """If `overlaps`, send each bucket but the last once the coming backward pass has filled it."""
+        """If `overlaps`, send each bucket but the last once the coming pass has filled it."""
         if not self._handles:
-            self._handles = [p.register_post_accumulate_grad_hook(self._note) for p in self._bucket_of]
+            self._handles = [
+                p.register_post_accumulate_grad_hook(self._note) for p in self._bucket_of
+            ]
         self._is_counting = True
         if overlaps and not self._pause:
-            self._missing = [sum(map(self._usual.__getitem__, x.parameters)) for x in self._buckets[:-1]]
+            self._missing = [
+                sum(map(self._usual.__getitem__, x.parameters)) for x in self._buckets[:-1]
+            ]
 
     def expect_nothing(self) -> None:
         if self._arrived:
@@ -169,13 +175,16 @@ class Reducer:
             gradient = torch.sparse_coo_tensor(
                 indices, parameter.detach()[:0], parameter.shape, check_invariants=False
             )
-        gradient = ((gradient if gradient.is_sparse else gradient.to_sparse(1)) / self._ranks).coalesce()
+        gradient = (
+            (gradient if gradient.is_sparse else gradient.to_sparse(1)) / self._ranks
+        ).coalesce()
         # NCCL takes no sparse tensors, so the ranks exchange their indices and values.
         counts = list(map(int, _ranks.columns(len(gradient.values()))[0]))
-        indices, values = (_from_all(x, counts) for x in (gradient.indices().T, gradient.values()))
+        all_indices = _from_all(gradient.indices().T, counts)
+        all_values = _from_all(gradient.values(), counts)
         parts = [
             torch.sparse_coo_tensor(index.T, value, parameter.shape, check_invariants=False)
-            for index, value in zip(indices, values, strict=True)
+            for index, value in zip(all_indices, all_values, strict=True)
         ]
         parameter.grad = sum(parts[1:], parts[0]).coalesce()
 

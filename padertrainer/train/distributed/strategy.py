@@ -93,7 +93,12 @@ class Distributed(SingleDevice):
         """Return whether any rank reduces right after a backward pass."""
         self.has_reduced, counts, size = True, self._run.update.counts, _ranks.world_size()
         is_inexact = any(x % 1 or x * size > _LARGEST_EXACT for x in counts.values())
-        numbers = (*counts.values(), is_inexact, after_backward, *self._agreement.pack(self.needs_lockstep))
+        numbers = (
+            *counts.values(),
+            is_inexact,
+            after_backward,
+            *self._agreement.pack(self.needs_lockstep),
+        )
         *sums, any_inexact, any_after_backward, wanting, seconds = self.average_gradients(numbers)
         if any_inexact:  # the message may be in float32
             sums = _ranks.sums(*counts.values())

@@ -97,7 +97,9 @@ class Evaluator:
         on_end = on_end and torch.no_grad()(on_end)
         evaluate = split_in_evaluation(trainer, stage, compute)
         examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
-        examples = stage.strategy.evaluation_examples(examples, keep_up, stage.is_interrupted, stage.collector is not None)
+        examples = stage.strategy.evaluation_examples(
+            examples, keep_up, stage.is_interrupted, stage.collector is not None
+        )
         loading_times, total_times = timings['time_per_data_loading'], timings['time_per_iteration']
         index, start = -1, perf_counter()
         for example in examples:

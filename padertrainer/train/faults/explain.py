@@ -44,11 +44,14 @@ class Fault:
 
 
 def raise_explained(
-    fault: Fault, trainer: Trainer, precision: Precision, advice: str = ''
+    fault: Fault, trainer: Trainer, precision: Precision, advice: str = '', runs_alone: bool = True
 ) -> NoReturn:
-    """Search for the cause of `fault`, save the error state, and raise an error that names both."""
+    """Search for the cause of `fault`, save the error state, and raise an error that names both.
+
+    Without `runs_alone` the model needs the other ranks, and is not run again.
+    """
     rerun = Rerun(trainer.model, trainer.loss_weights, trainer.device, precision)
-    example, finding = diagnose(fault, rerun)
+    example, finding = diagnose(fault, rerun, runs_alone)
     remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
     if limit := trainer.max_skipped_updates:
         remedy = memory.limit_reached(limit)
@@ -81,13 +84,13 @@ class Rerun:
     precision: Precision
 
 
-def diagnose(fault: Fault, rerun: Rerun) -> tuple[Example, str]:
+def diagnose(fault: Fault, rerun: Rerun, runs_alone: bool) -> tuple[Example, str]:
     """Return the example to blame, and what is known about the cause."""
     parameters = list(rerun.model.parameters())
     moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
     # The examples can be run again only if the weights are still those of the faulty update, and if
     # the model runs without the other ranks and without a manual step.
-    can_rerun = not (
+    can_rerun = runs_alone and not (
         moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
     )
     example, finding = _explain(fault.examples or [None], rerun if can_rerun else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -234,11 +235,10 @@ class TriggeredHook(Hook):
             return fires
         on_any, not_on_all = _ranks.maxima(fires, not fires)
         if on_any and not_on_all and _ranks.rank() == 0:
-            name = getattr(getattr(trigger, 'function', None), '__qualname__', type(trigger).__name__)
             warnings.warn(
-                f'The trigger {name} of {type(self).__name__} fires on some ranks only. It then '
-                'counts as fired on all, so it may fire once for each rank. Base it on values '
-                'that all ranks share, such as the iteration.',
+                f'The trigger {triggers.name_of(trigger)} of {type(self).__name__} fires on some '
+                'ranks only. It then counts as fired on all, so it may fire once for each rank. '
+                'Base it on values that all ranks share, such as the iteration.',
                 stacklevel=2,
             )
         return bool(on_any)

@@ -234,7 +234,8 @@ class NonFiniteGuard:
         iteration = trainer.iteration if fault.iteration is None else fault.iteration
         rescuers = self._run.events.roles.rescuers
         if not any(rescue(trainer, iteration, fault.what) for rescue in rescuers):
-            raise_explained(fault, trainer, self._precision, self._advice())
+            runs_alone = not self._run.strategy.needs_lockstep
+            raise_explained(fault, trainer, self._precision, self._advice(), runs_alone)
 
 
 def _cause(culprits: list[float]) -> str:

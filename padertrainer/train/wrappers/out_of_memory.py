@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 Learn = Callable[[Example, bool], None]
+_IN_LOCKSTEP = (
+    "It can be neither split nor dropped, because the other ranks wait for it in the model's "
+    "collectives, or in those of parallel='fsdp'. Make it smaller."
+)
 
 
 def handle_lack_of_memory(trainer: Trainer, run: Run, guard: NonFiniteGuard) -> None:
@@ -68,7 +72,7 @@ class _Dropping:
         trainer, strategy = self._trainer, self._run.strategy
         is_manual = hasattr(trainer.model, 'manual_step')
         if strategy.needs_lockstep:
-            remedy = "With parallel='fsdp' it can be neither split nor dropped. Make it smaller."
+            remedy = _IN_LOCKSTEP
         # In a manual step the other ranks would be waiting in `apply_gradients`.
         elif not (is_manual and strategy.has_peers) and self._guard.drop_for_lack_of_memory():
             self._update.counts['batches'] += 1  # so that the update is dropped, and not empty
@@ -161,7 +165,7 @@ class _Splitting(_Dropping):
                 if self._gradients is not None:
                     self._gradients = _gradients_on_host(model)
                 continue
-            parts = memory.split(model, part)
+            parts = [] if self._run.strategy.needs_lockstep else memory.split(model, part)
             if not parts or (self._has_begun_backward and not self._repair_gradients(inner)):
                 return self._give_up(error, part.example)
             _random.set_state(random)
@@ -196,7 +200,7 @@ def split_in_evaluation(
     trainer: Trainer, stage: Stage, inner: Step
 ) -> Callable[[UserModel, Example, Device], Iterable[Results]]:
     """Return a function that gives the results of `inner` for a batch, or for each of its parts."""
-    may_split = stage.name != 'predict' and not stage.strategy.needs_lockstep
+    may_split = stage.name != 'predict'
     splits = may_split and memory.can_split(trainer.model, trainer.accumulation)
 
     def evaluate(
@@ -208,9 +212,11 @@ def split_in_evaluation(
             if not _torch.is_out_of_memory(error):
                 raise
             memory.release(error)
+            if stage.strategy.needs_lockstep:
+                raise memory.explained(error, example, _IN_LOCKSTEP) from error
             parts = memory.split(trainer.model, memory.Part(example, depth)) if splits else []
             if not parts:
-                remedy = "Make it smaller: predict and parallel='fsdp' split no example."
+                remedy = 'Make it smaller: predict splits no example.'
                 remedy = memory.remedy(splits, None) if may_split else remedy
                 raise memory.explained(error, example, remedy) from error
         again = torch.no_grad()(evaluate)  # the parts are computed later, one at a time
