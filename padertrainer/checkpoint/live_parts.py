@@ -52,7 +52,8 @@ def with_live_parts(saved: Any, live: Any) -> Any:
     if isinstance(saved, dict):
         own = live if isinstance(live, dict) else {}
         result = copy.copy(saved)
-        result.update({key: with_live_parts(x, own.get(key)) for key, x in saved.items()})
+        for key, x in saved.items():  # `update` would add to a Counter, which MultiStepLR has
+            result[key] = with_live_parts(x, own.get(key))
         return result
     if type(saved) in (list, tuple):
         parts = dict(enumerate(live)) if isinstance(live, (list, tuple)) else {}
