@@ -63,6 +63,7 @@ class GAN(pt.Model):
         generator_loss = softplus(-self.judge(fake, labels))
         trainer.backward(generator_loss.mean())
         trainer.apply_gradients('generator')
+        self.discriminator.zero_grad()  # it must not learn from the generator's loss
 
         review = {
             'scalars': {'discriminator': critic_loss.mean(), 'generator': generator_loss.mean()}

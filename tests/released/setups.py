@@ -463,6 +463,7 @@ def train(setup, folder, limits, signal_at=None, seed=0):
             trainer.register_hook(on(post_optimize=send))
         with warnings.catch_warnings(), contextlib.suppress(pt.TrainingInterrupted):
             warnings.filterwarnings('error', '.*not exact')
+            warnings.filterwarnings('ignore', '.*left over from the loss')  # `TwoSteps` does that
             trainer.train(data, resume='auto', progress_bar=False, device='cpu')
     return {
         'events': events,

@@ -130,6 +130,7 @@ def test_a_manual_step_is_dropped_whole(tmp_path, fault):
         def manual_step(self, trainer, example):
             trainer.backward(self(example).mean())
             trainer.apply_gradients('first')
+            self.zero_grad()
             review = self.review(example, self(example))
             trainer.backward(review['loss'])
             trainer.apply_gradients('last')

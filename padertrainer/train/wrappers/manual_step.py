@@ -23,6 +23,7 @@ from padertrainer.train.faults.error_state import reraise
 from padertrainer.train.faults.finite_state import NotFinite
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.optimizer import by_name, unique_parameters, with_rates
+from padertrainer.train.wrappers.leaks import LeakWatch
 from padertrainer.train.wrappers.routing import Routing
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class ManualUpdate(Update):
         self._ddp = stage.strategy if isinstance(stage.strategy, DDP) else None
         self.forward = precision.wrap(self._forward, trainer.device, cache=False)
         self._update_has_stepped = self._has_warned = False
+        self._leaks = LeakWatch(trainer.optimizer, stage)
         #: Whether `manual_step` has called `apply_gradients` for the current batch.
         self.batch_has_stepped = False
         #: The optimizers that `apply_gradients` is stepping, or None.
@@ -77,7 +79,8 @@ class ManualUpdate(Update):
         with self._routing.to(), self._precision.suspended(self._trainer.device):
             if self._ddp is not None:
                 self._ddp.note_trainable()
-            self._learn_from_loss(loss, False)
+            with self._leaks.backward_pass():
+                self._learn_from_loss(loss, False)
 
     def _conclude(self) -> None:
         model = self._trainer.model
@@ -89,6 +92,7 @@ class ManualUpdate(Update):
                 'each iteration. To accumulate over examples, set virtual_minibatch_size.',
                 stacklevel=2,
             )
+        self._leaks.judge()
         model.zero_grad()
         self._finish()
 
@@ -130,6 +134,7 @@ class ManualUpdate(Update):
                     self.step(chosen)
         finally:
             self.chosen = None
+            self._leaks.note_step(by_name(chosen))
 
     def _average_gradients(self, *numbers: float) -> Sequence[float]:
         """Average the chosen optimizers' gradients over the ranks, and sum `numbers`."""
