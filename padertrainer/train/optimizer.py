@@ -20,7 +20,7 @@ from padertrainer import _tensors
 from padertrainer._checks import flag, is_number, plain
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
 from padertrainer.train.compute import devices
-from padertrainer.train.optim import fusing, state_placement
+from padertrainer.train.optim import fusing, loaded_settings, state_placement
 from padertrainer.train.optim.groups import Entry, checked
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer', 'wrap']
@@ -66,6 +66,7 @@ class Optimizer:
         """
         self.optimizer = self.optimizer_cls(tuple(parameters), **self.optimizer_kwargs)
         self.parameters = tuple(parameters_of(self))
+        loaded_settings.watch(self.optimizer)
         self._chooses_kernel = type(self.optimizer) in fusing.FUSABLE
         if self._chooses_kernel:
             fusing.prepare(self.optimizer, self.fused)
@@ -239,6 +240,7 @@ def wrap(torch_optimizer: Untyped, gradient_clipping: float | None = None) -> Op
     wrapper = Wrapped(gradient_clipping)
     wrapper.optimizer, wrapper.optimizer_cls = torch_optimizer, type(torch_optimizer)
     wrapper.parameters = tuple(parameters_of(wrapper))
+    loaded_settings.watch(torch_optimizer)
     return wrapper
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from padertrainer import _console, _torch
+from padertrainer import _torch
 from padertrainer._types import (
     Untyped,
     UserHook,
@@ -17,6 +20,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.checkpoint.live_parts import with_live_parts, without_live_parts
+from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
@@ -27,11 +31,10 @@ from padertrainer.train.optimizer import Optimizer, param_groups
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-# The settings of torch's schedulers. Which of them a state has also tells the scheduler's class.
-_SETTINGS = (
-    'gamma', 'step_size', 'milestones', '_milestones', 'T_max', 'T_0', 'total_steps', 'total_iters',
-    'start_factor', 'end_factor', 'factor', 'patience', 'power', 'lr_lambdas',
-)  # fmt: skip
+#: The entry of the hook's state that has the scheduler's settings as the script gave them.
+_SCRIPT = '__script__'
+#: The settings that a OneCycleLR keeps in the optimizer's groups.
+_ONE_CYCLE = ('initial_lr', 'max_lr', 'min_lr', 'base_momentum', 'max_momentum')
 #: These schedulers scale the present rate, so several of them can be combined.
 _RELATIVE = (
     schedulers.ChainedScheduler, schedulers.ConstantLR, schedulers.CosineAnnealingLR,
@@ -44,12 +47,17 @@ _RELATIVE = (
 class LRSchedulerHook(TriggeredHook):
     """Steps `lr_scheduler` on `trigger`, but not at iteration 0.
 
-    A ReduceLROnPlateau ignores `trigger`. It steps after each validation of the first validation
-    hook, with that validation's scalar `metric`. The scheduler's state is saved in checkpoints.
+    A ReduceLROnPlateau, or another scheduler whose `step` needs `metrics`, ignores `trigger`. It
+    steps after each validation of the first validation hook, with that validation's scalar
+    `metric`. The scheduler's state is saved in checkpoints.
     """
 
     _steps = _group_count = 0
+    _one_cycle: Sequence[Mapping[str, UserValue]] = ()
     _has_state = False  # True during `set_last` if a saved state is about to be loaded
+    #: The scheduler's settings in this script, and in the script that its state comes from.
+    _built: scheduler_settings.Settings | None = None
+    _script: scheduler_settings.Settings | None = None
 
     def __init__(
         self, lr_scheduler: Untyped, trigger: UserTrigger = (1, 'epoch'), metric: str = 'loss'
@@ -63,10 +71,17 @@ class LRSchedulerHook(TriggeredHook):
             )
         self.lr_scheduler = lr_scheduler
         self.metric = metric
+        self._built = self._script = scheduler_settings.settings_of(lr_scheduler)
+        parts = [x for x in with_inner(lr_scheduler) if isinstance(x, schedulers.OneCycleLR)]
+        self._one_cycle = [
+            {key: copy.copy(group[key]) for key in _ONE_CYCLE if key in group}
+            for group in (_groups_of(lr_scheduler) if parts else ())
+        ]
 
     @property
     def _on_plateau(self) -> bool:
-        return isinstance(self.lr_scheduler, schedulers.ReduceLROnPlateau)
+        kind: Untyped = type(self.lr_scheduler)
+        return _needs_scores(kind)
 
     def _fit_to_groups(self) -> None:
         if (count := len(_groups_of(self.lr_scheduler))) != self._group_count:
@@ -118,7 +133,8 @@ class LRSchedulerHook(TriggeredHook):
     def on_train_start(self, trainer: Trainer) -> None:
         services = services_of(trainer)
         if self._on_plateau and services.phase is not Phase.IDLE and not services.roles.validations:
-            raise ValueError('ReduceLROnPlateau needs scores. Call register_validation_hook.')
+            name = type(self.lr_scheduler).__name__
+            raise ValueError(f'{name} needs scores. Call register_validation_hook.')
 
     def on_evaluation_end(
         self, trainer: Trainer, name: str | None, metrics: dict[str, float]
@@ -137,9 +153,14 @@ class LRSchedulerHook(TriggeredHook):
 
     def state_dict(self) -> UserValue:
         save = getattr(self.lr_scheduler, 'state_dict', None)
-        return None if save is None else without_live_parts(save(), 'the scheduler')
+        state = None if save is None else without_live_parts(save(), 'the scheduler')
+        return {**state, _SCRIPT: self._script} if type(state) is dict else state
 
     def load_state_dict(self, state_dict: UserValue) -> None:
+        self._script = None
+        if type(state_dict) is dict:
+            state_dict = dict(state_dict)
+            self._script = state_dict.pop(_SCRIPT, None)
         fit_to_groups(self.lr_scheduler)
         self.lr_scheduler.load_state_dict(
             with_live_parts(state_dict, self.lr_scheduler.state_dict())
@@ -149,26 +170,29 @@ class LRSchedulerHook(TriggeredHook):
         self._group_count = 0
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        own = self.state_dict()
-        if (
-            state is not None
-            and own is not None
-            and _settings(own).keys() != _settings(state).keys()
-        ):
+        own, kind_of = self.state_dict(), scheduler_settings.kind_of
+        if state is not None and own is not None and kind_of(own) != kind_of(state):
+            parts = [type(part).__name__ for part in with_inner(self.lr_scheduler)]
+            now = parts[0] + (f' of {", ".join(parts[1:])}' if parts[1:] else '')
             warnings.warn(
-                f'The scheduler is now a {type(self.lr_scheduler).__name__}, unlike the one in '
+                f'The scheduler is now a {now}, unlike the one in '
                 'the checkpoint. It keeps the settings from your script, and is stepped forward '
                 f'to iteration {trainer.iteration}, epoch {trainer.epoch}.',
                 stacklevel=2,
             )
             state = None
+        if state is None:  # the script's scheduler holds, so take back what the groups have loaded
+            for group, built in zip(_groups_of(self.lr_scheduler), self._one_cycle, strict=False):
+                group.update(copy.deepcopy(built))
         self._has_state = state is not None
         self.set_last(trainer.iteration, trainer.epoch)
         self._has_state = False
         if state is not None:
-            if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
-                _report_settings(_settings(own or {}), state)
+            asked = scheduler_settings.asked_for(self._built or {}, self.lr_scheduler)
             self.load_state_dict(state)
+            if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
+                loaded = scheduler_settings.settings_of(self.lr_scheduler)
+                self._script = scheduler_settings.report(asked, self._script, loaded)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         """Step the scheduler forward to these counters, if the checkpoint has no state for it."""
@@ -208,22 +232,15 @@ class LRSchedulerHook(TriggeredHook):
                 scheduler.eta_min *= lr_factor
 
 
-def _settings(state: dict[str, UserValue]) -> dict[str, UserValue]:
-    return {key: state[key] for key in _SETTINGS if key in state}
-
-
-def _report_settings(asked: dict[str, UserValue], saved: dict[str, UserValue]) -> None:
-    """Print the scheduler's settings for which the checkpoint wins over the script."""
-    changes = [
-        f'{key}={saved[key]!r} (your script has {value!r})'
-        for key, value in asked.items()
-        if isinstance(value, (int, float)) and saved.get(key, value) != value
-    ]
-    if changes:
-        _console.say(
-            f'The scheduler keeps its saved settings: {"; ".join(changes)}. Your values apply '
-            'only to a new run.'
-        )
+@functools.cache
+def _needs_scores(kind: Untyped) -> bool:
+    if issubclass(kind, schedulers.ReduceLROnPlateau):
+        return True
+    step = getattr(kind, 'step', None)
+    metrics = (
+        inspect.signature(step).parameters.get('metrics') if inspect.isfunction(step) else None
+    )
+    return metrics is not None and metrics.default is metrics.empty
 
 
 def _groups_of(scheduler: Untyped) -> list[Untyped]:

@@ -108,8 +108,13 @@ def _set_parameters(
         if parameter in names:
             names[parameter] |= {plain_key(name), plain_key(name).removeprefix(f'{key}.')}
     built = groups.build(entries, {parameter: sorted(own) for parameter, own in names.items()})
-    wrapper.set_parameters(built)
+    wrapper.set_parameters(list(built.values()))
     groups.check_settings(entries, wrapper.optimizer.defaults)
+    for indices, group in built.items():
+        chosen = {index: entries[index] for index in indices}
+        groups.check_values(
+            chosen, group['params'][0], wrapper.optimizer_cls, wrapper.optimizer_kwargs
+        )
 
 
 def follow_model(optimizer: UserOptimizer, model: torch.nn.Module) -> None:

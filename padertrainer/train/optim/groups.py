@@ -1,13 +1,14 @@
 """Parameter groups from shell patterns on the parameters' names."""
 
 import difflib
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 
 from padertrainer._checks import plain, suggestion
-from padertrainer._types import UserValue
+from padertrainer._types import Untyped, UserValue
 
 Entry = dict[str, UserValue]
 
@@ -45,7 +46,37 @@ def check_settings(entries: Sequence[Entry], defaults: Mapping[str, UserValue]) 
                 raise ValueError(f'groups[{index}][{key!r}]={value!r} is a string. Give a number.')
 
 
-def build(entries: Sequence[Entry], names: Mapping[torch.Tensor, Collection[str]]) -> list[Entry]:
+def check_values(
+    entries: Mapping[int, Entry], parameter: torch.Tensor, cls: Untyped, arguments: Entry
+) -> None:
+    """Build an optimizer with the settings of one group, because torch checks only its arguments.
+
+    `entries` are those that `parameter` matches, and `arguments` are the optimizer's own.
+    """
+
+    def refusal(settings: Entry) -> Exception | None:
+        try:
+            cls([parameter], **{**arguments, **settings})
+        except Exception as error:
+            return error
+        return None
+
+    known = {*arguments, *(inspect.signature(cls).parameters if cls else ())} - {'params'}
+    settings = {k: x for entry in entries.values() for k, x in entry.items() if k in known}
+    if isinstance(betas := settings.get('betas'), (list, tuple)):  # a group may have (0, 0.99)
+        settings['betas'] = tuple(float(x) if type(x) is int else x for x in betas)
+    # If it fails without the settings too, a subclass builds its optimizer in another way.
+    if settings and (error := refusal(settings)) and not refusal({}):
+        given = ' with '.join(f'groups[{index}]={entry}' for index, entry in entries.items())
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f'{given} is not valid: {str(error).rstrip(".")}. Give values that the optimizer '
+            'takes as its own arguments.'
+        ) from error
+
+
+def build(
+    entries: Sequence[Entry], names: Mapping[torch.Tensor, Collection[str]]
+) -> dict[tuple[int, ...], Entry]:
     """Return one torch group for each combination of entries that some parameter matches.
 
     `names` has all names of each parameter. The parameters that match no entry form the first
@@ -65,10 +96,10 @@ def build(entries: Sequence[Entry], names: Mapping[torch.Tensor, Collection[str]
     groups: dict[tuple[int, ...], list[torch.Tensor]] = {}
     for parameter, indices in matches.items():
         groups.setdefault(tuple(sorted(indices)), []).append(parameter)
-    return [
-        {**{k: x for index in key for k, x in entries[index].items()}, 'params': groups[key]}
+    return {
+        key: {**{k: x for index in key for k, x in entries[index].items()}, 'params': groups[key]}
         for key in sorted(groups)
-    ]
+    }
 
 
 def _nearest(pattern: str, names: Collection[Collection[str]]) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from padertrainer import _console, _tensors
 from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.live_parts import with_live_parts
-from padertrainer.train.optim import binding
+from padertrainer.train.optim import binding, loaded_settings
 from padertrainer.train.optim.state_placement import keep_on_host
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
 from padertrainer.train.saving import settings
@@ -28,12 +28,13 @@ def layouts(optimizer: UserOptimizer, model: torch.nn.Module) -> Layouts:
 def load(
     optimizer: UserOptimizer,
     model: torch.nn.Module,
-    saved: Mapping[str | None, UserValue],
-    record: Checkpoint | None,
+    checkpoint: Mapping[str, UserValue],
     is_same_script: bool,
     reports: bool,
 ) -> None:
-    """Load `saved` into the optimizers. `record` is the entry 'training', or None in format 1."""
+    """Load the optimizers' state from `checkpoint`."""
+    saved, record = checkpoint['optimizer'], checkpoint.get('training')  # format 1 has no record
+    classes = (checkpoint.get('provenance') or {}).get('settings', {})
     wrappers, own_layouts = by_name(optimizer), layouts(optimizer, model)
     saved = {None: saved} if 'param_groups' in saved else saved
     if saved.keys() != wrappers.keys():
@@ -43,7 +44,7 @@ def load(
         )
     for name, wrapper in wrappers.items():
         state, own = saved[name], own_layouts[name]
-        _check_kind(wrapper, state)
+        _check_class(name, wrapper, state, classes.get(settings.optimizer_label(name)))
         if is_same_script and _drop_users_choice(
             wrapper, binding.module_of(name, model), state, record
         ):
@@ -63,6 +64,8 @@ def load(
                 state = _reordered(own, state, theirs)
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
         _load_one(wrapper, state, then if reports else None)
+        if not reports:
+            loaded_settings.forget(wrapper.optimizer)
 
 
 def _drop_users_choice(
@@ -117,15 +120,26 @@ def _saved_sizes(state: Checkpoint) -> list[int]:
     return [len(group['params']) for group in state['param_groups']]
 
 
-def _check_kind(wrapper: Optimizer, state: Checkpoint) -> None:
+def _check_class(
+    name: str | None, wrapper: Optimizer, state: Checkpoint, saved_class: str | None
+) -> None:
     own, theirs = wrapper.optimizer.param_groups[0], state['param_groups'][0]
-    for setting in ('betas', 'momentum', 'rho', 'alpha'):  # These differ between optimizers.
-        if (setting in own) != (setting in theirs):
-            raise ValueError(
-                f'The optimizer is now {type(wrapper.optimizer).__name__}, unlike the one in the '
-                f'checkpoint, which has the settings {sorted(theirs)}. Use the optimizer of the '
-                'saved run, or start in a new folder.'
-            )
+    own_class = type(wrapper.optimizer).__name__
+    # Format 1 does not name the class, and two libraries may use one name. Then the settings tell.
+    telling = {'betas', 'momentum', 'rho', 'alpha'} | (set() if saved_class else {'amsgrad'})
+    if saved_class not in (None, own_class):
+        other = f'is {saved_class}'
+    elif telling & own.keys() != telling & theirs.keys():
+        other = 'is Adam or AdamW and ' if 'amsgrad' in theirs else ''
+        other += f'has the settings {sorted(theirs)}'
+    else:
+        return
+    label = 'optimizer' if name is None else f'optimizer {name!r}'
+    raise ValueError(
+        f'The {label} is now {own_class}, unlike the one in the checkpoint, which {other}. Use the '
+        'optimizer of the saved run, or load the weights with model.load_checkpoint(path) and '
+        'train in a new folder.'
+    )
 
 
 def _regroup(wrapper: Optimizer, model: torch.nn.Module, layout: list[list[str | None]]) -> None:
@@ -181,6 +195,14 @@ def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | No
             entries[key] = _tensors.sharded_like(value, parameter)
 
 
+def _unscheduled(group: Checkpoint, key: str, asked: UserValue) -> UserValue:
+    """Return a saved setting, with the script's momentum if a scheduler cycles the momentum."""
+    saved: UserValue = group.get(key, asked)
+    if 'max_momentum' not in group or key not in ('betas', 'momentum'):
+        return saved
+    return (asked[0], *saved[1:]) if key == 'betas' else asked
+
+
 def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpoint]) -> None:
     changes = []
     for index, (ours, theirs) in enumerate(zip(asked[: len(then) or None], saved, strict=False)):
@@ -188,7 +210,7 @@ def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpo
         for key, value in ours.items():
             # Report only what the script has changed. A schedule may have changed other settings.
             is_unchanged = index < len(then) and then[index].get(key, value) == value
-            if not is_unchanged and theirs.get(key, value) != value:
+            if not is_unchanged and _unscheduled(theirs, key, value) != value:
                 changes.append(f'{key}={theirs[key]!r}{where} (your script has {value!r})')
     if changes:
         _console.say(

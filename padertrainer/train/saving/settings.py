@@ -13,6 +13,7 @@ from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks import Roles
+from padertrainer.train.optim import loaded_settings
 from padertrainer.train.optimizer import by_name, group_entries
 
 if TYPE_CHECKING:
@@ -55,11 +56,16 @@ def group_settings(groups: list[Checkpoint]) -> list[Checkpoint]:
     return [{k: _plain(v) for k, v in g.items() if k not in _NO_SETTINGS} for g in groups]
 
 
+def optimizer_label(name: str | None) -> str:
+    """Return the key under which a checkpoint's provenance has this optimizer's class."""
+    return 'optimizer' if name is None else f'optimizer.{name}'
+
+
 def _optimizer_settings(optimizer: UserOptimizer) -> Checkpoint:
     """Return each optimizer's class, its first group's settings, and how other groups differ."""
     result = {}
     for name, wrapper in by_name(optimizer).items():
-        label, own = 'optimizer' if name is None else f'optimizer.{name}', wrapper.optimizer
+        label, own = optimizer_label(name), wrapper.optimizer
         groups = [
             {'lr': _plain(group.get('initial_lr', group.get('lr'))), **settings}
             for group, settings in zip(
@@ -102,6 +108,7 @@ class RunSettings:
         #: The names of the trainable parameters now, and after `on_train_start`.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None
+        self._optimizers = by_name(trainer.optimizer)
 
     def state_dict(self) -> Checkpoint:
         names = {'built': self._built, 'started': self._started}
@@ -121,6 +128,8 @@ class RunSettings:
 
         `saved` is the checkpoint's provenance. Format 1 has none.
         """
+        for wrapper in self._optimizers.values():
+            loaded_settings.forget(wrapper.optimizer)
         if saved is None:
             self.all_settings.update(_optimizer_settings(trainer.optimizer))
         then = saved['settings'] if saved else {}
@@ -130,6 +139,8 @@ class RunSettings:
         """Called after `on_train_start`. What is trainable by then is the script's choice."""
         record, self._started = self._resumed, trainable(model)
         if record is None:
+            for name, wrapper in self._optimizers.items():
+                loaded_settings.report(name, wrapper.optimizer)
             return
         now, saved = set(self._started), set(record['trainable'])
         if now == saved:  # this may be the trainer of the saved run, with that run's changes

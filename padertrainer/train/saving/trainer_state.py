@@ -145,9 +145,7 @@ class TrainerState:
         # Differences between script and checkpoint are reported once, and not at each rollback.
         record, reports = state.get('training'), self.reason is not Reason.ROLLBACK
         is_same_script = record is None or self._load_trainable(record)
-        optimizer_state.load(
-            trainer.optimizer, trainer.model, state['optimizer'], record, is_same_script, reports
-        )
+        optimizer_state.load(trainer.optimizer, trainer.model, state, is_same_script, reports)
         if is_same_script and self.settings is not None and self.reason is Reason.RESUME:
             self.settings.note_saved_optimizers(trainer, state.get('provenance'))
         trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
