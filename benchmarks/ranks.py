@@ -4,12 +4,13 @@ torchrun --nproc-per-node 2 benchmarks/ranks.py
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
 
 import torch
-from contenders import floor, padertrainer
+from contenders import floor
 from update import measure, quietly, ratio
 from workloads import WORKLOADS, Transformer, as_model
 
@@ -20,6 +21,61 @@ def ddp_by_hand(net, data, device, folder):
     wrapper = torch.nn.parallel.DistributedDataParallel(net.to(device))
     wrapper.loss = net.loss
     floor(wrapper, data, device, folder)
+
+
+class Indexed:
+    """The timed data as a map-style dataset, which is read in order."""
+
+    def __init__(self, data):
+        self.size, self.batches = len(data), iter(data)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return next(self.batches)
+
+
+class Stream:
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
+def loader(data):
+    return torch.utils.data.DataLoader(Indexed(data), batch_size=None)
+
+
+class Ordinary(pt.train.hooks.Hook):
+    """A user's hook, of which the trainer cannot know whether it asks for a stop or a save."""
+
+    def pre_step(self, trainer):
+        self.began = trainer.iteration
+
+    def post_optimize(self, trainer, summary):
+        self.ended = trainer.iteration
+
+
+CASES = {
+    'DataLoader': (loader, []),
+    'DataLoader and a hook': (loader, [Ordinary]),
+    'stream': (Stream, []),
+    'stream and a hook': (Stream, [Ordinary]),
+}
+
+
+def pair(source, hooks):
+    def by_hand(net, data, device, folder):
+        ddp_by_hand(net, source(data), device, folder)
+
+    def ours(net, data, device, folder):
+        trainer = pt.Trainer(as_model(pt, net), folder, pt.optimizer.Adam())
+        trainer.register_hook([hook() for hook in hooks])
+        trainer.train(source(data), device=device)
+
+    return by_hand, ours
 
 
 class Census(pt.train.hooks.Hook):
@@ -55,15 +111,17 @@ def main():
         'gloo' if options.device == 'cpu' else 'cpu:gloo,cuda:nccl'
     )
     lines = []
-    for name in options.workloads:
-        workload, times = WORKLOADS[name], {ddp_by_hand: [], padertrainer: []}
+    for name, case in itertools.product(options.workloads, CASES):
+        workload, times = WORKLOADS[name], {contender: [] for contender in pair(*CASES[case])}
         updates = max(2, round(min(workload.updates, 500) * options.scale))
         for index in range(options.rounds):
             for contender in list(times)[:: (-1) ** index]:
                 times[contender].append(measure(contender, workload, updates, options.device))
         hand, ours = times.values()
         milliseconds = 1e3 * statistics.median(hand)
-        lines.append(f'{name}: by hand {milliseconds:.2f} ms/update; ratio {ratio(ours, hand):.3f}')
+        lines.append(
+            f'{name}, {case}: by hand {milliseconds:.2f} ms; ratio {ratio(ours, hand):.3f}'
+        )
     sizes = [memory(parallel, options.device) for parallel in ('ddp', 'fsdp')]
     lines.append(f'state per rank: DDP {sizes[0] / 1e6:.1f} MB; FSDP {sizes[1] / sizes[0]:.3f}')
     if torch.distributed.get_rank() == 0:

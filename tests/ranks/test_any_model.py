@@ -15,7 +15,9 @@ from tests.helpers import Net, assert_equal, every, examples, make, on, weights
 from tests.ranks.launch import all_succeed, on_ranks
 
 pytestmark = pytest.mark.filterwarnings(
-    'ignore:.*torch.distributed.nn.functional', 'ignore:Sparse (CSR|invariant)'
+    'ignore:.*torch.distributed.nn.functional',
+    'ignore:Sparse (CSR|invariant)',
+    'ignore:.*broadcast_buffers',
 )
 
 
@@ -92,8 +94,9 @@ ZOO = [
 
 
 def under_torchs_ddp(model, data):
-    finds = 'unused' in model.kinds
-    wrapper = nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds)
+    options = {'find_unused_parameters': 'unused' in model.kinds}
+    options['broadcast_buffers'] = 'coo' not in model.kinds
+    wrapper = nn.parallel.DistributedDataParallel(model, **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for example in pt.data.example_to_device(data):
         loss = model.review({**example, 'empty': ()}, wrapper(example))['loss']

@@ -128,7 +128,7 @@ def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(
         trainer.register_hook(on(on_train_epoch_start=start, on_before_optimizer_step=stop))
         trainer.train(pt.data.shard(data))
         return weights(trainer), sum(
-            e.name.startswith(('c10d::allreduce', 'c10d::_reduce_scatter'))
+            e.name.startswith(('c10d::allreduce', 'c10d::send', 'c10d::_reduce_scatter'))
             for e in profile.events()
         )
 

@@ -2,8 +2,10 @@
 
 import warnings
 
+from torch.utils import data
+
 from padertrainer import _console, _random, _ranks
-from padertrainer._types import Batches, Checkpoint
+from padertrainer._types import Batches, Checkpoint, Dataset
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import length
 from padertrainer.data.position import probes
@@ -11,6 +13,17 @@ from padertrainer.data.position.cursor import END
 from padertrainer.data.position.digest import digest
 from padertrainer.train.inputs.train_data import TrainData
 from padertrainer.train.signals.workers import loads_data
+
+
+def _keeps_its_length(source: Dataset) -> bool:
+    """The length of any other source may be an estimate, so the ranks ask each other."""
+    if type(source) is not data.DataLoader:
+        return type(source) in (list, tuple, Loader)
+    batches = source.batch_sampler
+    sampler = batches.sampler if type(batches) is data.BatchSampler else batches
+    sampler = source.sampler if sampler is None else sampler
+    is_stream = isinstance(source.dataset, data.IterableDataset)
+    return not is_stream and type(sampler).__module__.startswith('torch.')
 
 
 class RankData(TrainData):
@@ -83,8 +96,8 @@ class RankData(TrainData):
         self._all_are_sure = True
 
     def _note_length(self) -> None:
-        source = self._cursor.source  # the length of any other source may be an estimate
-        self._sure_length = len(source) if type(source) in (list, tuple, Loader) else 0
+        source = self._cursor.source
+        self._sure_length = (length(source) or 0) if _keeps_its_length(source) else 0
 
     def _note_resumed(self, saved: Checkpoint) -> None:
         size = _ranks.world_size()
