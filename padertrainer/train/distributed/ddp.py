@@ -57,9 +57,9 @@ class DDP(Replicas):
             )
         for parameter in filter(is_shareable, self._parameters):  # one by one, to spare memory
             broadcast([parameter])
-        for tensor in (*self._parameters, *model.buffers()):
+        for tensor in (*self._parameters, *self._all_buffers()):
             if tensor.layout is not torch.strided:
-                tensor.detach().copy_(_ranks.from_first(tensor.detach().cpu()).to(tensor.device))
+                tensor.copy_(_ranks.from_first(tensor.cpu()).to(tensor.device))
         self.share_buffers()
         if all(buffer.is_cpu for buffer in self._buffers()):  # comparing would wait for a GPU
             self._shared = [buffer.clone() for buffer in self._buffers()]

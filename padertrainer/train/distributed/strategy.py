@@ -112,9 +112,12 @@ class Distributed(SingleDevice):
 
     # Buffers
 
-    def _buffers(self) -> list[torch.Tensor]:
+    def _all_buffers(self) -> list[torch.Tensor]:
         buffers = [_torch.own_buffers(module)[name] for module, name in self._buffer_names]
-        return [buffer for buffer in buffers if buffer is not None and is_shareable(buffer)]
+        return [buffer for buffer in buffers if buffer is not None]
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return list(filter(is_shareable, self._all_buffers()))
 
     def share_buffers(self, may_have_changed: bool = True) -> None:
         """Copy rank 0's buffers to all ranks.
