@@ -1,5 +1,6 @@
 """Operations on many tensors at once. They also work for FSDP's sharded tensors."""
 
+import cmath
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -110,4 +111,4 @@ def is_finite(value: Any) -> bool:
     values = local(value.detach())
     # Check the sum first, because it needs no extra memory. A sum of huge finite values can
     # overflow, so check each element if the sum is not finite.
-    return bool(values.sum().isfinite() or values.isfinite().all())
+    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
