@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -65,13 +66,13 @@ def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp('reference')
     train(folder, keep_last=2)
     assert (link(folder, 'best_score'), outcome(folder)[2]) == ('ckpt_5.pth', 1e-3)
-    return folder
+    return outcome(folder), listing(folder)
 
 
 def assert_finishes(folder, reference, seed=1):
     train(folder, seed=seed, keep_last=2)
-    assert_equal(outcome(folder), outcome(reference))
-    assert listing(folder) == listing(reference)
+    assert_equal(outcome(folder), reference[0])
+    assert listing(folder) == reference[1]
 
 
 def without_links(patch):
@@ -82,39 +83,81 @@ def without_links(patch):
     patch(os, 'link', refuse)
 
 
+def train_in_steps(folder, before_step):
+    """Call `before_step` ahead of each call that renames, links, deletes or syncs a file."""
+
+    def announced(function):
+        def call(*args, **kwargs):
+            before_step()
+            return function(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ('replace', 'symlink', 'unlink', 'fsync'):
+            patch.setattr(os, name, announced(getattr(os, name)))
+        train(folder, keep_last=2)
+
+
+def contents(folder):
+    """What a kill would leave now: each file's bytes, each link's target, and None for folders."""
+
+    def content(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return path.read_bytes() if path.is_file() else None
+
+    return {str(path.relative_to(folder)): content(path) for path in sorted(folder.rglob('*'))}
+
+
+def recreate(folder, left):
+    folder.mkdir()
+    for name, content in left.items():
+        if content is None:
+            (folder / name).mkdir()
+        elif isinstance(content, str):
+            (folder / name).symlink_to(content)
+        else:
+            (folder / name).write_bytes(content)
+
+
+def outline(left):
+    """The names and the links' targets, without what differs from run to run."""
+    return sorted(
+        (re.sub(r'\w+\.tmp$|tfevents.*', '', name), content if isinstance(content, str) else '')
+        for name, content in left.items()
+    )
+
+
 @pytest.mark.filterwarnings('ignore:ckpt_latest.pth points to')
 @pytest.mark.parametrize('links', [True, False])
 def test_a_kill_at_every_step_of_saving_rotating_and_backing_off(
     tmp_path, reference, links, monkeypatch
 ):
+    """One run shows what a kill leaves at each step. Real kills at some steps confirm that."""
+
     def doomed(folder, step):
         calls = itertools.count()
-
-        def deadly(function):
-            def call(*args, **kwargs):
-                if next(calls) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*args, **kwargs)
-
-            return call
-
-        for name in ('replace', 'symlink', 'unlink', 'fsync'):
-            setattr(os, name, deadly(getattr(os, name)))
-        train(folder, keep_last=2)
+        train_in_steps(folder, lambda: next(calls) == step and os.kill(os.getpid(), signal.SIGKILL))
 
     if not links:
         without_links(monkeypatch.setattr)
-    for step in itertools.count():
+    steps = []
+    train_in_steps(tmp_path / 'whole', lambda: steps.append(contents(tmp_path / 'whole')))
+    assert len(steps) > 60
+    for step, left in enumerate(steps):
         folder = tmp_path / str(step)
-        status = forked(doomed, folder, step)
-        if status == 0:
-            break
-        assert status == -signal.SIGKILL
+        if step % 11 == 0:
+            assert forked(doomed, folder, step) == -signal.SIGKILL
+            assert outline(contents(folder)) == outline(left)
+        elif left == steps[step - 1]:  # the same bytes have just been tried
+            continue
+        else:
+            recreate(folder, left)
         names = listing(folder)
         if 'ckpt_1.pth' in names or 'ckpt_2.pth' in names:
             outcome(folder)  # both links lead to whole files
         assert_finishes(folder, reference, seed=int(any(n.startswith('ckpt_') for n in names)))
-    assert step > 60
 
 
 def flip(path, position):

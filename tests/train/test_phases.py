@@ -1,5 +1,6 @@
 """The table in docs/reference/saving.rst, cell by cell, on one rank and on two."""
 
+import shutil
 import warnings
 
 import pytest
@@ -33,6 +34,29 @@ class Fails(Net):
         return 1 / (example['id'] // self.ranks - 7) and super().forward(example)
 
 
+def new(folder, stop, model=Net):
+    return make(folder, model, stop=stop, checkpoint_trigger=every(4), summary_trigger=every(2))
+
+
+@pytest.fixture(scope='module')
+def runs_at_4():
+    return {}
+
+
+@pytest.fixture
+def folder(tmp_path, tmp_path_factory, runs_at_4, ranks):
+    """A copy of a run that has stopped at iteration 4."""
+    if ranks not in runs_at_4:
+        first = tmp_path_factory.mktemp('first')
+
+        def train(rank):
+            new(first, 4).train(pt.data.shard(examples(40)))
+
+        train(0) if ranks == 1 else all_succeed(ranks, train)
+        runs_at_4[ranks] = first
+    return shutil.copytree(runs_at_4[ranks], tmp_path / 'run', symlinks=True)
+
+
 def run(folder, ranks, row, event, at, action, only_rank=None):
     """Resume a run at 4 and train to 10, saving at 8 and 10. Call `action` once, in `event`.
 
@@ -47,15 +71,9 @@ def run(folder, ranks, row, event, at, action, only_rank=None):
                     results[0] = action(trainer)
                 log.append('acted')
 
-        def new(stop, model=Net):
-            options = {'checkpoint_trigger': every(4), 'summary_trigger': every(2)}
-            trainer = make(folder, model, stop=stop, **options)
-            trainer.model.ranks = ranks
-            return trainer
-
         results, log, data = [], [], pt.data.shard(examples(40))
-        new(4).train(data)
-        trainer = new(10, Fails if row == 'failed' else Net)
+        trainer = new(folder, 10, Fails if row == 'failed' else Net)
+        trainer.model.ranks = ranks
         watch = on(
             on_save_checkpoint=lambda t, state: log.append(f'save {state["iteration"]}'),
             on_load_checkpoint=lambda t, state: log.append(f'load {state["iteration"]}'),
@@ -89,16 +107,16 @@ def assert_whole(folder):
 
 
 @each_cell
-def test_a_save_to_the_default_path(tmp_path, ranks, row, event, at):
+def test_a_save_to_the_default_path(folder, ranks, row, event, at):
     def save(trainer):
         trainer.model.last.bias.data.add_(100 * (row == 'ended'))
         if trainer.rank == ranks - 1:  # any one rank may ask
             trainer.save_checkpoint()
 
-    _, log, warned = run(tmp_path, ranks, row, event, at, save)[-1]
+    _, log, warned = run(folder, ranks, row, event, at, save)[-1]
     at_once = ranks == 1 and row in ('round', 'ended')
     if row == 'failed':
-        assert after_acting(log) == [] and link(tmp_path) == 'ckpt_4.pth'
+        assert after_acting(log) == [] and link(folder) == 'ckpt_4.pth'
         assert len(warned) == 1 and 'ckpt_7.pth is not saved: the run has failed' in warned[0]
         return
     saved = {'opening': 4, 'round': 6, 'busy': at + 1, 'ended': 10}[row]
@@ -109,32 +127,32 @@ def test_a_save_to_the_default_path(tmp_path, ranks, row, event, at):
     else:
         assert [entry for entry in after_acting(log) if 'save' in entry][0] == f'save {saved}'
     assert log.count(f'save {saved}') == 1 + is_saved_again and not warned
-    assert (load(tmp_path)['model']['last.bias'] > 50) == (row == 'ended')
-    assert_whole(tmp_path)
+    assert (load(folder)['model']['last.bias'] > 50) == (row == 'ended')
+    assert_whole(folder)
 
 
 @each_cell
-def test_a_save_to_a_path_of_ones_own(tmp_path, ranks, row, event, at):
+def test_a_save_to_a_path_of_ones_own(folder, ranks, row, event, at):
     def save(trainer):
-        trainer.save_checkpoint(tmp_path / 'mine.pth')
-        return trainer.rank > 0 or torch.load(tmp_path / 'mine.pth')['iteration'] == at
+        trainer.save_checkpoint(folder / 'mine.pth')
+        return trainer.rank > 0 or torch.load(folder / 'mine.pth')['iteration'] == at
 
-    for was_there, _, warned in run(tmp_path, ranks, row, event, at, save):
+    for was_there, _, warned in run(folder, ranks, row, event, at, save):
         assert was_there and not warned
     resumable = ranks == 1 and row in ('round', 'ended')
-    assert ('run' in torch.load(tmp_path / 'mine.pth')) == resumable
-    assert link(tmp_path) == ('ckpt_4.pth' if row == 'failed' else 'ckpt_10.pth')
-    assert_whole(tmp_path)
+    assert ('run' in torch.load(folder / 'mine.pth')) == resumable
+    assert link(folder) == ('ckpt_4.pth' if row == 'failed' else 'ckpt_10.pth')
+    assert_whole(folder)
 
 
 @each_cell
-def test_a_load(tmp_path, ranks, row, event, at):
+def test_a_load(folder, ranks, row, event, at):
     def load_and_look(trainer):
         trainer.load_checkpoint()
         return trainer.iteration
 
     asker = ranks - 1 if row == 'busy' else None
-    results = run(tmp_path, ranks, row, event, at, load_and_look, asker)
+    results = run(folder, ranks, row, event, at, load_and_look, asker)
     iteration, log, warned = results[-1]
     latest = {'ended': 10, 'busy': 4 if at < 8 else 8}.get(row, 4)
     if row == 'busy':
@@ -145,28 +163,28 @@ def test_a_load(tmp_path, ranks, row, event, at):
         expected = {'round': ['save 4'], 'ended': [], 'failed': []}
         assert row == 'opening' or after_acting(log)[:1] == expected[row]
     assert all(result[1] == log for result in results) and not warned
-    assert link(tmp_path) == ('ckpt_4.pth' if row == 'failed' else 'ckpt_10.pth')
-    assert_whole(tmp_path)
+    assert link(folder) == ('ckpt_4.pth' if row == 'failed' else 'ckpt_10.pth')
+    assert_whole(folder)
 
 
 @each_cell
-def test_a_rollback(tmp_path, ranks, row, event, at):
+def test_a_rollback(folder, ranks, row, event, at):
     def ask(trainer):
         trainer.roll_back('ckpt_0.pth', 0.5)
         return trainer.iteration
 
-    results = run(tmp_path, ranks, row, event, at, ask, only_rank=ranks - 1)
+    results = run(folder, ranks, row, event, at, ask, only_rank=ranks - 1)
     iteration, log, warned = results[-1]
     assert iteration == at and all(result[1] == log for result in results)
     if row == 'failed':
         assert warned == ['roll_back does nothing: the run has failed.']
-        assert link(tmp_path) == 'ckpt_4.pth'
+        assert link(folder) == 'ckpt_4.pth'
         return
     rest = after_acting(log)
     assert rest[rest.index('load 0') + 1] == 'save 0' and not warned
-    assert link(tmp_path) == ('ckpt_0.pth' if row == 'ended' else 'ckpt_10.pth')
-    assert load(tmp_path)['optimizer']['param_groups'][0]['lr'] == 0.005
-    assert_whole(tmp_path)
+    assert link(folder) == ('ckpt_0.pth' if row == 'ended' else 'ckpt_10.pth')
+    assert load(folder)['optimizer']['param_groups'][0]['lr'] == 0.005
+    assert_whole(folder)
 
 
 def test_without_a_run(tmp_path, ranks):
@@ -189,7 +207,7 @@ def test_without_a_run(tmp_path, ranks):
     assert_whole(tmp_path)
 
 
-def test_a_load_after_the_end_costs_no_file(tmp_path, ranks):
+def test_a_load_after_the_end_costs_no_file(folder, ranks):
     def look_at_the_first(trainer):
         if trainer.rank == 0:
             (trainer.checkpoint_dir / 'ckpt_latest.pth').unlink()
@@ -197,16 +215,16 @@ def test_a_load_after_the_end_costs_no_file(tmp_path, ranks):
         trainer.load_checkpoint()
         return trainer.iteration
 
-    assert run(tmp_path, ranks, 'ended', 'on_train_end', 10, look_at_the_first)[0][0] == 0
-    assert 'ckpt_10.pth' in listing(tmp_path)
+    assert run(folder, ranks, 'ended', 'on_train_end', 10, look_at_the_first)[0][0] == 0
+    assert 'ckpt_10.pth' in listing(folder)
 
 
-def test_what_only_a_later_rank_asks_for_is_not_lost_in_silence(tmp_path, ranks):
+def test_what_only_a_later_rank_asks_for_is_not_lost_in_silence(folder, ranks):
     def save(trainer):
-        trainer.save_checkpoint(tmp_path / 'mine.pth')
+        trainer.save_checkpoint(folder / 'mine.pth')
 
-    warned = run(tmp_path, ranks, 'busy', 'post_step', 6, save, only_rank=ranks - 1)[-1][2]
-    assert (tmp_path / 'mine.pth').exists() == (ranks == 1)
+    warned = run(folder, ranks, 'busy', 'post_step', 6, save, only_rank=ranks - 1)[-1][2]
+    assert (folder / 'mine.pth').exists() == (ranks == 1)
     assert len(warned) == ranks - 1 and all('only rank 0 writes' in text for text in warned)
 
 
