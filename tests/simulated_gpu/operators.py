@@ -26,12 +26,23 @@ _libraries = []  # their kernels last only as long as they do
 
 def _each(function, value):
     if isinstance(value, (list, tuple)):
-        return type(value)(_each(function, item) for item in value)
+        return type(value)([_each(function, item) for item in value])
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
+@functools.cache
+def _describe(operator):
+    """Return its name, whether it draws random numbers, and which arguments are tensors."""
+    tensors = [i for i, spec in enumerate(operator._schema.arguments) if str(spec.type) == 'Tensor']
+    return (
+        operator.name().split('::')[1],
+        torch.Tag.nondeterministic_seeded in operator.tags,
+        tensors,
+    )
+
+
 def _run(operator, *args, **kwargs):
-    name, pairs, devices = operator.name().split('::')[1], {}, set()
+    (name, draws, tensors), pairs, devices = _describe(operator), {}, set()
     is_lenient = name in _UNCHECKED or name.startswith(('index', '_index')) or 'out' in kwargs
 
     def to_host(tensor):
@@ -51,9 +62,7 @@ def _run(operator, *args, **kwargs):
     device = devices.pop() if devices else torch.device('cuda', torch.cuda.current_device())
     if kwargs.get('device') is not None:
         kwargs['device'] = _CPU
-    draws = torch.Tag.nondeterministic_seeded in operator.tags
-    given_as = zip(args, operator._schema.arguments, strict=False)
-    if any(isinstance(x, (int, float)) and str(spec.type) == 'Tensor' for x, spec in given_as):
+    if any(isinstance(args[i], (int, float)) for i in tensors if i < len(args)):
         operator = operator.overloadpacket  # torch has unwrapped a number; find its overload
     if draws:
         result = _with_generator_of(device, lambda: operator(*args, **kwargs))
