@@ -141,7 +141,12 @@ def curves(folder):
 
 def tensorboard(folder):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 
+    with contextlib.suppress(ImportError):  # TensorBoard's own checksum is a loop in Python
+        from crc32c import crc32c
+
+        pywrap_tensorflow.crc32c = crc32c
     sizes = {'scalars': 0}
     return EventAccumulator(str(folder), tensor_size_guidance=sizes).Reload()
 
