@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import tempfile
@@ -9,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import simulated_gpu
 
+pytest_plugins = ['tests.speed']
 IS_SIMULATED = simulated_gpu.library is not None
 os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'  # for child processes too
 os.environ['MPLBACKEND'] = 'Agg'
@@ -33,13 +33,6 @@ def pytest_configure():
         return
     if shutil.disk_usage(memory).free > 4e9 and not os.statvfs(memory).f_flag & os.ST_NOEXEC:
         os.environ['TMPDIR'] = tempfile.tempdir = memory
-
-
-@pytest.fixture(autouse=True, scope='module')
-def small_heap():
-    """Each collection would walk all the libraries that have been imported, for half a second."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,12 @@ def stateful_loader(*args, **options):
     return StatefulDataLoader(*args, **options)
 
 
+def hub_dataset(**columns):
+    import datasets  # here, as it makes each later fork slower
+
+    return datasets.Dataset.from_dict(columns)
+
+
 def loader(transform=augment, kind=data.DataLoader, **options):
     options.setdefault('shuffle', 'sampler' not in options)
     return kind(Items(transform), batch_size=None, **options)

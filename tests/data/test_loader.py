@@ -2,7 +2,6 @@ import concurrent.futures
 import multiprocessing
 import random
 
-import datasets
 import lazy_dataset
 import numpy as np
 import pytest
@@ -88,7 +87,7 @@ def test_any_start_method(tmp_path):
     'dataset',
     [
         lambda: [{'i': i} for i in range(7)],
-        lambda: datasets.Dataset.from_dict({'i': range(7)}),
+        lambda: sources.hub_dataset(i=range(7)),
         lambda: lazy_dataset.new({str(i): i for i in range(7)}).map(lambda i: {'i': i}),
         lambda: torch.utils.data.Subset([{'i': i} for i in range(9)], range(7)),
     ],

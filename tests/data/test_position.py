@@ -7,7 +7,6 @@ import time
 import types
 import warnings
 
-import datasets
 import lazy_dataset
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from tests.train.test_resume import assert_same_run
 
 
 def hub_stream(shuffled, augmented=False):
-    stream = datasets.Dataset.from_dict({'id': range(12)}).to_iterable_dataset(num_shards=4)
+    stream = sources.hub_dataset(id=range(12)).to_iterable_dataset(num_shards=4)
     stream = stream.shuffle(seed=0, buffer_size=6) if shuffled else stream
     make_example = sources.augment if augmented else dict
     return stream.map(lambda row: make_example(example(row['id']))).with_format('torch')

@@ -8,7 +8,6 @@ import time
 
 import pytest
 import torch
-import torchmetrics
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -227,6 +226,8 @@ def test_hook_state_is_saved_by_rank(tmp_path, mode):  # noqa: F811
 
 
 def test_padding_reaches_neither_review_nor_a_hook(tmp_path, mode):  # noqa: F811
+    import torchmetrics  # here, as it imports transformers, which takes seconds
+
     class Counted(Awkward):
         def __init__(self):
             super().__init__()
