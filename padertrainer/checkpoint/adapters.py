@@ -11,9 +11,13 @@ from collections.abc import Collection
 PREFIX = 'base_model.model.'
 
 
+def _wrapped_layers(keys: Collection[str]) -> set[str]:
+    return {key[: x.start()] for key in keys for x in re.finditer(r'\.base_layer(?=\.)', key)}
+
+
 def names_in(keys: Collection[str]) -> set[str]:
     """Return the names of the adapters that a model with these keys has."""
-    layers = {key.partition('.base_layer.')[0] for key in keys if '.base_layer.' in key}
+    layers = _wrapped_layers(keys)
     names: set[str] = set()
     for parts in (key.split('.') for key in keys if layers and '.base_layer.' not in key):
         ends = range(1, len(parts) - 1)
@@ -23,7 +27,14 @@ def names_in(keys: Collection[str]) -> set[str]:
 
 def keys_in_file(keys: Collection[str], name: str) -> dict[str, str]:
     """Return for each of the model's keys of the adapter `name` what its file calls it."""
-    pattern = re.compile(rf'(\.modules_to_save)?\.{re.escape(name)}(?=\.|$)')
-    renamed = {key: pattern.sub('', key, count=1) for key in keys if pattern.search(key)}
+    layers, renamed = _wrapped_layers(keys), {}
+    for key in keys:
+        # The base model may have a submodule with the adapter's name, such as 'encoder'.
+        for found in re.finditer(rf'\.([^.]+)(?=\.{re.escape(name)}(\..+|$))', key):
+            layer, holder, rest = key[: found.start()], found[1], found[2]
+            if holder == 'modules_to_save':
+                renamed[key] = layer + rest
+            elif layer in layers or not rest:
+                renamed[key] = f'{layer}.{holder}{rest}'
     # DoRA's vectors are modules in a model, but plain tensors in a file.
     return {k: re.sub(r'(?<=lora_magnitude_vector)\.weight$', '', x) for k, x in renamed.items()}

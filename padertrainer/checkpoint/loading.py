@@ -28,7 +28,8 @@ def load_into(
     content = slim.with_checksums(content)
     own = {plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
     in_adapter_file = _adapter_keys(own)
-    spellings = {**own, **{name: own[key] for name, key in in_adapter_file.items()}}
+    aliases = {**_keys_before_wrapping(own), **in_adapter_file}
+    spellings = {**own, **{name: own[key] for name, key in aliases.items()}}
     match = Match(in_file, '')
     if in_file == 'model' and not _fits_as_model(content, own):
         match = _only_match(content, spellings, path)
@@ -36,10 +37,12 @@ def load_into(
         _select(content, match.in_file, spellings),
         lambda key: plain_key(f'{match.submodule}.{key}'.strip('.')),
     )
-    if in_adapter_file.keys() & saved.keys():  # such a file leaves the base model as it is
-        saved = renamed(saved, lambda key: in_adapter_file.get(key, key))
-        base = own.keys() - in_adapter_file.values() - saved.keys()
-        saved.update({key: own[key] for key in base if key.startswith(match.submodule)})
+    if any('.modules_to_save.' not in key for x, key in in_adapter_file.items() if x in saved):
+        # An adapter's file leaves the base model as it is, but excuses nothing beside that model.
+        root = _adapted_part(in_adapter_file, match.submodule)
+        base = own.keys() - in_adapter_file.values() - {aliases.get(key, key) for key in saved}
+        saved.update({key: own[key] for key in base if key.startswith(root)})
+    saved = renamed(saved, lambda key: aliases.get(key, key))
 
     skipped = _ignored(ignore, own, saved)
     if not strict:
@@ -67,13 +70,20 @@ def load_into(
     except RuntimeError as error:
         if not (differences := _differences(own, saved, error)):
             raise
-        advice = _advice(content, spellings, match) or 'Pass strict=False to load what fits.'
+        advice = _advice(content, spellings, match) or (
+            'To load what fits, pass strict=False to load_checkpoint.'
+        )
         raise RuntimeError(
             f'{path} does not fit {type(module).__name__}. {differences} {advice}'
             + _hint_at_renaming(module)
         ) from (error if len(str(error)) < 1000 else None)
     if not strict:
-        for keys, reason in zip(result or (), ('checkpoint', 'model'), strict=False):
+        # An override of load_state_dict may return nothing.
+        unmatched = result or (
+            [k for k in own if k not in saved],
+            [k for k in saved if k not in own],
+        )
+        for keys, reason in zip(unmatched, ('checkpoint', 'model'), strict=False):
             skipped.update({plain_key(key): f'not in the {reason}' for key in keys})
     if skipped:
         listed = ', '.join(f'{key} ({reason})' for key, reason in skipped.items())
@@ -94,6 +104,18 @@ def _adapter_keys(own: Checkpoint) -> dict[str, str]:
     return {in_file: key for key, in_file in keys.items() if in_file not in own}
 
 
+def _adapted_part(keys: Collection[str], submodule: str) -> str:
+    """Return the prefix of the model that has the adapter with these `keys`."""
+    roots = {''.join(key.partition('base_model.')[:2]) for key in keys}
+    return roots.pop() if len(roots) == 1 else f'{submodule}.'.lstrip('.')
+
+
+def _keys_before_wrapping(own: Checkpoint) -> dict[str, str]:
+    """Return the keys of the layers that peft has wrapped, by their names in the base's file."""
+    names = {key.replace('.base_layer.', '.'): key for key in own}
+    return {name: key for name, key in names.items() if name not in own}
+
+
 def _fits_as_model(content: Checkpoint, own: Checkpoint) -> bool:
     entry = content.get('model')
     keys = map(plain_key, map(str, entry)) if isinstance(entry, Mapping) else ()
@@ -102,6 +124,8 @@ def _fits_as_model(content: Checkpoint, own: Checkpoint) -> bool:
 
 def _only_match(content: Checkpoint, own: Checkpoint, path: PathLike) -> Match:
     matches = best_matches(content, own)
+    if Match('model', '') in matches:  # it is what the default asks for
+        return Match('model', '')
     if len(matches) != 1:
         raise ValueError(
             f'Several parts of {path} fit this module. {_how_to_load(matches)}'

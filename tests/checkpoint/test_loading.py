@@ -242,6 +242,7 @@ def test_the_way_to_transformers_and_back(tmp_path, base):
         ('LoraConfig', {'modules_to_save': ['transform']}, True, 'default'),
         ('LoraConfig', {'use_dora': True, 'bias': 'all'}, False, 'mine'),
         ('LoraConfig', {}, False, None),
+        ('LoraConfig', {}, True, 'encoder'),  # BERT has a submodule of this name
         ('IA3Config', {'feedforward_modules': []}, False, 'default'),
     ],
 )
@@ -281,3 +282,56 @@ def test_a_slim_lora_classifier_resumes_under_any_seed(tmp_path, base):
     assert_equal(train('b', 4, 1), whole)
     assert_equal(build().load_checkpoint(tmp_path / 'b').state_dict(), whole)
     assert any('position_embeddings' in key for key in load(tmp_path / 'b')['frozen']['checksums'])
+
+
+def test_an_adapter_excuses_only_its_base(tmp_path, base):
+    peft = pytest.importorskip('peft')
+    model = Classifier(peft.get_peft_model(base('MaskedLM'), peft.LoraConfig()))
+    model.net.save_pretrained(tmp_path / 'adapter')
+    torch.save(
+        prefixed('net', safetensors.load_file(tmp_path / 'adapter/adapter_model.safetensors')),
+        tmp_path / 'a.pth',
+    )
+    model.net_head = nn.Linear(1, 1)
+    for name in ('adapter', 'a.pth'):
+        with pytest.raises(RuntimeError, match='in the file: net_head.weight, net_head.bias[.]'):
+            model.load_checkpoint(tmp_path / name)
+
+
+def test_a_base_loads_into_the_layers_that_peft_has_wrapped(tmp_path, base, capsys):
+    peft = pytest.importorskip('peft')
+    net = base('MaskedLM')
+    expected = Classifier(net).eval()(IDS)
+    for parameter in net.parameters():
+        nn.init.normal_(parameter)
+    model = Classifier(peft.get_peft_model(net, peft.LoraConfig(modules_to_save=['transform'])))
+    model.extra = nn.Linear(1, 1)
+    model.load_checkpoint(tmp_path / 'base', strict=False)
+    assert_equal(model.eval()(IDS), expected)
+    assert 'extra.weight (not in the checkpoint)' in capsys.readouterr().out
+
+
+def test_skipped_keys_are_printed_if_an_override_returns_nothing(tmp_path, capsys):
+    class Overriding(Net):
+        def load_state_dict(self, state, strict=True):
+            super().load_state_dict(state, strict)
+
+    torch.save(Net(norm=False).state_dict(), tmp_path / 'a.pth')
+    Overriding().load_checkpoint(tmp_path / 'a.pth', strict=False)
+    assert 'norm.weight (not in the checkpoint)' in capsys.readouterr().out
+
+
+def test_the_prefix_model_wins_a_tie(tmp_path):
+    state, other = Net().state_dict(), Net().state_dict()
+    torch.save({**prefixed('ema', other), **prefixed('model', state)}, tmp_path / 'a.pth')
+    assert_equal(Net().load_checkpoint(tmp_path / 'a.pth').state_dict(), state)
+
+
+def test_the_averaged_weights_are_evaluated_without_their_hook(tmp_path):
+    trainer = make(tmp_path)
+    trainer.register_hook(pt.train.hooks.WeightAveragingHook())
+    trainer.register_validation_hook(examples(1), max_checkpoints=2)
+    trainer.train(examples(4))
+    for which in ('best', 'latest', 'average'):
+        expected = trainer.predict(examples(1), checkpoint=which)
+        assert_equal(make(tmp_path).predict(examples(1), checkpoint=which), expected)

@@ -58,9 +58,9 @@ def _validated(
 ) -> Checkpoint:
     """Return the weights to evaluate. `on_load_checkpoint` may add those that the file lacks."""
     checkpoint = slim.filled(checkpoint, model, bases)
-    entry = (
-        events.roles.evaluation_entry if events.roles.evaluation_entry in checkpoint else 'model'
-    )
+    entry = events.roles.evaluation_entry
+    if entry == 'model' or entry not in checkpoint:  # A decoding script lacks the averaging hook.
+        entry = 'averaged_model' if 'averaged_model' in checkpoint else 'model'
     if get_weights(model).keys() <= set(map(plain_key, checkpoint[entry])):
         return encoding.decode(checkpoint[entry])
     checkpoint = formats.migrated(encoding.decode(checkpoint))
