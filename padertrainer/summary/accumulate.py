@@ -9,10 +9,12 @@ import torch
 
 from padertrainer._checks import suggestion
 from padertrainer._nested import detach
+from padertrainer.summary import reductions
 
 LAST_VALUE = ('audios', 'images', 'texts', 'figures', 'snapshots')
 KINDS = ('scalars', 'histograms', 'buffers', *LAST_VALUE)
-_KEYS = frozenset((*KINDS, 'weight', 'progress'))
+_OTHER_KEYS = ('weight', 'progress', 'counts', 'ratios')
+_KEYS = frozenset((*KINDS, *_OTHER_KEYS))
 _HISTOGRAM_SIZE = 1_000_000
 _LONGEST_UNFOLDED = 30_000
 
@@ -29,7 +31,7 @@ def check_keys(review: Mapping[str, Any]) -> None:
         key = next(key for key in review if key not in _KEYS)
         raise ValueError(
             f'The review has the unknown key {key!r}. Put your own values under "scalars". '
-            + suggestion(key, ('loss', 'losses', *KINDS, 'weight', 'progress'))
+            + suggestion(key, ('loss', 'losses', *KINDS, *_OTHER_KEYS))
         )
 
 
@@ -62,9 +64,15 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
             if not folds or len(losses) < _LONGEST_UNFOLDED:
                 return losses.append(loss)
     if not _KEYS.issuperset(review):
-        check_keys(review)
+        if review.keys() != {'reduced'}:  # which `trainer.log` gives
+            check_keys(review)
+        for key, (kind, value) in review['reduced'].items():
+            reductions.add(summary, key, kind, flat(value, key))
+    if 'ratios' in review:
+        for key, pair in review['ratios'].items():
+            reductions.add(summary, key, 'ratio', [sum(flat(part, key)) for part in pair])
     weight = review.get('weight')
-    # An example with the weight 0 is left out of the summary.
+    # An example with the weight 0 is left out of the rest of the summary.
     if weight is not None and weight == 0:
         return
     for kind, entries in review.items():
@@ -140,6 +148,7 @@ def close(summaries: Sequence[Any]) -> Any:
                 summary[kind].setdefault(key, value)
     for values in summary['histograms'].values():
         del values[:-_HISTOGRAM_SIZE]
+    reductions.resolve(summaries)
     return summary
 
 

@@ -11,7 +11,7 @@ from padertrainer._types import Review, UserValue
 
 _Receiver = Callable[[UserValue], None]
 _Entry = tuple[UserValue, _Receiver]
-_NUMBERS = ('scalars', 'histograms', 'weight')
+_NUMBERS = ('scalars', 'histograms', 'weight', 'ratios', 'reduced')
 
 
 def _kept(leaf: object) -> Any:

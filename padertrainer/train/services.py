@@ -16,6 +16,7 @@ from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.module import dataset_for
 from padertrainer.summary.readback import Readback
+from padertrainer.train import units
 from padertrainer.train.compute import devices
 from padertrainer.train.core.requests import Rollback, Save
 from padertrainer.train.core.stages import Stages
@@ -72,19 +73,26 @@ class TrainerServices(Services):
     ) -> None:
         parts = (self.stages, self.state, self.evaluator, self.routing)
         try:
-            with _streams.forgiving(), devices.in_use(device) as device:
+            with (
+                _streams.forgiving(),
+                units.using(self.state.totals),
+                devices.in_use(device) as device,
+            ):
                 self.training = Training(self._trainer, *parts, device)
                 self.training.execute(data, own_hooks, resume, replay)
         finally:
             self.training = None
 
-    def log(self, name: str, value: UserValue) -> None:
+    def log(self, name: str, value: UserValue, reduce: str) -> None:
         stage = self.stages.current
         if stage.is_repeating:
             return
         collectors = stage.events.roles.summaries if stage.name == 'train' else [stage.collector]
+        review = (
+            {'scalars': {name: value}} if reduce == 'mean' else {'reduced': {name: (reduce, value)}}
+        )
         for collector in filter(None, collectors):  # `predict` and `validate` have none
-            stage.readback.put_review({'scalars': {name: value}}, collector.update_summary)
+            stage.readback.put_review(review, collector.update_summary)
 
     def save(self, path: Path, may_lag: bool) -> None:
         if self.training is not None:

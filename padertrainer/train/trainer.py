@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from time import perf_counter
+from types import MappingProxyType
 from typing import IO
 
 import torch
@@ -42,6 +43,7 @@ from padertrainer.checkpoint.retention import file_name
 from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
 from padertrainer.data.module import DataModule, check_iterable
+from padertrainer.summary import reductions
 from padertrainer.train import changes, hooks, listeners, preflight, runtime_tests
 from padertrainer.train.compute import devices
 from padertrainer.train.compute.precision import DTYPES, Precision
@@ -229,6 +231,18 @@ class Trainer(Configurable):
         vars(self)['example_index'] = index
 
     @property
+    def counts(self) -> Mapping[str, float]:
+        """The totals of the training reviews' `counts` over all ranks, by name.
+
+        They grow after each update, are saved, and go back with a rollback.
+        """
+        return vars(self).get('counts', MappingProxyType(self.__services.state.totals))
+
+    @counts.setter
+    def counts(self, value: UserValue) -> None:
+        vars(self)['counts'] = value  # a subclass's own attribute, which the trainer never reads
+
+    @property
     def rank(self) -> int:
         """The number of this process under torchrun, else 0."""
         return _ranks.rank()
@@ -287,18 +301,21 @@ class Trainer(Configurable):
         options['trigger'] = self._checkpoint_trigger if trigger is None else trigger
         self.register_hook(hooks.BackOffValidationHook(iterator=validation_iterator, **options))
 
-    def log(self, name: str, value: UserValue, *, progress: bool = False) -> None:
+    def log(
+        self, name: str, value: UserValue, *, progress: bool = False, reduce: str = 'mean'
+    ) -> None:
         """Add a scalar to the current summary. With `progress=True`, show it in the bar too.
 
         Call it from a hook or the model, during training or an evaluation. The summary shows the
-        mean of the values that were logged in its interval.
+        mean of the values that all ranks have logged in its interval, or with `reduce` their 'sum',
+        their 'max' or the 'last'.
         """
         if self.stage is None:
             raise RuntimeError(
                 f'log({name!r}) needs a summary to add to, and there is none outside training and '
                 'evaluation. Call it in a hook or the model.'
             )
-        self.__services.log(name, value)
+        self.__services.log(name, value, one_of('reduce', reduce, reductions.CHOICES))
         if progress:
             self.__services.readback.put({name: value}, self.progress_metrics.update)
 

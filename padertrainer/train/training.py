@@ -43,6 +43,7 @@ from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.signals.handlers import interruption
 from padertrainer.train.wrappers import logging
 from padertrainer.train.wrappers.compiling import backward_without_autocast, compile_model
+from padertrainer.train.wrappers.counting import Counting
 from padertrainer.train.wrappers.empty_batches import EmptyBatches
 from padertrainer.train.wrappers.long_epochs import LongEpochs
 from padertrainer.train.wrappers.loss_weighting import LossWeighting
@@ -178,12 +179,14 @@ class Training:
             Stops(run, statistics, lambda: manual is not None and manual.batch_has_stepped)
         guard = NonFiniteGuard(trainer, run, precision, lambda: weighting.advice())
         weighting = LossWeighting(run, trainer.accumulation == 'mean', precision, manual is None)
+        counting = Counting(run, self._state.totals, sends_apart=manual is not None)
         if manual is None:
             EmptyBatches(run, statistics)
         elif trainer.max_skipped_updates:
             manual.undo_dropped_updates(guard.admits)
         handle_lack_of_memory(trainer, run, guard)
         weighting.add_up_parts()
+        counting.add_up_updates()
         if isinstance(run.strategy, Distributed):
             run.strategy.share_buffers_after_updates()
         logging.collect_after_updates(run)

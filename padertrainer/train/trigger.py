@@ -2,7 +2,7 @@
 
 Wherever a trigger is asked for, `(period, unit)` or a function of `(iteration, epoch)` will
 do. The units are 'iteration', 'epoch', and 'second', 'minute' and 'hour', counted from the
-call of `train`.
+call of `train`. A unit such as 'counts/hours' is the total of that entry of the reviews' `counts`.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from padertrainer._checks import is_number, one_of, plain, whole
 from padertrainer._types import UserTrigger, UserValue
 from padertrainer.compat.objects import trigger_recipe
+from padertrainer.train import units
 
 __all__ = ['AllTrigger', 'AnyTrigger', 'EndTrigger', 'IntervalTrigger', 'NotTrigger', 'Trigger']
 
@@ -28,8 +29,10 @@ repeating = contextvars.ContextVar('repeating', default=False)
 
 
 def parse_unit(unit: object, choices: tuple[str, ...] = (*COUNTERS, *SECONDS)) -> str:
+    if units.is_count(unit):
+        return str(unit)
     meant = unit.strip().lower().removesuffix('s') if isinstance(unit, str) else ''
-    return meant if meant in choices else one_of('unit', unit, choices)
+    return meant if meant in choices else one_of('unit', unit, (*choices, 'counts/<name>'))
 
 
 class Clock:
@@ -138,9 +141,14 @@ class _Callable:
 
 
 class IntervalTrigger(Trigger):
-    """Fires once at each multiple of `period`, 0 included."""
+    """Fires once at each multiple of `period`, 0 included.
 
-    _fires_once = True
+    A total of counts can jump. The trigger then fires once, when the total has reached or passed
+    one multiple or more.
+    """
+
+    _fires_once, _counts = True, False
+    _last_total: float | None = None  # at the last call, if the unit is a count
 
     def __init__(self, period: float, unit: str) -> None:
         self.unit = parse_unit(unit)
@@ -155,6 +163,7 @@ class IntervalTrigger(Trigger):
         self.last = (-1, -1)
         self._clock = Clock()
         self._last_period = -1
+        self._counts = units.is_count(self.unit)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}({self.period}, {self.unit!r})'
@@ -172,11 +181,15 @@ class IntervalTrigger(Trigger):
             return iteration != self.last[0] and iteration % self.period == 0
         if self.unit == 'epoch':
             return epoch != self.last[1] and epoch % self.period == 0
-        return self._periods() != self._last_period
+        if self.unit in SECONDS:
+            return self._periods() != self._last_period
+        return self._last_total is None or multiples_since_last_call(self) != 0
 
     def __call__(self, iteration: int, epoch: int) -> bool:
         fires = self.would_fire(iteration, epoch)
         self.last = (iteration, epoch)
+        if self._counts:
+            self._last_total = units.total(self.unit)
         if not fires:
             return False
         if self.unit in SECONDS:
@@ -187,12 +200,21 @@ class IntervalTrigger(Trigger):
         self.last = (iteration, epoch)
         if self.unit in SECONDS:
             self._last_period = self._periods() if iteration >= 0 else -1
+        elif self._counts:
+            self._last_total = units.total(self.unit) if iteration >= 0 else None
 
     def state_dict(self) -> UserValue:
-        return {'last': self.last}
+        return {'last': self.last, **({self.unit: self._last_total} if self._counts else {})}
 
     def load_state_dict(self, state_dict: UserValue) -> None:
         self.last = state_dict['last']
+        self._last_total = state_dict.get(self.unit, self._last_total)
+
+
+def multiples_since_last_call(trigger: IntervalTrigger) -> int:
+    """For a trigger whose unit is a count: return how many multiples the total has passed."""
+    now, last = units.total(trigger.unit), trigger._last_total or 0  # noqa: SLF001 (of this module)
+    return units.multiples(now, trigger.period) - units.multiples(last, trigger.period)
 
 
 class EndTrigger(IntervalTrigger):
@@ -203,6 +225,8 @@ class EndTrigger(IntervalTrigger):
     def would_fire(self, iteration: int, epoch: int) -> bool:
         if self.unit in SECONDS:
             return self._periods() >= 1
+        if self._counts:
+            return units.multiples(units.total(self.unit), self.period) >= 1
         return (iteration if self.unit == 'iteration' else epoch) >= self.period
 
 

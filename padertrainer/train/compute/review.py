@@ -70,6 +70,13 @@ def _check_entries(review: Review, read: bool) -> None:
     for kind, entries in review.items():
         if kind != 'weight' and type(entries) is not dict and not isinstance(entries, Mapping):
             raise ValueError(f'review[{kind!r}] is a {type(entries).__name__}. Give a dict.')
+    if 'counts' in review:
+        review['counts'] = {name: _count(name, x) for name, x in review['counts'].items()}
+    for name, pair in review.get('ratios', {}).items():
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+            raise ValueError(
+                f"review['ratios'][{name!r}] is {pair!r}. Give a pair such as (errors, words)."
+            )
     weight = review.get('weight', 1)
     if isinstance(weight, torch.Tensor) and weight.numel() == 1:
         if not (read or weight.is_cpu):
@@ -80,6 +87,17 @@ def _check_entries(review: Review, read: bool) -> None:
         raise ValueError(
             f"review['weight'] is {weight!r}. Give the number of items that the loss is a mean of."
         )
+
+
+def _count(name: object, value: UserValue) -> float:
+    """Return a Python number, and an int if it is whole, so that its total stays exact."""
+    number = value.item() if math.prod(getattr(value, 'shape', [0])) == 1 else value
+    if not (isinstance(name, str) and name and is_number(number) and 0 <= number < math.inf):
+        raise ValueError(
+            f"review['counts'] has {name!r}: {value!r}. Give a name and one number >= 0, such as "
+            "{'tokens': 512}."
+        )
+    return int(number) if number % 1 == 0 else float(number)
 
 
 def _logged(loss: UserValue, key: str, read: bool) -> float | torch.Tensor:

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from padertrainer.train import units
+
 T = TypeVar('T')
 _SHARES = ('data_loading', 'to_device', 'forward', 'review', 'backward', 'optimize')
 
@@ -81,7 +83,8 @@ def set_aside(timer: ContextTimerDict) -> Iterator[None]:
 def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
     """Return the mean of each timing, and clear `timer`.
 
-    The parts of an iteration are returned as shares of its time, under `time_rel_<part>`.
+    The parts of an iteration are returned as shares of its time, under `time_rel_<part>`. An entry
+    'counts/<name>' holds amounts and no seconds, and is returned as `<name>_per_second`.
     """
     sums = {key: np.float64(sum(values)) for key, values in timer.timings.items() if len(values)}
     counts = {key: len(values) for key, values in timer.timings.items()}
@@ -92,4 +95,8 @@ def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
         for part in _SHARES
         if total > 0 and f'time_per_{part}' in sums
     }
+    for key in [key for key in sums if units.is_count(key)]:
+        amount = sums.pop(key)
+        if total > 0:
+            shares[f'{key.removeprefix(units.PREFIX)}_per_second'] = amount / total
     return {**shares, **{key: seconds / counts[key] for key, seconds in sums.items()}}

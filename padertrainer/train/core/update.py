@@ -37,6 +37,7 @@ class Update:
         self._trainer, self._stage, self._events = trainer, stage, stage.events
         self._must_announce_zero_grad = False
         self._zero_counts: Counts = {'batches': 0}
+        self.count_names = self._zero_counts.keys()
         self.note_optimizers()
         #: What `train_step` is given. It may be a compiled form of the trainer's model.
         self.model = trainer.model
@@ -60,7 +61,10 @@ class Update:
         self.step: Callable[[UserOptimizer], None] = self._step
 
     def add_count(self, name: str) -> None:
-        """Have `counts[name]` start at 0 in each update. All ranks must add the same names."""
+        """Have `counts[name]` start at 0 in each update. All ranks must add the same names.
+
+        `counts` may also get other names, but those cost the ranks a further message.
+        """
         self._zero_counts[name] = 0
 
     def note_optimizers(self) -> None:

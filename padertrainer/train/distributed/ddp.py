@@ -14,10 +14,6 @@ from padertrainer.train.distributed.reducer import Reducer
 from padertrainer.train.distributed.replicas import Replicas
 from padertrainer.train.distributed.strategy import broadcast, is_shareable
 
-#: How many numbers travel with the gradients. From three ranks on, the size of a bucket decides
-#: the order of its sums, so another value would change the rounding of a resumed run.
-_MOST_NUMBERS = 9
-
 
 class DDP(Replicas):
     """Each rank holds the whole model, and a `Reducer` averages the gradients.
@@ -32,7 +28,7 @@ class DDP(Replicas):
         self._ever_trainable: set[torch.Tensor] = set()
         self._parameters = list(model.parameters())
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
-        #: By the ids of the trainable parameters; a manual step has one for each optimizer.
+        #: By the message's size and the parameters' ids; a manual step has one for each optimizer.
         self._reducers: dict[tuple[int, ...], Reducer] = {}
         self._under_way: Reducer | None = None
         #: Copies of the buffers as they were last shared, for as long as no rank has changed one.
@@ -116,12 +112,12 @@ class DDP(Replicas):
             trainable = [p for p in self._parameters if p.requires_grad]
         else:  # a manual step may have frozen some since its backward pass
             trainable = [p for p in parameters if p in self._ever_trainable]
-        key = tuple(map(id, trainable))
+        key = (self._message_size(), *map(id, trainable))
         if key not in self._reducers:
             if parameters is None or len(self._reducers) > 8:  # something was frozen or unfrozen
                 self.release()
             self._reducers[key] = Reducer(
-                trainable, self._sparse, _MOST_NUMBERS + 1, self._sends_numbers_along
+                trainable, self._sparse, key[0] + 1, self._sends_numbers_along
             )
         return self._reducers[key]
 
@@ -174,7 +170,8 @@ class DDP(Replicas):
             or len(shared) != len(buffers)
             or not all(map(torch.equal, shared, buffers))
         )
-        differ, *sums = reducer.finish([differ, *numbers, *[0] * (_MOST_NUMBERS - len(numbers))])  # type: ignore[assignment]
+        padding = [0] * (self._message_size() - len(numbers))
+        differ, *sums = reducer.finish([differ, *numbers, *padding])  # type: ignore[assignment]
         if differ:
             self._shared = None
         return sums[: len(numbers)]

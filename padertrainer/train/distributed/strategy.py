@@ -10,8 +10,12 @@ from padertrainer._types import Batches, UserModel
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.strategy import Counts, SingleDevice
 from padertrainer.train.distributed.agreement import Agreement
+from padertrainer.train.distributed.digits import Digits
 
 _LARGEST_EXACT = 2**24  # of the whole numbers in float32
+#: So many counts travel as they are, and the later ones as digits. From three ranks on, the size of
+#: a message decides the order of its sums, so another value would change a resumed run's rounding.
+_PLAIN = 5
 
 
 def broadcast(tensors: Iterable[torch.Tensor]) -> None:
@@ -52,6 +56,7 @@ class Distributed(SingleDevice):
     def join(self, run: Run) -> None:
         """Take part in `run`. Call it before other features wrap the update."""
         self._run, self._agreement = run, Agreement(run)
+        self._digits = Digits(_ranks.world_size())
         run.update.backward = partial(self._backward, run.update.backward)
 
     def share_buffers_after_updates(self) -> None:
@@ -91,20 +96,32 @@ class Distributed(SingleDevice):
 
     def _reduce(self, after_backward: bool) -> bool:
         """Return whether any rank reduces right after a backward pass."""
-        self.has_reduced, counts, size = True, self._run.update.counts, _ranks.world_size()
-        is_inexact = any(x % 1 or x * size > _LARGEST_EXACT for x in counts.values())
-        numbers = (
-            *counts.values(),
-            is_inexact,
-            after_backward,
-            *self._agreement.pack(self.needs_lockstep),
-        )
-        *sums, any_inexact, any_after_backward, wanting, seconds = self.average_gradients(numbers)
+        self.has_reduced, update, size = True, self._run.update, _ranks.world_size()
+        counts, names = update.counts, list(update.count_names)
+        plain, long = [counts[x] for x in names[:_PLAIN]], [counts[x] for x in names[_PLAIN:]]
+        is_inexact = any(x % 1 or x * size > _LARGEST_EXACT for x in plain)
+        has_others = len(counts) > len(names) or not all(map(self._digits.fits, long))
+        flags = is_inexact + has_others * (size + 1)  # the sums of both can be told apart
+        numbers = (*plain, flags, after_backward, *self._agreement.pack(self.needs_lockstep))
+        received = self.average_gradients([*numbers, *self._digits.split(long)])
+        *sums, flags_sum, any_after_backward, wanting, seconds = received[: len(numbers)]
+        any_has_others, any_inexact = divmod(flags_sum, size + 1)
         if any_inexact:  # the message may be in float32
-            sums = _ranks.sums(*counts.values())
-        self._sums = dict(zip(counts, sums, strict=True))
+            sums = _ranks.sums(*plain)
+        self._sums = dict(
+            zip(names, [*sums, *self._digits.join(received[len(numbers) :])], strict=True)
+        )
+        if any_has_others:
+            parts = _ranks.gather(counts)
+            for name in sorted({name for part in parts for name in part} - set(names[:_PLAIN])):
+                self._sums[name] = sum(part.get(name, 0) for part in parts)
         self.can_skip_sync = self._agreement.unpack(bool(wanting), seconds)
         return bool(any_after_backward)
+
+    def _message_size(self) -> int:
+        """Return the most numbers that `average_gradients` gets in this update."""
+        long = max(len(self._run.update.count_names) - _PLAIN, 0)
+        return _PLAIN + 4 + long * len(self._digits)
 
     def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
         """Give each parameter the mean of the ranks' gradients. Return the sums of `numbers`."""

@@ -26,6 +26,7 @@ from padertrainer._types import (
 )
 from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.summary import reductions
 from padertrainer.summary.accumulate import take_means
 from padertrainer.summary.readback import AsyncReadback, Readback
 from padertrainer.train.compute import devices
@@ -209,6 +210,7 @@ class Evaluator:
                 metrics = _ranks.from_first(metrics)
             write()
             stage.events.on_evaluation_end(name, dict(metrics))
+            reductions.resolve([collector.summary])
             if _ranks.anyone(bool(collector.summary['scalars'])):  # a hook has logged in that event
                 logged = take_means(collector.summary, weighted=False)['scalars']
                 metrics.update(_ranks.from_first({key: float(x) for key, x in logged.items()}))

@@ -14,6 +14,7 @@ from padertrainer._types import (
     UserTrigger,
     UserValue,
 )
+from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.optimizer import by_name, param_groups
@@ -49,7 +50,7 @@ class AnnealingHook(TriggeredHook):
         self.name = name
         #: The initial value, which the factor multiplies.
         self.scale: UserValue = None
-        self._position: int | None = None  # the counter at which the value was last set
+        self._position: float | None = None  # the counter at which the value was last set
 
     def get_value(self, trainer: Trainer) -> UserValue:
         """Return the present value. It is read once, to find the initial value."""
@@ -65,7 +66,7 @@ class AnnealingHook(TriggeredHook):
     def _targets(self, trainer: Trainer) -> set[int | str]:
         return {f'{type(self).set_value.__qualname__} {self.name}'} if self.name else set()
 
-    def _factor(self, counter: int) -> float:
+    def _factor(self, counter: float) -> float:
         passed = bisect.bisect_right(self.breakpoints, counter, key=operator.itemgetter(0))
         start, low = self.breakpoints[passed - 1] if passed else (0, 1.0)
         if passed == len(self.breakpoints):
@@ -77,14 +78,18 @@ class AnnealingHook(TriggeredHook):
         if self.scale is None:
             self.scale = copy.deepcopy(self.get_value(trainer))
 
-    def _apply(self, trainer: Trainer, counter: int) -> None:
+    def _apply(self, trainer: Trainer, counter: float) -> None:
         self._note_base(trainer)
         self._position = counter
         self.set_value(trainer, self._factor(counter) * self.scale)
 
+    def _counter(self, trainer: Trainer) -> float:
+        return getattr(trainer, self.unit) if self.unit in COUNTERS else units.total(self.unit)
+
     def pre_step(self, trainer: Trainer) -> None:
+        counter = self._counter(trainer)  # each time, so that a wrong name shows at once
         if self._fires(trainer):
-            self._apply(trainer, getattr(trainer, self.unit))
+            self._apply(trainer, counter)
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         # Note the script's value now, in case the checkpoint has no initial value.
@@ -100,7 +105,7 @@ class AnnealingHook(TriggeredHook):
         base = self.scale
         super().restore_hook_state(trainer, state)
         if state is None:
-            self._apply(trainer, max(getattr(trainer, self.unit), 0))
+            self._apply(trainer, max(self._counter(trainer), 0))
         elif self._position is not None:
             self._set_again(trainer, self._factor(self._position) * self.scale)
         elif base is not None:  # the checkpoint is from before the trigger first fired

@@ -20,6 +20,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.checkpoint.live_parts import with_live_parts, without_live_parts
+from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.roles import Roles, Schedule
@@ -27,6 +28,7 @@ from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
 from padertrainer.train.optimizer import Optimizer, param_groups
+from padertrainer.train.trigger import IntervalTrigger, multiples_since_last_call
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -46,6 +48,8 @@ _RELATIVE = (
 
 class LRSchedulerHook(TriggeredHook):
     """Steps `lr_scheduler` on `trigger`, but not at iteration 0.
+
+    With a unit such as 'counts/hours', it steps once for each multiple that the total has passed.
 
     A ReduceLROnPlateau, or another scheduler whose `step` needs `metrics`, ignores `trigger`. It
     steps after each validation of the first validation hook, with that validation's scalar
@@ -99,8 +103,12 @@ class LRSchedulerHook(TriggeredHook):
         self._steps += 1
 
     def pre_step(self, trainer: Trainer) -> None:
+        steps = 1
+        if type(self.trigger) is IntervalTrigger and units.is_count(self.trigger.unit):
+            steps = multiples_since_last_call(self.trigger)
         if self._fires(trainer) and trainer.iteration > 0 and not self._on_plateau:
-            self._step()
+            for _ in range(steps):
+                self._step()
 
     def _check_optimizer(self, trainer: Trainer) -> None:
         own = set(map(id, param_groups(trainer.optimizer)))
@@ -197,7 +205,8 @@ class LRSchedulerHook(TriggeredHook):
     def set_last(self, iteration: int, epoch: int) -> None:
         """Step the scheduler forward to these counters, if the checkpoint has no state for it."""
         super().set_last(iteration, epoch)
-        counter = {'iteration': iteration, 'epoch': epoch}.get(getattr(self.trigger, 'unit', ''))
+        unit, counters = getattr(self.trigger, 'unit', ''), {'iteration': iteration, 'epoch': epoch}
+        counter = units.total(unit) if units.is_count(unit) else counters.get(unit)
         if self._on_plateau or self._has_state or iteration <= 0:
             return
         if counter is None:
@@ -208,7 +217,7 @@ class LRSchedulerHook(TriggeredHook):
                 stacklevel=2,
             )
             return
-        steps = counter // self.trigger.period - getattr(
+        steps = units.multiples(counter, self.trigger.period) - getattr(
             self.lr_scheduler, 'last_epoch', self._steps
         )
         if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import torch
+
 from padertrainer import _random, _ranks
 from padertrainer._nested import map_nested
 from padertrainer._types import (
@@ -20,6 +22,7 @@ from padertrainer._types import (
 from padertrainer.base import Model
 from padertrainer.summary import accumulate
 from padertrainer.summary.output import write_summary
+from padertrainer.train import units
 from padertrainer.train.compute.timer import ContextTimerDict, reduce_timings
 from padertrainer.train.faults import error_state
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
@@ -98,6 +101,12 @@ class SummaryHook(TriggeredHook):
         services_of(trainer).readback.drain()
         with _random.preserved():  # the summary interval must not change the training
             self._reduce(trainer, trainer.train_timer)
+        for name, total in units.present().items():
+            self._summary['scalars'][units.PREFIX + name] = total
+        device = torch.device(getattr(trainer, 'device', None) or 'cpu')
+        if device.type == 'cuda':
+            peak = torch.cuda.max_memory_allocated(device)
+            self._summary['timings']['peak_memory_gb'] = peak / 1e9
 
     def _reduce(self, trainer: Trainer, timer: ContextTimerDict) -> None:
         phase = services_of(trainer).phase
@@ -193,7 +202,7 @@ class SummaryHook(TriggeredHook):
             return self.dump_summary(trainer)
         # A summary was already written at this iteration. Write only the scalars that were logged
         # since and that it lacks, so that no tag has two values at one iteration.
-        scalars, known = self._summary['scalars'], self._written_keys
+        scalars, known = accumulate.close([self._summary])['scalars'], self._written_keys
         self.reset_summary()
         if known is not None and not failed and scalars.keys() - known:
             self._summary['scalars'].update({k: v for k, v in scalars.items() if k not in known})

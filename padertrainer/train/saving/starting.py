@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 def start_anew(trainer: Trainer, state: TrainerState, saver: Saver, events: Events) -> None:
     state.resume_state = None
+    state.totals.load({})
     _ranks.on_first(saver.checkpointer.store.start_over)
     if trainer.iteration >= 0:  # this trainer has run before, or has loaded a state
         trigger_state.restart(events.listeners)

@@ -15,6 +15,7 @@ from padertrainer.checkpoint.live_parts import without_live_parts
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
+from padertrainer.train import units
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.core.stages import Stages
 from padertrainer.train.core.state import Reason
@@ -38,6 +39,7 @@ class TrainerState:
         self._trainer, self._stages = trainer, stages
         self.precision = Precision(precision)
         self.frozen = Frozen()
+        self.totals = units.Totals()
         #: The entry 'run' of the checkpoint that was last saved or loaded.
         self.resume_state: Checkpoint | None = None
         #: What a Loader without a seed of its own follows.
@@ -91,7 +93,8 @@ class TrainerState:
         saved = checkpoint.get('run', {})
         trigger_state.set_own(self.hooks(), saved.get('triggers', {}))
         others = saved.get('other_triggers', {})
-        trigger_state.set_others(events.listeners, others, trainer.iteration, trainer.epoch)
+        with units.using(self.totals):
+            trigger_state.set_others(events.listeners, others, trainer.iteration, trainer.epoch)
         return checkpoint.get('run')
 
     # The state dict
@@ -118,6 +121,7 @@ class TrainerState:
             'hooks': {uid: state for uid, (_, state) in self._hook_states().items()},
             'training': {
                 'script': self._settings().state_dict(),
+                'counts': dict(self.totals),
                 'trainable': trainable(trainer.model),
                 'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
                 'on_host': {name: keys_on_host(one.optimizer) for name, one in wrappers.items()},
@@ -151,7 +155,11 @@ class TrainerState:
         trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
         if self.precision.scales and 'loss_scale' in state:
             self.precision.load_state_dict(state['loss_scale'])
-        self._load_hooks(state.get('hooks', {}), reports, is_ours='format_version' in state)
+        self.totals.load(
+            (record or {}).get('counts', {}), keeps_names=self.reason is Reason.ROLLBACK
+        )
+        with units.using(self.totals):
+            self._load_hooks(state.get('hooks', {}), reports, is_ours='format_version' in state)
 
     def _load_trainable(self, record: Checkpoint) -> bool:
         """See to the trainable parameters. Return False if the script has changed them."""

@@ -170,7 +170,7 @@ class _Splitting(_Dropping):
                 return self._give_up(error, part.example)
             _random.set_state(random)
             buffers.restore()
-            update.counts.update(counts)
+            update.counts = counts
             update.counts['split_examples'] += part.depth == 0
             waiting[:0] = parts
 
