@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     picture.add_argument(
         '--metrics', nargs='+', metavar='KEY', help='default: all validation metrics'
     )
+    picture.add_argument('--x', default='iteration', metavar='UNIT', help='such as counts/hours')
     weights = commands.add_parser('export', help='the weights as a plain file')
     weights.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
     weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
@@ -67,7 +68,7 @@ def _look(options: argparse.Namespace) -> list[str]:
     elif runs:
         try:
             output = options.output if options.output.suffix else Path(f'{options.output}.png')
-            plot.draw(runs, options.metrics, output)
+            plot.draw(runs, options.metrics, output, options.x)
             print(f'Wrote {output}')
         except (OSError, ValueError, ImportError) as error:
             problems.append(str(error))

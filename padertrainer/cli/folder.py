@@ -24,6 +24,11 @@ def printable(text: str) -> str:
     return ''.join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def tag_of(name: str) -> str:
+    """Return `name` as tensorboardX writes it."""
+    return re.sub(r'[^-/\w.]', '_', name)
+
+
 class RunFolder:
     """A run's curves and newest checkpoint. Damaged files are skipped and listed in `problems`."""
 
@@ -139,6 +144,16 @@ class RunFolder:
 
     def last(self, tag: str) -> tuple[int, float] | None:
         return self.curves[tag][-1] if self.curves.get(tag) else None
+
+    def counts(self) -> dict[str, float]:
+        """Return the newest totals of the reviews' counts, from the checkpoint or a summary."""
+        totals = dict(self.checkpoint.get('training', {}).get('counts', {}))
+        logged = [x.split('/', 2)[2] for x in self.curves if x.startswith('training/counts/')]
+        for name in totals or logged:
+            step, total = self.last(tag_of(f'training/counts/{name}')) or (-1, 0)
+            if step > self.checkpoint.get('iteration', -1):
+                totals[name] = total
+        return totals
 
     def rankings(self) -> list[dict[str, Any]]:
         """Return, for each validation hook, its metric and its best and latest scores."""

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from padertrainer._checks import one_of
-from padertrainer.cli.folder import RunFolder, printable
+import numpy as np
+
+from padertrainer._checks import one_of, suggestion
+from padertrainer.cli.folder import RunFolder, printable, tag_of
 
 _MOST_PANELS = 9
 _TRAINING = {'linewidth': 1, 'alpha': 0.5}
@@ -23,7 +25,11 @@ def _metrics(runs: Sequence[RunFolder], asked: Sequence[str] | None) -> list[str
         raise ValueError('There is nothing to plot yet: no run has written a summary.')
     if asked:
         return [one_of('--metrics', key, known) for key in asked]
-    own = [k for k in known if not k.startswith('lr/') and not k.endswith(('grad_norm', '_weight'))]
+    own = [
+        k
+        for k in known
+        if not k.startswith(('lr/', 'counts/')) and not k.endswith(('grad_norm', '_weight'))
+    ]
     validated = {key for prefix, _, key in tags if prefix.startswith('validation')}
     ranked = [best['metric'] for run in runs for best in run.rankings()]
     chosen = [
@@ -34,10 +40,34 @@ def _metrics(runs: Sequence[RunFolder], asked: Sequence[str] | None) -> list[str
     return list(dict.fromkeys(chosen or known))[:_MOST_PANELS]
 
 
-def _panel(axis: Any, runs: Sequence[RunFolder], metric: str, styles: dict[str, Any]) -> None:
+def _scale(run: RunFolder, x: str) -> Callable[[Any], Any]:
+    """Return the function from iterations to the unit `x`. It is linear between two summaries."""
+    if x == 'iteration':
+        return lambda iterations: iterations
+    known = [
+        tag.removeprefix('training/') for tag in run.curves if tag.startswith('training/counts/')
+    ]
+    if tag_of(x) not in known:
+        raise ValueError(
+            f'{run.name} has not logged --x {x}. {suggestion(x, ["iteration", *known])}'
+        )
+    steps, totals = zip((0, 0.0), *run.curves[tag_of(f'training/{x}')], strict=True)
+    # Go on at the mean rate, for a validation after the last summary.
+    return lambda iterations: np.interp(
+        iterations, [*steps, 1e6 * steps[-1]], [*totals, 1e6 * totals[-1]]
+    )
+
+
+def _line(points: list[tuple[int, float]], scale: Callable[[Any], Any]) -> tuple[Any, Any]:
+    return scale([step for step, _ in points]), [value for _, value in points]
+
+
+def _panel(
+    axis: Any, runs: Sequence[RunFolder], metric: str, styles: dict[str, Any], x: str
+) -> None:
     values = []
     for index, run in enumerate(runs):
-        color = f'C{index}'
+        color, scale = f'C{index}', _scale(run, x)
         for tag, points in run.curves.items():
             prefix, _, key = tag.partition('/')
             if key != metric or not points or prefix.endswith('_timings'):
@@ -45,28 +75,30 @@ def _panel(axis: Any, runs: Sequence[RunFolder], metric: str, styles: dict[str, 
             markers = itertools.islice(itertools.cycle('osD^v'), len(styles), None)
             style = styles.setdefault(prefix, {'marker': next(markers), 'markersize': 3})
             axis.plot(
-                *zip(*points, strict=True),
+                *_line(points, scale),
                 color=color,
                 **{'marker': '.' * (len(points) == 1), **style},
             )
             values += [value for _, value in points if math.isfinite(value)]
             for stretch in run.abandoned.get(tag, ()) if prefix != 'training' else ():
-                axis.plot(*zip(*stretch, strict=True), color=color, **_ABANDONED)
+                axis.plot(*_line(stretch, scale), color=color, **_ABANDONED)
         for iteration in run.back_offs:
-            axis.axvline(iteration, color=color, **_BACK_OFF)
+            axis.axvline(scale(iteration), color=color, **_BACK_OFF)
         for best in run.rankings():
             value = dict(run.curves.get(f'{best["validation"]}/{metric}', ())).get(
                 best['iteration']
             )
             if value is not None:
-                axis.plot(best['iteration'], value, color=color, **_BEST)
+                axis.plot(scale(best['iteration']), value, color=color, **_BEST)
     if values and min(values) > 0 and max(values) > 30 * min(values):
         axis.set_yscale('log')
-    axis.set(title=printable(metric), xlabel='iteration')
+    axis.set(title=printable(metric), xlabel=printable(x.removeprefix('counts/')))
     axis.grid(alpha=0.25)
 
 
-def draw(runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path) -> None:
+def draw(
+    runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path, x: str = 'iteration'
+) -> None:
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
@@ -81,7 +113,7 @@ def draw(runs: Sequence[RunFolder], asked: Sequence[str] | None, output: Path) -
         styles: dict[str, Any] = {'training': _TRAINING}
         for place, metric in enumerate(metrics, 1):
             axis = figure.add_subplot(rows, columns, place)
-            _panel(axis, runs, metric, styles)
+            _panel(axis, runs, metric, styles, x)
             # The default labels of a log axis are formulas, whose parsing is switched off here.
             if axis.get_yscale() == 'log':
                 axis.yaxis.set_major_formatter('{x:g}')

@@ -2,13 +2,15 @@
 
 import json
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from padertrainer._nested import map_nested
 from padertrainer.checkpoint.encoding import decode
-from padertrainer.cli.folder import RunFolder, printable
+from padertrainer.cli.folder import RunFolder, printable, tag_of
+from padertrainer.train import units
 
 _STATES = {True: 'running', False: 'not running', None: 'maybe running'}
 
@@ -32,11 +34,39 @@ def describe(run: RunFolder) -> dict[str, Any]:
         'best': run.rankings(),
         'learning_rates': [float(decode(rate)) for rate in rates],
         'updates_per_second': 1 / timing[1] if timing and timing[1] else None,
+        'counts': run.counts(),
+        'progress': _progress(run, iteration),
         'back_offs': run.back_offs,
         'provenance': run.checkpoint.get('provenance'),
         'problems': run.problems,
     }
     return map_nested(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, facts)
+
+
+def _progress(run: RunFolder, iteration: int | None) -> dict[str, Any] | None:
+    """Return how far the run has got in the unit of its stop trigger, and the time left."""
+    trigger = run.checkpoint.get('provenance', {}).get('settings', {}).get('the stop trigger')
+    limits = re.findall(r"EndTrigger\(([\d.e+-]+), '(counts/.+?|iteration|epoch)'\)", str(trigger))
+    if not limits:
+        return None
+    limit, unit = min(limits, key=lambda pair: not units.is_count(pair[1]))
+    name, epoch = unit.removeprefix(units.PREFIX), run.checkpoint['epoch']
+    _, seconds = run.last('training_timings/time_per_iteration') or (0, 0)
+    if units.is_count(unit):
+        done = run.counts().get(name, 0)
+        _, rate = run.last(tag_of(f'training_timings/{name}_per_second')) or (0, 0)
+    else:
+        done = iteration if unit == 'iteration' else epoch
+        per_update = 1 if unit == 'iteration' else epoch / max(run.checkpoint['iteration'], 1)
+        rate = per_update / seconds if seconds else 0
+    left = max(float(limit) - done, 0) / rate if rate else None
+    return {'unit': unit, 'done': done, 'limit': float(limit), 'seconds_left': left}
+
+
+def _describe_progress(unit: str, done: float, limit: float, seconds_left: float | None) -> str:
+    name = unit.removeprefix(units.PREFIX) if units.is_count(unit) else f'{unit}s'
+    left = f', about {units.duration(seconds_left)} of training left' if seconds_left else ''
+    return f'{units.spelled(done)} of {units.spelled(limit)} {name}{left}'
 
 
 def _text(value: Any) -> str:
@@ -71,6 +101,9 @@ def show(runs: Sequence[RunFolder], as_json: bool) -> None:
     elif runs:
         header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
         _print_table([header.split(), *(row for facts in described for row in _rows(facts))])
+        for facts in described:
+            if (now := facts['progress']) and (now['seconds_left'] or units.is_count(now['unit'])):
+                print(printable(f'{facts["run"]}: {_describe_progress(**now)}'))
         for facts in filter(lambda facts: facts['back_offs'], described):
             targets = ', '.join(map(str, facts['back_offs']))
             print(printable(f'{facts["run"]}: rollbacks and back-offs to iteration {targets}'))

@@ -363,6 +363,12 @@ def as_limits(trigger: UserTrigger) -> UserTrigger:
     return type(trigger)(*map(as_limits, trigger.triggers))
 
 
+def count_limit(stop_trigger: UserTrigger) -> tuple[float, str] | None:
+    """Return the period and the unit of the first limit in `stop_trigger` that is a count."""
+    limits = (part for part in parts(stop_trigger) if isinstance(part, IntervalTrigger))
+    return next(((x.period, x.unit) for x in limits if units.is_count(x.unit)), None)
+
+
 def total_updates(stop_trigger: UserTrigger, per_epoch: int | None) -> int | None:
     """Return the iteration at which `stop_trigger` fires, if that can be known."""
     unit = getattr(stop_trigger, 'unit', None)

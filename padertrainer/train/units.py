@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import datetime
 import math
 from collections.abc import Iterator
 
@@ -70,3 +71,11 @@ def multiples(amount: float, period: float) -> int:
     if isinstance(amount, int) and period % 1 == 0:
         return amount // int(period)
     return math.floor(amount / period * (1 + 1e-12))  # ten times 0.1 must reach 1
+
+
+def spelled(amount: float) -> str:
+    return f'{amount:,.0f}' if amount >= 1000 else f'{amount:.3g}'
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=math.ceil(min(seconds, 1e12))))

@@ -2,14 +2,16 @@
 
 import json
 import math
+import re
+from unittest import mock
 
 import pytest
 import torch
 
 import padertrainer as pt
-from padertrainer import _ranks
+from padertrainer import _ranks, cli
 from padertrainer.train import hooks
-from padertrainer.train.trigger import IntervalTrigger
+from padertrainer.train.trigger import AnyTrigger, IntervalTrigger
 from tests.helpers import (
     MODES,
     Net,
@@ -232,3 +234,42 @@ def test_a_wrong_reduction(tmp_path, reduce, message):
     trainer.register_hook(on(post_step=lambda t, *_: t.log('loss', 1, reduce=reduce)))
     with pytest.raises(ValueError, match=message):
         trainer.train(examples(2))
+
+
+def test_progress_is_shown_in_the_unit_of_the_stop_trigger(tmp_path, capsys):
+    stop = AnyTrigger((9, 'hour'), (50, 'counts/tokens'))
+    trainer = make(tmp_path, Counts, stop=stop, summary_trigger=every(2))
+    trainer.test_run(examples(9), examples(2))
+    assert 'The whole run: 50 tokens in about 34 updates, about 0:00:' in capsys.readouterr().out
+    trainer.register_validation_hook(examples(1), trigger=every(3))
+    trainer.register_hook(stop_at(4))
+    trainer.train(examples(9))
+    line = r'Iteration 2, epoch 0, 3 of 50 tokens: training loss [\d.]+; about 0:00:\d\d left'
+    assert re.search(line, capsys.readouterr().out)
+    assert cli.main(['status', str(tmp_path)]) == 0
+    assert re.search(
+        r': 10 of 50 tokens, about 0:00:\d\d of training left', capsys.readouterr().out
+    )
+
+    with mock.patch('matplotlib.figure.Figure.savefig', autospec=True) as save:
+        assert cli.main(['plot', str(tmp_path), '--x', 'counts/tokens']) == 0
+    [axis] = save.call_args.args[0].axes
+    assert [list(line.get_xdata()) for line in axis.lines[:2]] == [[0, 6.5, 10], [3, 10]]
+    assert cli.main(['plot', str(tmp_path), '--x', 'counts/token']) == 1
+    assert "Did you mean 'counts/tokens'" in capsys.readouterr().err
+
+
+def test_the_bar_counts_in_that_unit_too(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr('sys.stderr.isatty', lambda: True)
+    for limit, start in ((0.5, 0), (2, 0.6)):
+        trainer = make(tmp_path, Counts, stop=(limit, 'counts/hours'))
+        trainer.register_hook(bar := hooks.ProgressBarHook((limit, 'counts/hours')))
+        trainer.train(examples(9), resume='auto')
+        assert (bar.pbar.initial, bar.pbar.n) == pytest.approx((start, limit))
+    assert '2.00/2.00' in str(bar.pbar) and 'hours' in str(bar.pbar)
+
+
+def test_test_run_finds_a_name_that_is_not_counted(tmp_path):
+    trainer = make(tmp_path, Counts, checkpoint_trigger=(1, 'counts/frames'))
+    with pytest.raises(AssertionError, match="'counts/frames' is in use"):
+        trainer.test_run(examples(2), examples(2))

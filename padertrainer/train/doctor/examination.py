@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import datetime
 import itertools
 import math
 import shutil
@@ -28,7 +27,7 @@ from padertrainer.base import Model
 from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import preflight
+from padertrainer.train import preflight, units
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
@@ -36,7 +35,7 @@ from padertrainer.train.hooks.release import graph_holders
 from padertrainer.train.listeners import roles_of
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.services import internals_of
-from padertrainer.train.trigger import total_updates
+from padertrainer.train.trigger import count_limit, parts, total_updates
 from padertrainer.train.wrappers import long_epochs
 
 if TYPE_CHECKING:
@@ -176,10 +175,14 @@ class Examination:
             holders = [path for path in whole_run.graph_holders if path not in leftovers]
             self.judge('graphs are released', checks.kept_graph(holders))
             self.judge('the loss changes', checks.constant_loss(trainer, whole_run), fatal=True)
+            if used := _count_units(trainer.hooks):
+                lacking = [x for x in used if x.removeprefix(units.PREFIX) not in whole_run.counts]
+                finding = units.not_counted(lacking[0], list(whole_run.counts)) if lacking else None
+                self.judge('the units are counted', finding, fatal=True)
             if validates:
                 self.judge('the metrics exist', self._missing_metric(whole_run.metrics), True)
             self._check_resume(whole_run, run(1, stop_at=1), run(1, resume=True))
-            self._note_facts(whole_run.seconds)
+            self._note_facts(whole_run.seconds, whole_run.counts)
         finally:
             snapshot.restore()
 
@@ -245,7 +248,7 @@ class Examination:
         if names := [kind.__name__ for kind in own if not kind.__module__.startswith('pader')]:
             self.facts.append(f'Not run, so not checked: {checks.listed(names)}')
 
-    def _note_facts(self, seconds: float) -> None:
+    def _note_facts(self, seconds: float, counts: dict[str, float]) -> None:
         trainer = self.trainer
         size = num_parameters(trainer.model)
         saved = _ranks.on_first(
@@ -263,12 +266,25 @@ class Examination:
             self.judge('the run saves on its way', notice.text)
         elif notice:
             self.facts.append(notice.text)
-        if updates := stops and total_updates(stops[0], per_epoch):
-            duration = datetime.timedelta(seconds=math.ceil(updates * seconds))
+        updates, limit = (
+            stops and total_updates(stops[0], per_epoch),
+            stops and count_limit(stops[0]),
+        )
+        amount = ''
+        if limit and (per_update := counts[name := limit[1].removeprefix(units.PREFIX)] / 2):
+            per_update *= trainer.virtual_minibatch_size / self.batches_per_update
+            updates = math.ceil(limit[0] / per_update)
+            amount = f'{units.spelled(limit[0])} {name} in about '
+        if updates:
             self.facts.append(
-                f'The whole run: {updates:,} updates, about {duration} '
-                'without loading and validation'
+                f'The whole run: {amount}{updates:,} updates, about '
+                f'{units.duration(updates * seconds)} without loading and validation'
             )
+
+
+def _count_units(hooks: list[UserHook]) -> list[str]:
+    owners = [*hooks, *(part for hook in hooks for part in parts(getattr(hook, 'trigger', None)))]
+    return [x.unit for x in owners if units.is_count(getattr(x, 'unit', None))]
 
 
 def _copied(examples: list[Example]) -> list[Example]:

@@ -27,7 +27,7 @@ from padertrainer._types import (
 from padertrainer.data.position import probes
 from padertrainer.data.position.history import History
 from padertrainer.data.position.kinds import Declared, kind_of
-from padertrainer.train import hooks
+from padertrainer.train import hooks, units
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
 from padertrainer.train.hooks.release import graph_holders
@@ -106,8 +106,10 @@ class Recorder(hooks.Hook):
         self.losses: list[list[float]] = []
         self.metrics: dict[str, float] = {}
         self.seconds = 0.0
+        self.counts: dict[str, float] = {}
 
     def pre_step(self, trainer: Trainer) -> None:
+        self.counts = dict(units.present())
         self.states[trainer.iteration] = fingerprint(trainer.model)
         if trainer.iteration > 0:
             self.graph_holders = self.graph_holders or graph_holders(trainer)

@@ -12,10 +12,11 @@ from padertrainer._types import (
     UserTrigger,
     UserValue,
 )
+from padertrainer.train import units
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
-from padertrainer.train.trigger import EndTrigger, total_updates
+from padertrainer.train.trigger import EndTrigger, count_limit, total_updates
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -30,6 +31,8 @@ class ProgressBarHook(TriggeredHook):
     If the output is no terminal, it prints a line with each summary instead, but at most one a
     minute. `max_it_len` is the number of updates per epoch. The bar, `self.pbar`, is refreshed
     every `update_interval` updates, or sooner if the updates are slow.
+
+    If `stop_trigger` has a unit such as 'counts/hours', progress is shown in that unit.
     """
 
     def __init__(
@@ -37,7 +40,12 @@ class ProgressBarHook(TriggeredHook):
     ) -> None:
         super().__init__((update_interval, 'iteration'))
         self._stop = EndTrigger.new(stop_trigger)
-        self.pbar = _console.bar(total=total_updates(self._stop, max_it_len), delay=0.5)
+        limit, self._unit = count_limit(self._stop) or (total_updates(self._stop, max_it_len), '')
+        name = self._unit.removeprefix(units.PREFIX)
+        options = {'unit': f' {name}', 'unit_scale': True} if name else {}
+        self.pbar = _console.bar(total=limit, delay=0.5, **options)
+        #: The time and the position from which the time left is estimated.
+        self._start: tuple[float, float] | None = None
         self._next_refresh = self._next_line = 0.0
 
     @property
@@ -49,7 +57,15 @@ class ProgressBarHook(TriggeredHook):
 
     def set_last(self, iteration: int, epoch: int) -> None:
         super().set_last(iteration, epoch)
-        self.pbar.n = self.pbar.last_print_n = self.pbar.initial = max(iteration, 0)
+        self.pbar.n = self.pbar.last_print_n = self.pbar.initial = self._position(iteration)
+        self._start = None
+
+    def _position(self, iteration: int) -> float:
+        return (
+            units.present().get(self._unit.removeprefix(units.PREFIX), 0)
+            if self._unit
+            else max(iteration, 0)
+        )
 
     def pre_step(self, trainer: Trainer) -> None:
         if self.trigger(trainer.iteration, trainer.epoch) or monotonic() > self._next_refresh:
@@ -62,25 +78,44 @@ class ProgressBarHook(TriggeredHook):
             if per_epoch is None and trainer.epoch > 0:
                 per_epoch = math.ceil(trainer.iteration / trainer.epoch)
             self.pbar.total = total_updates(self._stop, per_epoch)
+        position = self._position(trainer.iteration)
+        self._start = self._start or (monotonic(), position)
         if self.pbar.disable:
-            self.pbar.n = trainer.iteration
+            self.pbar.n = position
             return
-        if trainer.iteration < self.pbar.n:  # the run has rolled back
+        if position < self.pbar.n:  # the run has rolled back
             self.set_last(trainer.iteration, trainer.epoch)
         metrics = {'epoch': trainer.epoch, **getattr(trainer, 'progress_metrics', {})}
         self.pbar.set_postfix(metrics, refresh=False)
-        self.pbar.update(trainer.iteration - self.pbar.n)
+        self.pbar.update(min(position, self.pbar.total or position) - self.pbar.n)
 
     def on_summary(self, trainer: Trainer, prefix: str, summary: Mapping[str, UserValue]) -> None:
         is_training = getattr(trainer, 'stage', None) == 'train'
         if self.pbar.disable and is_training and monotonic() >= self._next_line:
             self._next_line = monotonic() + _SECONDS_BETWEEN_LINES
-            total = f' of {self.pbar.total}' if self.pbar.total else ''
             loss = summary['scalars'].get('loss')
             _console.say(
-                f'Iteration {trainer.iteration}{total}, epoch {trainer.epoch}'
+                self._progress(trainer)
                 + ('' if loss is None else f': {prefix} loss {float(loss):.6g}')
+                + self._time_left(trainer)
             )
+
+    def _progress(self, trainer: Trainer) -> str:
+        total, line = self.pbar.total, 'Iteration {}{}, epoch {}'
+        if not self._unit:
+            return line.format(trainer.iteration, f' of {total}' if total else '', trainer.epoch)
+        done, name = self._position(trainer.iteration), self._unit.removeprefix(units.PREFIX)
+        line = line.format(trainer.iteration, '', trainer.epoch)
+        return f'{line}, {units.spelled(done)} of {units.spelled(total)} {name}'
+
+    def _time_left(self, trainer: Trainer) -> str:
+        now, position = monotonic(), self._position(trainer.iteration)
+        began, first = self._start or (now, position)
+        if not first < position < (self.pbar.total or 0):
+            return ''
+        seconds = (now - began) * (self.pbar.total - position) / (position - first)
+        is_worth_it = self._unit or seconds > _SECONDS_BETWEEN_LINES
+        return f'; about {units.duration(seconds)} left' if is_worth_it else ''
 
     def close(self, trainer: Trainer) -> None:
         self._refresh(trainer)
