@@ -68,6 +68,8 @@ def test_status(run, old_run, capsys):
         'latest': 'ckpt_6.pth',
         'best': [{**best, 'score': -1, 'latest_score': 4}],
         'learning_rates': [1e-3],
+        'counts': {},
+        'progress': {'unit': 'iteration', 'done': 6, 'limit': 6, 'seconds_left': 0},
         'back_offs': [2],
         'problems': [],
     }

@@ -99,6 +99,14 @@ def test_spoken_digits(tmp_path, tones, ranks):
     )
 
 
+def test_ctc_on_two_ranks(tmp_path, tones):
+    run = tmp_path / 'run'
+    recipe_on_two_ranks(EGS / 'ctc/train.py', tones, '--storage-dir', run, '--hours', 0.05)
+    assert 0.05 <= curves(run)['training/counts/hours'][-1][1] < 0.07
+    losses = curves(run)['validation/loss']
+    assert losses[-1][1] < losses[0][1] and len(curves(run)['validation/wer']) == len(losses)
+
+
 def test_whisper(tmp_path, tones):
     hub = pytest.importorskip('huggingface_hub')
     try:

@@ -56,7 +56,7 @@ def _progress(run: RunFolder, iteration: int | None) -> dict[str, Any] | None:
         done = run.counts().get(name, 0)
         _, rate = run.last(tag_of(f'training_timings/{name}_per_second')) or (0, 0)
     else:
-        done = iteration if unit == 'iteration' else epoch
+        done = (iteration or 0) if unit == 'iteration' else epoch
         per_update = 1 if unit == 'iteration' else epoch / max(run.checkpoint['iteration'], 1)
         rate = per_update / seconds if seconds else 0
     left = max(float(limit) - done, 0) / rate if rate else None

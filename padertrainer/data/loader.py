@@ -115,22 +115,32 @@ class Loader:
 
         The number counts the batches of all ranks.
         """
+        if not loader_context.current().is_evaluation:
+            self._report_remainder(batch)
+        return self.load(self._share(batch))
+
+    def _seed_and_epoch(self) -> tuple[int, int]:
+        now = loader_context.current()
+        seed = self._seed if self._seed is not None else now.seed
+        if seed is None:  # Outside a trainer, the ranks have no common seed, so they all use 0.
+            seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
+        return seed, 0 if now.is_evaluation else self._epoch
+
+    def plan(self) -> Plan:
+        """Return the indices of the items in each batch of the present epoch, for all ranks."""
+        seed, epoch = self._seed_and_epoch()
+        return self._batching.plan(np.random.default_rng([epoch, seed]) if self._shuffles else None)
+
+    def load(self, numbers: Sequence[int]) -> Iterator[Example]:
+        """Iterate over the batches of the present epoch that have these numbers in `plan`."""
         if len(self.dataset) != self._total:
             raise ValueError(
                 f'The dataset had {self._total} items when its Loader was built, and now has '
                 f'{len(self.dataset)}. Build a new Loader whenever the dataset changes, for '
                 'example in the train_dataset() of a DataModule.'
             )
-        now = loader_context.current()
-        seed = self._seed if self._seed is not None else now.seed
-        if seed is None:  # Outside a trainer, the ranks have no common seed, so they all use 0.
-            seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
-        epoch = 0 if now.is_evaluation else self._epoch
-        if not now.is_evaluation:
-            self._report_remainder(batch)
-        plan = self._batching.plan(np.random.default_rng([epoch, seed]) if self._shuffles else None)
-        batches = _Batches(self.dataset, plan, self._collate, f'{seed} {epoch}')
-        numbers = self._share(batch)
+        seed, epoch = self._seed_and_epoch()
+        batches = _Batches(self.dataset, self.plan(), self._collate, f'{seed} {epoch}')
         if not self.workers or not numbers:
             return batches.in_this_process(numbers)
         # Give the DataLoader its own generator, so that it does not draw from the global one.
@@ -182,7 +192,7 @@ class _Batches(data.Dataset):
                 'exhausted iterator in the dataset or in collate_fn.'
             ) from error
 
-    def in_this_process(self, numbers: range) -> Iterator[Example]:
+    def in_this_process(self, numbers: Sequence[int]) -> Iterator[Example]:
         if loader_context.is_foreign_thread():
             warnings.warn(
                 'A Loader without workers runs in a prefetching thread. It seeds the global '

@@ -42,8 +42,8 @@ class ProgressBarHook(TriggeredHook):
         self._stop = EndTrigger.new(stop_trigger)
         limit, self._unit = count_limit(self._stop) or (total_updates(self._stop, max_it_len), '')
         name = self._unit.removeprefix(units.PREFIX)
-        options = {'unit': f' {name}', 'unit_scale': True} if name else {}
-        self.pbar = _console.bar(total=limit, delay=0.5, **options)
+        unit = f' {name}' if name else 'it'
+        self.pbar = _console.bar(total=limit, delay=0.5, unit=unit, unit_scale=bool(name))
         #: The time and the position from which the time left is estimated.
         self._start: tuple[float, float] | None = None
         self._next_refresh = self._next_line = 0.0
