@@ -35,6 +35,13 @@ def pytest_configure():
         os.environ['TMPDIR'] = tempfile.tempdir = memory
 
 
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keeps the indices of tar shards out of the user's cache."""
+    monkeypatch.setenv('XDG_CACHE_HOME', str(tmp_path / 'cache'))
+    return tmp_path / 'cache'
+
+
 @pytest.fixture(autouse=True)
 def device_choice(request, monkeypatch):
     """Tests marked `cuda` or `any_device` get the last card, if there is one; others the CPU."""

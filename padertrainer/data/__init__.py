@@ -6,14 +6,18 @@ from padertrainer.compat import forwarding
 from padertrainer.data import batch, utils
 from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
 from padertrainer.data.loader import Loader
+from padertrainer.data.mixture import mix
 from padertrainer.data.subsets import shard, take
+from padertrainer.data.tar_shards import TarShards
 
 __all__ = [
     'Loader',
     'Sorter',
+    'TarShards',
     'batch',
     'example_to_device',
     'example_to_numpy',
+    'mix',
     'shard',
     'take',
     'utils',

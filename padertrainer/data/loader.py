@@ -1,23 +1,30 @@
 """A loader whose batches are a pure function of seed and epoch."""
 
 import hashlib
-import math
 import random
 import struct
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from padertrainer import _console, _random, _ranks
-from padertrainer._checks import flag, is_number, whole, whole_or_none
+from padertrainer._checks import flag, whole, whole_or_none
 from padertrainer._types import Dataset, Example, UserValue
-from padertrainer.data import loader_context
-from padertrainer.data.batching import ByCount, ByLength, Plan
-from padertrainer.data.module import length
+from padertrainer.data import arguments, loader_context
+from padertrainer.data.batching import ByCount, ByLength, ByPaddedLength, Plan
+from padertrainer.data.mixture import Mixture
+from padertrainer.data.orders import Interleaving, Permutation, Source
+from padertrainer.data.tar_shards import TarShards
+
+_Lengths = Sequence[float] | np.ndarray | torch.Tensor
+#: `batch_size`, `max_padded_length` and `drop_last`: the arguments that a resume may change.
+Sizes = tuple[int | None, float | None, bool]
+#: The sizes with which an epoch was batched, each with the number of the first batch that has them.
+SizeChanges = Sequence[tuple[int, Sizes]]
 
 
 class Loader:
@@ -32,13 +39,14 @@ class Loader:
     the last batches of an epoch if there are not enough for every rank. An evaluation gets each
     item exactly once.
 
-    :param dataset: Anything with a length and integer indices.
+    :param dataset: Anything with a length and integer indices, or the result of :func:`mix`.
     :param batch_size: Items per batch, or their upper limit with `max_padded_length`. Without
         `batch_size` and `lengths`, the Loader yields single items.
     :param seed: With None, the Loader uses torch's seed on rank 0 at the start of the run.
         Checkpoints keep that seed.
     :param collate_fn: Turns a list of items into a batch. The default is torch's.
     :param lengths: The length of each item. Items of similar length are then batched together.
+        For a mixture, give a dict with the lengths of each of its datasets.
     :param max_padded_length: The limit for a batch's number of items times its longest length.
     :param workers: Processes that load ahead. Their number does not change the batches.
     :param drop_last: Leave out the items that do not fill a batch of `batch_size`.
@@ -52,36 +60,49 @@ class Loader:
         shuffle: bool = True,
         seed: int | None = None,
         collate_fn: Callable[[list[UserValue]], Example] | None = None,
-        lengths: Sequence[float] | np.ndarray | torch.Tensor | None = None,
+        lengths: _Lengths | Mapping[str, _Lengths] | None = None,
         max_padded_length: float | None = None,
         workers: int = 0,
         drop_last: bool = False,
     ) -> None:
-        total = _checked_length(dataset)
-        size = whole_or_none('batch_size', batch_size, 1)
-        self._shuffles, drop_last = flag('shuffle', shuffle), flag('drop_last', drop_last)
-        _check_batching(size, collate_fn, lengths is not None, max_padded_length, drop_last)
+        is_mixture = isinstance(dataset, Mixture)
+        total = len(dataset) if is_mixture else arguments.checked_length(dataset)
+        size, limit = whole_or_none('batch_size', batch_size, 1), max_padded_length
+        shuffle, drop_last = flag('shuffle', shuffle), flag('drop_last', drop_last)
+        arguments.check_batching(size, collate_fn, lengths is not None, limit, drop_last)
         if drop_last and size is not None and total < size:
             raise ValueError(
                 f'drop_last=True leaves no batch: the dataset has {total} items, fewer than '
                 f'batch_size={size}. Lower batch_size, or leave out drop_last.'
             )
         self.dataset = dataset
-        self._seed = whole_or_none('seed', seed)
+        #: What the indices of `plan` refer to.
+        self.items = data.ConcatDataset(dataset.datasets.values()) if is_mixture else dataset
+        self.sizes: Sizes = (size, None if limit is None else float(limit), drop_last)
         self.workers = whole('workers', workers)
+        self._seed = whole_or_none('seed', seed)
         self._collate = None
         if size is not None or lengths is not None:
             self._collate = collate_fn or data.default_collate
-        self._batching = ByCount(total, size or 1, drop_last)
-        settings = repr((total, size, self._shuffles, self._seed, drop_last)).encode()
-        if lengths is not None:
-            values = _checked_lengths(lengths, total, max_padded_length)
-            limit = None if max_padded_length is None else float(max_padded_length)
-            self._batching = ByLength(values, limit, size or total, drop_last, self._shuffles)
-            settings += repr(limit).encode() + values.tobytes()
-        self._checksum = zlib.crc32(settings)
-        self._total, self._epoch = total, 0
+        self._lengths = None if lengths is None else _all_lengths(dataset, lengths, limit)
+        self._order, self._layout = _order_of(dataset, shuffle)
+        self._batching = self._batching_for(self.sizes)
+        self._checksum = self.checksum_with(self.sizes)
+        self._total, self._epoch = self._count_items(), 0
         self._has_reported = False
+        self._described_in: loader_context.LoaderContext | None = None
+
+    def _batching_for(self, sizes: Sizes) -> ByCount:
+        (size, limit, drop_last), order = sizes, self._order
+        if self._lengths is None:
+            return ByCount(order, size or 1, drop_last)
+        if limit is None:
+            return ByLength(order, size or order.size, drop_last, self._lengths)
+        return ByPaddedLength(order, size or order.size, self._lengths, limit)
+
+    def _count_items(self) -> int:
+        is_mixture = isinstance(self.dataset, Mixture)
+        return sum(map(len, self.dataset.datasets.values() if is_mixture else [self.dataset]))
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next iteration, and call the dataset's `set_epoch` if it has one.
@@ -93,8 +114,8 @@ class Loader:
             self.dataset.set_epoch(self._epoch)
 
     def __len__(self) -> int:
-        """The number of batches that this rank gets. It is the same in every epoch."""
-        return len(self._share(0))
+        """The number of batches that this rank gets in an epoch."""
+        return len(self._share(0, self._batching.count(*self._seed_and_epoch())))
 
     def __iter__(self) -> Iterator[Example]:
         return self.starting_at(0)
@@ -103,9 +124,17 @@ class Loader:
         """Return a number that changes with any argument that decides the batches."""
         return self._checksum
 
-    def _share(self, first: int) -> range:
+    def checksum_with(self, sizes: Sizes) -> int:
+        """Return the checksum that this Loader would have with other sizes."""
+        (size, limit, drop_last), order = sizes, self._order
+        settings = repr((order.size, size, order.shuffles, self._seed, drop_last)).encode()
+        if self._lengths is not None:
+            settings += repr(limit).encode() + self._lengths.tobytes()
+        return zlib.crc32(settings + self._layout.encode())
+
+    def _share(self, first: int, end: int) -> range:
         """Return the numbers of this rank's batches, if rank 0 starts with batch `first`."""
-        end, ranks = len(self._batching), _ranks.world_size()
+        ranks = _ranks.world_size()
         if not loader_context.current().is_evaluation:
             end -= (end - first) % ranks
         return range(first + _ranks.rank(), end, ranks)
@@ -115,9 +144,14 @@ class Loader:
 
         The number counts the batches of all ranks.
         """
+        return self.continuing(batch, ())
+
+    def continuing(self, batch: int, changes: SizeChanges) -> Iterator[Example]:
+        """Like `starting_at`, for an epoch that may have begun with other sizes."""
+        plan = self.plan(changes)
         if not loader_context.current().is_evaluation:
-            self._report_remainder(batch)
-        return self.load(self._share(batch))
+            self._report(batch, len(plan))
+        return self.load(self._share(batch, len(plan)), plan)
 
     def _seed_and_epoch(self) -> tuple[int, int]:
         now = loader_context.current()
@@ -126,21 +160,28 @@ class Loader:
             seed = torch.initial_seed() if _ranks.world_size() == 1 else 0
         return seed, 0 if now.is_evaluation else self._epoch
 
-    def plan(self) -> Plan:
+    def plan(self, changes: SizeChanges = ()) -> Plan:
         """Return the indices of the items in each batch of the present epoch, for all ranks."""
         seed, epoch = self._seed_and_epoch()
-        return self._batching.plan(np.random.default_rng([epoch, seed]) if self._shuffles else None)
+        if len(changes) <= 1:
+            return self._batching.plan(seed, epoch)
+        plan = self._batching_for(changes[0][1]).plan(seed, epoch)
+        for first, sizes in changes[1:]:
+            rng = np.random.default_rng([epoch, seed, first + 1])
+            plan = self._batching_for(sizes).batch(plan.rest(first), rng)
+            plan.first = first
+        return plan
 
-    def load(self, numbers: Sequence[int]) -> Iterator[Example]:
-        """Iterate over the batches of the present epoch that have these numbers in `plan`."""
-        if len(self.dataset) != self._total:
+    def load(self, numbers: Sequence[int], plan: Plan | None = None) -> Iterator[Example]:
+        """Iterate over the batches of the present epoch that have these numbers in the plan."""
+        if self._count_items() != self._total:
             raise ValueError(
                 f'The dataset had {self._total} items when its Loader was built, and now has '
-                f'{len(self.dataset)}. Build a new Loader whenever the dataset changes, for '
+                f'{self._count_items()}. Build a new Loader whenever the dataset changes, for '
                 'example in the train_dataset() of a DataModule.'
             )
         seed, epoch = self._seed_and_epoch()
-        batches = _Batches(self.dataset, self.plan(), self._collate, f'{seed} {epoch}')
+        batches = _Batches(self.items, plan or self.plan(), self._collate, f'{seed} {epoch}')
         if not self.workers or not numbers:
             return batches.in_this_process(numbers)
         # Give the DataLoader its own generator, so that it does not draw from the global one.
@@ -148,9 +189,13 @@ class Loader:
         loader = data.DataLoader(batches, None, sampler=numbers, collate_fn=_unchanged, **options)  # type: ignore[arg-type]
         return iter(loader)
 
-    def _report_remainder(self, first: int) -> None:
-        count, ranks = len(self._batching), _ranks.world_size()
-        if 0 < count < ranks:
+    def _report(self, first: int, count: int) -> None:
+        ranks, run = _ranks.world_size(), loader_context.current()
+        is_new_run = run.seed is not None and run is not self._described_in
+        if isinstance(self.dataset, Mixture) and is_new_run:
+            self._described_in = run
+            _console.say(self.dataset.describe())
+        if 0 < count < ranks and not first:
             raise ValueError(
                 f'The Loader has {count} batches for {ranks} ranks, but each rank needs at least '
                 'one. Make the batches smaller, or use fewer ranks.'
@@ -208,67 +253,31 @@ def _unchanged(batch: Example) -> Example:
     return batch
 
 
-def _checked_length(dataset: Dataset) -> int:
-    name = type(dataset).__name__
-    if getattr(dataset, 'indexable', True) is False:
-        raise TypeError(
-            f'dataset, a lazy_dataset {name}, has no indices. Leave out its stages that shuffle, '
-            'filter lazily, batch by length or prefetch. The Loader shuffles, batches and loads '
-            'ahead itself.'
+def _order_of(dataset: Dataset, shuffles: bool) -> tuple[Permutation, str]:
+    """Return what decides the order of the items, and a text that changes with its arguments."""
+    if isinstance(dataset, Mixture):
+        parts = [(name, x, dataset.per_epoch[name]) for name, x in dataset.datasets.items()]
+    elif isinstance(dataset, TarShards):
+        parts = [('', dataset, len(dataset))]
+    else:
+        return Permutation(len(dataset), shuffles), ''
+    sources = [
+        Source(
+            name, len(x), count, *((x.bounds, x.open_shards) if isinstance(x, TarShards) else ())
         )
-    total = None if isinstance(dataset, (str, bytes, data.IterableDataset)) else length(dataset)
-    if total is None or not hasattr(dataset, '__getitem__'):
-        raise TypeError(
-            f'dataset, a {name}, needs a length and integer indices. Give a list or a map-style '
-            'Dataset. A stream or a DataLoader goes to the trainer directly, without a Loader.'
-        )
-    if isinstance(dataset, dict) and 0 not in dataset:
-        raise TypeError(
-            f'dataset, a {name}, has keys such as {list(dataset)[:3]}, not indices. Give one of '
-            'its values, or list(dataset.values()).'
-        )
-    if not total:
-        raise ValueError(f'dataset, a {name}, is empty. Check its paths and filters.')
-    return total
+        for name, x, count in parts
+    ]
+    checksums = [x.checksums() for _, x, _ in parts if isinstance(x, TarShards)]
+    return Interleaving(sources, shuffles), repr(([tuple(x) for x in sources], checksums))
 
 
-def _check_batching(
-    size: int | None, collate_fn: object, has_lengths: bool, limit: float | None, drop_last: bool
-) -> None:
-    if collate_fn is not None and not callable(collate_fn):
-        raise TypeError(f'collate_fn={collate_fn!r} is not callable. Give a function of a list.')
-    if limit is not None and not (is_number(limit) and 0 < limit < math.inf):
-        raise ValueError(f'max_padded_length={limit!r} is not valid. Give a number above 0.')
-    if limit is not None and not has_lengths:
-        raise ValueError(f'max_padded_length={limit!r} needs lengths. Give one for each item.')
-    if has_lengths and limit is None and size is None:
-        raise ValueError(
-            'lengths is given, but nothing limits the size of a batch. Add max_padded_length or '
-            'batch_size.'
-        )
-    if collate_fn is not None and size is None and not has_lengths:
-        raise ValueError('collate_fn is given, but the Loader yields single items. Add batch_size.')
-    if drop_last and (size is None or limit is not None):
-        raise ValueError(
-            'drop_last=True needs batches of one size. Give batch_size without max_padded_length.'
-        )
-
-
-def _checked_lengths(lengths: UserValue, total: int, limit: float | None) -> np.ndarray:
-    remedy = f'Give a number for each of the {total} items, such as [len(x) for x in dataset].'
-    try:
-        is_array = isinstance(lengths, (np.ndarray, torch.Tensor))
-        values = np.array(lengths.tolist() if is_array else list(lengths), dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f'lengths, a {type(lengths).__name__}, is not valid. {remedy}') from error
-    if values.shape != (total,):
-        raise ValueError(f'lengths has the shape {values.shape}. {remedy}')
-    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ValueError(f'lengths[{bad[0]}] is {values[bad[0]]:g}. Give numbers >= 0.')
-    if limit is not None and len(long := np.flatnonzero(values > limit)):
-        worst = int(values.argmax())
-        raise ValueError(
-            f'Item {worst} has the length {values[worst]:.10g}, above max_padded_length={limit!r} '
-            f'(items above it: {len(long)}). Raise the limit, or cut or remove such items.'
-        )
-    return values
+def _all_lengths(dataset: Dataset, lengths: UserValue, limit: float | None) -> np.ndarray:
+    if not isinstance(dataset, Mixture):
+        return arguments.checked_lengths(lengths, len(dataset), limit)
+    arguments.check_names('lengths', lengths, dataset.datasets)
+    return np.concatenate(
+        [
+            arguments.checked_lengths(lengths[name], len(source), limit, f'lengths[{name!r}]')
+            for name, source in dataset.datasets.items()
+        ]
+    )

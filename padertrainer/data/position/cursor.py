@@ -28,7 +28,7 @@ from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
-from padertrainer.data.position.kinds import kind_of
+from padertrainer.data.position.kinds import Planned, kind_of
 from padertrainer.data.position.stored_example import can_store, with_types_of
 
 END: Example = object()
@@ -88,6 +88,10 @@ class Cursor:
         if self._threads is None:
             self._threads = probes.thread_draws(self.history)
         return self._threads
+
+    def is_batched_anew(self) -> bool:
+        """Return whether this pass began with another batch size, so that its length differs."""
+        return isinstance(self._kind, Planned) and len(self._kind.changes) > 1
 
     # Passes
 
@@ -260,7 +264,7 @@ class Cursor:
                 return
             else:
                 reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
-        if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
+        if state['outline'] != (saved_by.outline() if old else self._kind.outline(state)):
             reasons.append(
                 'train_dataset holds other examples than when the checkpoint was saved, perhaps '
                 'because a random split has no seed or its loader has other arguments'
@@ -323,8 +327,7 @@ class Cursor:
         self._check_example_once()
         # A save may follow before the next fetch, and must then be able to refetch this example.
         self._rng_before_fetch = kept if self._must_refetch else None
-        ranks = _ranks.world_size()
-        is_comparable = rng_before_fetch.get('dealt', (0, ranks))[1] == ranks
+        is_comparable = self._kind.continues_alike(rng_before_fetch)
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
             reasons.append(self._did_not_come_back())
         return reasons

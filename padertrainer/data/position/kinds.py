@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from padertrainer import _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
-from padertrainer.data.loader import Loader
+from padertrainer.data.loader import Loader, SizeChanges
 from padertrainer.data.module import length
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.history import History
@@ -32,8 +32,13 @@ class Replayed:
     def size(self) -> int | None:
         return length(self.source)
 
-    def outline(self) -> int:
+    def outline(self, saved: Checkpoint | None = None) -> int:
+        """Return a checksum of the data, to be compared with the one in the `saved` state."""
         return self.history.outline()
+
+    def continues_alike(self, rng_before_fetch: Checkpoint) -> bool:
+        """Return whether the example after `jump` should be the one that the saved run had."""
+        return True
 
     def state_within_pass(self) -> Checkpoint:
         """Return what `rng_before_fetch` holds besides the random generators."""
@@ -87,40 +92,61 @@ class Planned(Replayed):
         #: The batch at position `p` has the number `offset + p * world_size + rank` in the epoch.
         #: `offset` is 0 unless the run was resumed on another number of ranks.
         self.offset = 0
+        #: It has one entry, unless the run was resumed with another batch size in this epoch.
+        self.changes: SizeChanges = [(0, source.sizes)]
 
     def size(self) -> None:
         return None  # `outline` covers the size, and does not depend on the number of ranks.
 
-    def outline(self) -> int:
-        return self.source.checksum() + self.history.outline()
+    def _saved_changes(self, saved: Checkpoint) -> SizeChanges:
+        """Return how the saved epoch was batched, or nothing if more than the sizes differ."""
+        changes = saved.get('sizes')
+        fits = changes and self.source.checksum_with(changes[-1][1]) == saved['checksum']
+        return changes if changes and fits else []
+
+    def outline(self, saved: Checkpoint | None = None) -> int:
+        checksum = self.source.checksum()
+        if saved and self._saved_changes(saved := saved.get('mark', saved)):
+            checksum = saved['checksum']
+        return checksum + self.history.outline()
+
+    def continues_alike(self, rng_before_fetch: Checkpoint) -> bool:
+        ranks, checksum = _ranks.world_size(), self.source.checksum()
+        has_same_ranks = rng_before_fetch.get('dealt', (0, ranks))[1] == ranks
+        return has_same_ranks and rng_before_fetch.get('checksum', checksum) == checksum
 
     def state_within_pass(self) -> Checkpoint:
         parts = {path: part.state_dict() for path, part in self.history.stateful_parts().items()}
-        return {'dealt': (self.offset, _ranks.world_size()), 'parts': copy.deepcopy(parts)}
+        state = {'dealt': (self.offset, _ranks.world_size()), 'parts': copy.deepcopy(parts)}
+        return {**self.state_between_passes(), **state}
 
     def state_between_passes(self) -> Checkpoint:
-        return {'dealt': None}
+        return {'dealt': None, 'sizes': self.changes, 'checksum': self.source.checksum()}
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
         if 'dealt' not in rng_before_fetch:  # The checkpoint was saved with another source.
             return True
-        has_same_ranks = rng_before_fetch['dealt'] == (0, _ranks.world_size())
-        if not (self.always_saves_rng and self.source.workers and has_same_ranks):
+        can_replay = rng_before_fetch['dealt'][0] == 0 and self.continues_alike(rng_before_fetch)
+        can_replay = can_replay and len(rng_before_fetch.get('sizes', ())) <= 1
+        if not (self.always_saves_rng and self.source.workers and can_replay):
             return False
         # Each worker has a copy of the dataset's state, and only loading can advance that copy.
-        items = (self.source.dataset[index % len(self.source.dataset)] for index in range(3))
+        items = (self.source.items[index % len(self.source.items)] for index in range(3))
         return bool(self.history.stateful_parts()) or probes.draws(self.history, items)[1]
 
     def begin(self) -> Iterator[Example]:
-        self.offset = 0
+        self.offset, self.changes = 0, [(0, self.source.sizes)]
         return iter(self.source)
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         offset, ranks = rng_before_fetch['dealt']
         self.history.restore(rng_before_fetch['parts'])
-        batch = offset + count * ranks
+        batch, sizes = offset + count * ranks, self.source.sizes
         self.offset = batch - count * _ranks.world_size()
-        return self.source.starting_at(batch)
+        self.changes = self._saved_changes(rng_before_fetch) or [(0, sizes)]
+        if tuple(self.changes[-1][1]) != sizes:
+            self.changes = [*self.changes, (batch, sizes)]
+        return self.source.continuing(batch, self.changes)
 
 
 class Declared(Replayed):

@@ -102,9 +102,10 @@ class RankData(TrainData):
     def _note_resumed(self, saved: Checkpoint) -> None:
         size = _ranks.world_size()
         dealt, among = saved.get('mark', {}).get('dealt', (0, size))
-        # If this epoch began on another number of ranks, `len(source)` does not tell how many
-        # batches this rank has left.
-        if among == size and dealt <= (self._cursor.position + 1) * size:
+        # If this epoch began on another number of ranks or with another batch size, `len(source)`
+        # does not tell how many batches this rank has left.
+        has_same_ranks = among == size and dealt <= (self._cursor.position + 1) * size
+        if has_same_ranks and not self._cursor.is_batched_anew():
             self._note_length()
 
     def _warn_of_missing_batches(self) -> None:

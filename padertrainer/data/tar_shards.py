@@ -1,0 +1,140 @@
+"""A dataset over tar files in webdataset's layout."""
+
+import bisect
+import glob
+import io
+import itertools
+import os
+import re
+import tarfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from padertrainer import _console, _ranks
+from padertrainer._checks import whole
+from padertrainer._types import UserValue
+from padertrainer.data import tar_index
+
+_PathLike = str | os.PathLike[str]
+
+
+class TarShards:
+    """The items in tar files, with a length and indices. Nothing is extracted to disk.
+
+    Files that follow each other and share a name up to its first dot are one item. `a.flac` and
+    `a.txt` give ``{'__key__': 'a', 'flac': b'...', 'txt': b'...'}``.
+
+    The first use of a shard reads its headers, and caches an index in `~/.cache/padertrainer`, or
+    under `$XDG_CACHE_HOME`. A shard that has changed since is indexed again.
+
+    :param paths: A list of tar files, a folder of them, or a pattern such as 'train-*.tar' or
+        'train-{000..127}.tar'.
+    :param decode: Called with that dict whenever an item is read. Its result is the item.
+    :param open_shards: A :class:`Loader` shuffles the shards, and then the items of this many
+        shards at a time. More shuffle better, and fewer are kinder to a network disk.
+    """
+
+    def __init__(
+        self,
+        paths: _PathLike | Iterable[_PathLike],
+        decode: Callable[[dict[str, UserValue]], UserValue] | None = None,
+        *,
+        open_shards: int = 8,
+    ) -> None:
+        if decode is not None and not callable(decode):
+            raise TypeError(f'decode={decode!r} is not callable. Give a function of a dict.')
+        self.decode, self.open_shards = decode, whole('open_shards', open_shards, 1)
+        files = _files(paths)
+        # Each rank begins elsewhere, and then finds the indices that the others have cached.
+        start = len(files) * _ranks.rank() // _ranks.world_size()
+        queue = _console.bar(files[start:] + files[:start], desc='Indexing', delay=2, leave=False)
+        shards = {file: tar_index.index(file) for file in queue}
+        self._shards = tuple(shards[file] for file in files if len(shards[file].offsets) > 1)
+        if not self._shards:
+            raise ValueError(
+                f'The shards, such as {files[0]}, hold no items. Their files need names with a '
+                "suffix, such as 'a.flac' and 'a.txt'."
+            )
+        #: The index of each shard's first item, followed by the number of all items.
+        self.bounds = (0, *itertools.accumulate(len(x.offsets) - 1 for x in self._shards))
+        self._open: dict[int, _OpenFile] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), '_open': {}}
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def checksums(self) -> list[int]:
+        return [shard.checksum for shard in self._shards]
+
+    def __getitem__(self, index: int) -> UserValue:
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self.bounds, index) - 1
+        place = index - self.bounds[number]
+        start, stop = self._shards[number].offsets[place : place + 2].tolist()
+        item = _unpack(self._file(number).read(start, stop))
+        return item if self.decode is None else self.decode(item)
+
+    def _file(self, number: int) -> '_OpenFile':
+        """Keep the last files open, as opening one costs a round trip on a network disk."""
+        file = self._open[number] = self._open.pop(number, None) or _OpenFile(self._shards[number])
+        if len(self._open) > 2 * self.open_shards:
+            self._open.pop(next(iter(self._open)), None)
+        return file
+
+
+class _OpenFile:
+    """It has no position in the file, so forked workers and threads can share it."""
+
+    def __init__(self, shard: tar_index.Shard) -> None:
+        self._shard, self._descriptor = shard, os.open(shard.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, start: int, stop: int) -> bytes:
+        content = os.pread(self._descriptor, stop - start, start)
+        if tar_index.stamp_of(os.fstat(self._descriptor)) != self._shard.stamp:
+            raise RuntimeError(
+                f'The shard {self._shard.path} has changed while it was in use. Start the script '
+                'again, which indexes it anew.'
+            )
+        return content
+
+
+def _unpack(content: bytes) -> dict[str, UserValue]:
+    item: dict[str, UserValue] = {}
+    with tarfile.TarFile(fileobj=io.BytesIO(content)) as archive:
+        for member in archive:
+            if parts := tar_index.key_and_suffix(member):
+                item['__key__'], suffix = parts
+                item[suffix] = content[member.offset_data : member.offset_data + member.size]
+    return item
+
+
+def _files(paths: _PathLike | Iterable[_PathLike]) -> list[Path]:
+    if isinstance(paths, (str, os.PathLike)):
+        paths = [paths]
+    elif not isinstance(paths, Sequence):  # such as Path.glob, whose order differs between disks
+        paths = sorted(paths, key=os.fspath)
+    files = [file.absolute() for path in paths for file in _expand(os.path.expanduser(path))]
+    if not files:
+        raise ValueError('paths is empty. Give at least one tar file.')
+    return files
+
+
+def _expand(path: str) -> list[Path]:
+    if os.path.isfile(path):
+        return [Path(path)]
+    if '://' in path or path.startswith('pipe:'):
+        raise ValueError(f'paths has {path!r}, which is no file. Download or mount the shards.')
+    if match := re.fullmatch(r'(.*?)\{(\d+)\.\.(\d+)\}(.*)', path):
+        head, first, last, tail = match.groups()
+        numbers = range(int(first), int(last) + 1)
+        return [file for n in numbers for file in _expand(f'{head}{n:0{len(first)}}{tail}')]
+    pattern = os.path.join(glob.escape(path), '*.tar') if os.path.isdir(path) else path
+    if not (found := sorted(glob.glob(pattern))):
+        raise FileNotFoundError(
+            f'The shard {pattern} is missing. Copy it there, or take it out of paths.'
+        )
+    return [Path(file) for file in found]

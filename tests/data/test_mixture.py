@@ -1,0 +1,133 @@
+import collections
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import padertrainer as pt
+from padertrainer.data import Loader, mix
+from tests.data.test_loader import epoch_of
+from tests.helpers import assert_equal, examples, make, weights
+
+
+def named(**sizes):
+    return {name: [(name, index) for index in range(size)] for name, size in sizes.items()}
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch]
+
+
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(*[st.integers(1, 60)] * 3),
+    shares=st.tuples(st.floats(0.1, 1), st.floats(0.1, 1), st.sampled_from([0, 0.3, 2])),
+    size=st.integers(40, 150),
+    shuffle=st.booleans(),
+)
+def test_shares_hold_throughout_and_no_item_repeats_early(sizes, shares, size, shuffle):
+    sources, shares = named(**dict(zip('abc', sizes, strict=True))), np.array(shares) / sum(shares)
+    mixture = mix(sources, dict(zip('abc', shares, strict=True)), size)
+    loader = Loader(mixture, 7, collate_fn=list, shuffle=shuffle, seed=0)
+    epochs = [flat(epoch_of(loader, epoch)) for epoch in range(4)]
+    assert {len(epoch) for epoch in epochs} == {size} == {len(mixture)}
+    for (name, source), share in zip(sources.items(), shares, strict=True):
+        seen_so_far = np.cumsum([item[0] == name for item in epochs[1]])
+        assert abs(seen_so_far[-1] - share * size) < 1
+        assert np.abs(seen_so_far - share * np.arange(1, size + 1)).max() < 4
+        own = [item for item in flat(epochs) if item[0] == name]
+        for start in range(0, len(own), len(source)):
+            one_pass = own[start : start + len(source)]
+            assert len(set(one_pass)) == len(one_pass)
+
+
+def test_a_large_sorted_source_is_sampled_from_all_over_and_wholly():
+    count = 200_003
+    loader = Loader(mix({'a': range(count), 'b': [-1]}, {'a': 9, 'b': 1}, 100_000), 1000, seed=1)
+    items = []
+    for epoch in range(5):
+        loader.set_epoch(epoch)
+        items += [index for batch in loader.plan() for index in batch if index < count]
+    first, second = np.array(items[:count]), np.array(items[count : 2 * count])
+    assert np.array_equal(np.sort(first), np.arange(count))
+    assert np.array_equal(np.sort(second), np.arange(count))
+    for kinds in (first[:4000] % 4, first[:4000] * 4 // count):
+        assert np.bincount(kinds).min() > 850
+    assert 200 < len(set(first[:10_000]) & set(second[:10_000])) < 1000  # 500 by chance
+
+
+def test_the_order_follows_seed_and_names_but_not_the_listing_or_the_workers():
+    def items(sources, **options):
+        return list(Loader(mix(sources, {'a': 1, 'b': 1}), 4, collate_fn=list, **options))
+
+    expected = items(named(a=20, b=20), seed=1)
+    assert items(named(b=20, a=20), seed=1, workers=1) == expected != items(named(a=20, b=20))
+    a, b = ([index for own, index in flat(expected) if own == name] for name in 'ab')
+    assert a != b
+
+
+def test_batches_by_length_keep_their_limit_their_number_and_the_passes():
+    sources, rng = named(long=300, short=50), np.random.default_rng(0)
+    lengths = {'long': rng.uniform(5, 20, 300), 'short': rng.uniform(1, 4, 50)}
+    mixture = mix(sources, {'long': 1, 'short': 1}, 200)
+    loader = Loader(mixture, lengths=lengths, max_padded_length=60, collate_fn=list, seed=0)
+    epochs = [epoch_of(loader, epoch) for epoch in range(6)]
+    assert {len(epoch) for epoch in epochs} == {len(loader)}
+    padded = [len(x) * max(lengths[name][index] for name, index in x) for x in flat(epochs)]
+    seen = flat(flat(epochs))
+    assert max(padded) <= 60 and sum(padded) < 1.15 * sum(lengths[x][i] for x, i in seen)
+    assert {(x[0], n) for x, n in collections.Counter(seen).items()} == {('long', 2), ('short', 12)}
+
+
+def test_a_run_describes_its_mixture_once_and_resumes_exactly(tmp_path, capsys):
+    def run(folder, stop):
+        mixture = mix({'read': examples(8), 'phone': examples(2, 8)}, {'read': 3, 'phone': 2})
+        trainer = make(folder, stop=stop)
+        trainer.train(Loader(mixture), resume='auto')
+        return weights(trainer)
+
+    whole = run(tmp_path / 'whole', 25)
+    line = 'An epoch of the mixture sees phone 2 times (4 items), read 0.75 times (6 items).'
+    assert capsys.readouterr().out.count(line) == 1
+    for stop in (3, 10, 17):
+        run(tmp_path / 'parts', stop)
+    assert_equal(run(tmp_path / 'parts', 25), whole)
+
+
+def test_other_weights_on_resume_draw_a_warning(tmp_path):
+    def run(stop, weight):
+        mixture = mix({'a': examples(8), 'b': examples(2, 8)}, {'a': 1, 'b': weight})
+        make(tmp_path, stop=stop).train(Loader(mixture), resume='auto')
+
+    run(3, 1)
+    with pytest.warns(UserWarning, match='holds other examples'):
+        run(4, 4)
+
+
+@pytest.mark.parametrize(
+    ('call', 'message'),
+    [
+        (lambda: mix([[1], [2]], [1, 1]), 'datasets, a list, names no datasets'),
+        (lambda: mix({1: [1]}, {1: 1}), 'has the key 1'),
+        (lambda: mix({'a': [1]}, {'b': 1}), r"weights has the keys \['b'\].*\['a'\]"),
+        (lambda: mix({'a': []}, {'a': 1}), r"datasets\['a'\], a list, is empty"),
+        (lambda: mix({'a': iter([1])}, {'a': 1}), 'needs a length'),
+        (lambda: mix({'a': [1]}, {'a': -1}), r"weights\['a'\]=-1"),
+        (lambda: mix({'a': [1]}, {'a': 0}), 'are all 0'),
+        (lambda: mix({'a': [1]}, {'a': 1}, 0), 'size=0'),
+        (lambda: mix({'a': [1], 'b': [1]}, {'a': 1, 'b': 1}, 1), r"no room .* \['b'\]"),
+        (lambda: list(mix({'a': [1]}, {'a': 1})), 'Give it to a pt.data.Loader'),
+        (lambda: Loader(mix({'a': [1]}, {'a': 1}), 1, lengths=[1]), 'lengths is no dict'),
+        (lambda: Loader(mix({'a': [1]}, {'a': 1}), 1, lengths={'a': []}), r"lengths\['a'\] has"),
+        (lambda: pt.data.Loader([1, 2], 1, lengths={'x': 1, 'y': 2}), 'lengths, a dict, is not'),
+    ],
+)
+def test_mistakes(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_lengths_in_a_dict_are_read_by_index():
+    loader = Loader(['a', 'b', 'c'], 1, lengths={2: 1, 0: 5, 1: 9}, shuffle=False)
+    assert flat(loader) == ['c', 'a', 'b']

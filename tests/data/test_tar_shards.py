@@ -1,0 +1,137 @@
+import gzip
+import os
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+
+from padertrainer.data import Loader, TarShards, mix, tar_index
+from tests.data.test_loader import epoch_of
+from tests.data.test_mixture import flat
+from tests.helpers import assert_equal, example, make, weights
+
+webdataset = pytest.importorskip('webdataset')
+pytestmark = pytest.mark.usefixtures('own_cache')
+
+
+def write(folder, shards=12, each=10, name='part'):
+    folder.mkdir(exist_ok=True)
+    with webdataset.ShardWriter(f'{folder}/{name}-%03d.tar', maxcount=each, verbose=0) as writer:
+        for index in range(shards * each):
+            files = {'txt': str(index), 'left.WAV': bytes(index * 7)}
+            writer.write({'__key__': f'{name}/größe_{index}', **files})
+    return sorted(folder.glob(f'{name}-*.tar'))
+
+
+def number(item):
+    return int(item['txt'])
+
+
+def test_items_are_those_that_webdataset_reads(tmp_path):
+    paths = write(tmp_path / 'a [b]', 3)
+    theirs = webdataset.WebDataset(list(map(str, paths)), shardshuffle=False)
+    expected = [{key: x[key] for key in ('__key__', 'txt', 'left.wav')} for x in theirs]
+    folder = paths[0].parent
+    for given in (paths, folder, reversed(paths), f'{folder}/part-{{000..002}}.tar'):
+        assert list(TarShards(given)) == expected
+    shards = TarShards(f'{tmp_path}/*/part-*.tar', number)
+    assert (len(shards), shards[-1], shards[np.int32(4)]) == (30, 29, 4)
+    assert list(pickle.loads(pickle.dumps(shards))) == list(range(30))
+
+
+def test_shards_made_with_tar(tmp_path):
+    folder = tmp_path / 'corpus' / ('long' * 40)
+    folder.mkdir(parents=True)
+    for name in ('a.wav', 'a.txt', 'b.wav', '._b.wav', '.DS_Store', 'README'):
+        (folder / name).write_text(name)
+
+    def items(*arguments):
+        subprocess.run(['tar', 'cf', tmp_path / 'x.tar', '-C', folder, *arguments], check=True)
+        return list(TarShards(tmp_path / 'x.tar'))
+
+    for kind in ('gnu', 'pax'):
+        assert items('--sort=name', f'--format={kind}', '-C', '..', folder.name) == [
+            {'__key__': f'{folder.name}/a', 'txt': b'a.txt', 'wav': b'a.wav'},
+            {'__key__': f'{folder.name}/b', 'wav': b'b.wav'},
+        ]
+    with pytest.raises(ValueError, match=r"x.tar, the files of the item 'a' .* --sort=name"):
+        items('a.wav', 'b.wav', 'a.txt')
+    (folder / 'c.wav').symlink_to('a.wav')
+    with pytest.raises(ValueError, match=r"'c.wav' only as a link.*--dereference"):
+        items('c.wav')
+    with pytest.raises(ValueError, match='hold no items'):
+        items('README')
+
+
+def test_the_index_is_built_once_and_again_after_a_change(tmp_path, own_cache, monkeypatch):
+    paths, scans, scan = write(tmp_path / 'corpus', 3), [], tar_index._scan
+    monkeypatch.setattr(tar_index, '_scan', lambda path: scans.append(path) or scan(path))
+    old = TarShards(paths)
+    assert len(TarShards(paths)) == 30 and scans == paths == sorted(paths[0].parent.iterdir())
+    times = paths[0].stat()
+    write(tmp_path / 'corpus', 1, 9)
+    with pytest.raises(RuntimeError, match=r'part-000.tar has changed while it was in use'):
+        old[0]
+    os.utime(paths[0], ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert len(TarShards(paths)) == 29 and scans[3:] == paths[:1]
+    for path in own_cache.rglob('*.npy'):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert len(TarShards(paths)) == 29
+    monkeypatch.setenv('XDG_CACHE_HOME', str(paths[0]))
+    with pytest.warns(UserWarning, match='cannot be cached'):
+        assert len(TarShards(paths)) == 29
+
+
+def test_a_cut_missing_or_compressed_shard_is_named(tmp_path):
+    paths = write(tmp_path, 2)
+    content, end = paths[1].read_bytes(), int(tar_index.index(paths[1]).offsets[-1])
+    damaged = content[:4096] + b'x' * 2048 + content[6144:]
+    for cut in (*(content[:size] for size in (100, 512, 700, 4096, end)), damaged, content * 2):
+        paths[1].write_bytes(cut)
+        with pytest.raises(ValueError, match=r'part-001.tar is cut off or damaged. Copy'):
+            TarShards(paths)
+    paths[1].write_bytes(gzip.compress(content))
+    with pytest.raises(ValueError, match=r'part-001.tar is compressed.*gunzip'):
+        TarShards(paths)
+    paths[1].unlink()
+    with pytest.raises(FileNotFoundError, match=r'part-001.tar is missing'):
+        TarShards(paths)
+
+
+@pytest.mark.parametrize('is_mixed', [False, True])
+@pytest.mark.parametrize('limit', [None, 40])
+def test_few_shards_are_in_use_at_a_time(tmp_path, is_mixed, limit):
+    data = TarShards(write(tmp_path, 12, 20), number, open_shards=3)
+    lengths = np.random.default_rng(0).uniform(1, 9, 240)
+    if is_mixed:
+        data = mix({'tar': data, 'list': [-1] * 7}, {'tar': 2, 'list': 1}, 360)
+        lengths = {'tar': lengths, 'list': range(1, 8)}
+    options = {'lengths': lengths, 'max_padded_length': limit} if limit else {'batch_size': 5}
+    loader, first_shards = Loader(data, collate_fn=list, seed=0, **options), set()
+    for epoch in range(3):
+        batches = epoch_of(loader, epoch)
+        items = np.array([item for item in flat(batches) if item >= 0])
+        assert sorted(items) == list(range(240)) and len(batches) == len(loader)
+        spans = [np.flatnonzero(items // 20 == shard)[[0, -1]] for shard in range(12)]
+        in_use = [sum(first <= at <= last for first, last in spans) for at in range(240)]
+        assert np.median(in_use) == 3 and max(in_use) <= 6
+        first_shards.add(frozenset(items[:20] // 20))
+    assert len(first_shards) == 3
+
+
+def test_a_resume_with_other_workers_and_a_moved_corpus_is_exact(tmp_path):
+    def run(folder, stop, corpus, workers=0):
+        shards = TarShards(tmp_path / corpus, lambda item: example(number(item)), open_shards=2)
+        trainer = make(tmp_path / folder, stop=stop)
+        trainer.train(Loader(shards, workers=workers), resume='auto')
+        return weights(trainer)
+
+    write(tmp_path / 'here', 4, 3)
+    whole = run('whole', 18, 'here')
+    run('parts', 7, 'here', workers=2)
+    (tmp_path / 'here').rename(tmp_path / 'there')
+    assert_equal(run('parts', 18, 'there'), whole)
+    write(tmp_path / 'there', 1, 2)
+    with pytest.warns(UserWarning, match='holds other examples'):
+        run('parts', 19, 'there')
