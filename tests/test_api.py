@@ -59,7 +59,8 @@ def is_ours(kind):
 
 def instance_attributes(kind):
     built_elsewhere = issubclass(kind, (torch.nn.Module, enum.Enum, tuple))
-    if built_elsewhere or not (is_ours(kind) and inspect.isfunction(kind.__init__)):
+    needs_files = kind is pt.data.TarShards  # it lists no attribute
+    if built_elsewhere or needs_files or not (is_ours(kind) and inspect.isfunction(kind.__init__)):
         return set()
     parameters = inspect.signature(kind).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]

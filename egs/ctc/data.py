@@ -1,12 +1,15 @@
 """Strings of spoken digits, joined from recordings named <digit>_<speaker>_<take>.wav."""
 
+import io
 import itertools
+import json
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import paderbox as pb
+import soundfile
 import torch
 
 import padertrainer as pt
@@ -57,7 +60,31 @@ def collate(items):
     }
 
 
-def by_seconds(items, limit=30):
-    """Batches of up to `limit` seconds. Under torchrun the Loader divides them among the ranks."""
-    seconds = [len(item['audio']) / RATE for item in items]
+def seconds_of(items):
+    return [len(item['audio']) / RATE for item in items]
+
+
+def decode(item):
+    audio, _ = soundfile.read(io.BytesIO(item['flac']), dtype='float32')
+    return {'id': item['__key__'], 'text': item['txt'].decode(), 'audio': audio}
+
+
+def from_shards(folder, part):
+    """Return a dataset and its seconds. Training mixes the short and the long strings by weight."""
+    if part != 'train':
+        seconds = json.loads((folder / part / 'seconds.json').read_text())
+        return pt.data.TarShards(folder / part, decode), seconds
+    weights, datasets, seconds = {'short': 1, 'long': 2}, {}, {}
+    for name in weights:
+        datasets[name], seconds[name] = from_shards(folder, name)
+    return pt.data.mix(datasets, weights), seconds
+
+
+def loader(folder, part, limit=30):
+    """Batches of up to `limit` seconds, from WAV files or from the shards of `write_shards.py`."""
+    if (folder / 'test' / 'seconds.json').exists():
+        items, seconds = from_shards(folder, part)
+    else:
+        items = strings(folder, part)
+        seconds = seconds_of(items)
     return pt.data.Loader(items, lengths=seconds, max_padded_length=limit, collate_fn=collate)

@@ -30,22 +30,23 @@ def build(storage_dir, hours):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('recordings', type=Path, help='the folder of WAV files')
+    parser.add_argument('recordings', type=Path, help='the folder of WAV files, or of shards')
     parser.add_argument('--storage-dir', type=Path, default='runs/ctc')
     parser.add_argument('--hours', type=float, default=15, help='of audio to train on')
     options = parser.parse_args()
 
     trainer = build(options.storage_dir, options.hours)
     train, validation, test = (
-        data.by_seconds(data.strings(options.recordings, part))
-        for part in ('train', 'validation', 'test')
+        data.loader(options.recordings, part) for part in ('train', 'validation', 'test')
     )
     trainer.register_validation_hook(validation, metric='wer')
     trainer.test_run(train, validation)
     trainer.train(train, resume='auto')
     scores = trainer.test(test, checkpoint='best')
+    transcripts = options.storage_dir / 'test.jsonl'
+    trainer.predict(test, checkpoint='best', to=transcripts)
     if trainer.rank == 0:
-        print(f'Word error rate on the test takes: {scores["wer"]:.1%}')
+        print(f'Word error rate on the test takes: {scores["wer"]:.1%}. See {transcripts}.')
 
 
 if __name__ == '__main__':

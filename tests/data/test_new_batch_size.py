@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from padertrainer.data import Loader, mix
-from tests.helpers import Net, examples, make, on, stop_at
+from tests.helpers import Net, examples, load, make, on, stop_at
 from tests.ranks.launch import all_succeed
 
 COUNT = 61
@@ -61,3 +62,11 @@ def test_with_other_ranks_too(tmp_path):
     all_succeed(2, work)
     later = [json.loads((tmp_path / f'{rank}.json').read_text()) for rank in range(2)]
     assert sorted(sum(first + later[0] + later[1], [])) == list(range(COUNT))
+
+
+def test_from_a_checkpoint_that_does_not_name_its_size(tmp_path):
+    first = seen(tmp_path, 3, batch_size=7)
+    checkpoint = load(tmp_path)
+    del checkpoint['run']['ranks'][0]['feed']['cursor']['mark']['sizes']
+    torch.save(checkpoint, tmp_path / 'checkpoints/ckpt_3.pth')
+    assert sorted(sum(first + seen(tmp_path, None, batch_size=2), [])) == list(range(COUNT))

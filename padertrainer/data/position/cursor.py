@@ -236,6 +236,7 @@ class Cursor:
 
         A replay calls `tick` for each example. With `ends_pass`, skip the rest of the saved pass.
         """
+        state = self._kind.adapted(state)
         self.passes, self.drawn = state['passes'], set(state.get('drawn', ()))
         self._must_refetch = state.get('must_refetch', False)
         old = 'format_1' in state and self.history.parts()
@@ -264,7 +265,7 @@ class Cursor:
                 return
             else:
                 reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
-        if state['outline'] != (saved_by.outline() if old else self._kind.outline(state)):
+        if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
             reasons.append(
                 'train_dataset holds other examples than when the checkpoint was saved, perhaps '
                 'because a random split has no seed or its loader has other arguments'

@@ -32,9 +32,12 @@ class Replayed:
     def size(self) -> int | None:
         return length(self.source)
 
-    def outline(self, saved: Checkpoint | None = None) -> int:
-        """Return a checksum of the data, to be compared with the one in the `saved` state."""
+    def outline(self) -> int:
         return self.history.outline()
+
+    def adapted(self, state: Checkpoint) -> Checkpoint:
+        """Return the cursor's saved `state`, fitted to the changes that this source allows."""
+        return state
 
     def continues_alike(self, rng_before_fetch: Checkpoint) -> bool:
         """Return whether the example after `jump` should be the one that the saved run had."""
@@ -98,22 +101,25 @@ class Planned(Replayed):
     def size(self) -> None:
         return None  # `outline` covers the size, and does not depend on the number of ranks.
 
-    def _saved_changes(self, saved: Checkpoint) -> SizeChanges:
-        """Return how the saved epoch was batched, or nothing if more than the sizes differ."""
-        changes = saved.get('sizes')
-        fits = changes and self.source.checksum_with(changes[-1][1]) == saved['checksum']
-        return changes if changes and fits else []
+    def outline(self) -> int:
+        return self.source.checksum() + self.history.outline()
 
-    def outline(self, saved: Checkpoint | None = None) -> int:
-        checksum = self.source.checksum()
-        if saved and self._saved_changes(saved := saved.get('mark', saved)):
-            checksum = saved['checksum']
-        return checksum + self.history.outline()
+    def adapted(self, state: Checkpoint) -> Checkpoint:
+        saved, source = state.get('mark', state), self.source
+        if 'dealt' not in saved:  # The checkpoint was saved with another source.
+            return state
+        checksum = state['outline'] - self.history.outline()
+        changes = saved.get('sizes') or [(0, source.guess_sizes(checksum))]
+        if source.checksum_with(changes[-1][1]) == checksum:  # at most the sizes differ
+            state = {**state, 'outline': self.outline()}
+        else:
+            changes = [(0, source.sizes)]
+        return {**state, 'mark': {**saved, 'sizes': changes}} if 'mark' in state else state
 
     def continues_alike(self, rng_before_fetch: Checkpoint) -> bool:
-        ranks, checksum = _ranks.world_size(), self.source.checksum()
+        ranks, sizes = _ranks.world_size(), self.source.sizes
         has_same_ranks = rng_before_fetch.get('dealt', (0, ranks))[1] == ranks
-        return has_same_ranks and rng_before_fetch.get('checksum', checksum) == checksum
+        return has_same_ranks and rng_before_fetch.get('sizes', [(0, sizes)])[-1][1] == sizes
 
     def state_within_pass(self) -> Checkpoint:
         parts = {path: part.state_dict() for path, part in self.history.stateful_parts().items()}
@@ -121,7 +127,7 @@ class Planned(Replayed):
         return {**self.state_between_passes(), **state}
 
     def state_between_passes(self) -> Checkpoint:
-        return {'dealt': None, 'sizes': self.changes, 'checksum': self.source.checksum()}
+        return {'dealt': None, 'sizes': self.changes}
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
         if 'dealt' not in rng_before_fetch:  # The checkpoint was saved with another source.
@@ -143,8 +149,8 @@ class Planned(Replayed):
         self.history.restore(rng_before_fetch['parts'])
         batch, sizes = offset + count * ranks, self.source.sizes
         self.offset = batch - count * _ranks.world_size()
-        self.changes = self._saved_changes(rng_before_fetch) or [(0, sizes)]
-        if tuple(self.changes[-1][1]) != sizes:
+        self.changes = rng_before_fetch['sizes']
+        if self.changes[-1][1] != sizes:
             self.changes = [*self.changes, (batch, sizes)]
         return self.source.continuing(batch, self.changes)
 
