@@ -453,11 +453,17 @@ class Trainer(Configurable):
         checkpoint: PathLike | None = None,
         device: Device = None,
         keep_outputs: bool = True,
-    ) -> list[Output]:
+        to: PathLike | None = None,
+    ) -> list[Output] | None:
         """Return the model's outputs, on the CPU, for this rank's examples; `review` is not called.
 
         With `keep_outputs=False` the list is empty, and only the hooks' `on_evaluation_batch_end`
         gets the outputs.
+
+        With `to`, the outputs of all ranks go to that file as JSON lines, and None is returned. A
+        list is one line for each item, and any other output is one line. With a Loader, the lines
+        are in the dataset's order. The file appears when it is complete. After a kill, the same
+        call goes on where it was, unless the weights or the data have changed.
         """
 
         def step(
@@ -466,8 +472,8 @@ class Trainer(Configurable):
             example = getattr(model, 'example_to_device', example_to_device)(example, device)
             return example, model(example), None
 
-        keep_outputs = flag('keep_outputs', keep_outputs)
-        return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep_outputs)
+        keep = flag('keep_outputs', keep_outputs)
+        return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep, to)
 
     # The steps. The loop calls them through the instance. Autocast, the averaging over ranks and
     # the loss scale are applied around them, so an override gets these too.

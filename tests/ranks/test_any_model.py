@@ -150,7 +150,7 @@ def test_uneven_evaluation_counts_each_item_once(tmp_path, size):
         results = []
         for kind in ('mean', 'contrastive'):
             trainer = make(tmp_path / kind, lambda: Zoo(kind), stop=1)
-            data = pt.data.Loader(examples(size + 1))
+            data = pt.data.Loader(examples(size + 1), shuffle=False)
             results.append(trainer.evaluate(data)['id'])
             assert sum(_ranks.gather(len(trainer.predict(data)))) == size + 1
         trainer = make(tmp_path / 'few', lambda: Zoo('mean'), stop=1)

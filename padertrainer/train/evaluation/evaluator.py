@@ -36,7 +36,7 @@ from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.core.stages import Stage, Stages
 from padertrainer.train.core.strategy import Step
 from padertrainer.train.distributed.placement import place
-from padertrainer.train.evaluation import checkpoint_weights
+from padertrainer.train.evaluation import checkpoint_weights, output_file
 from padertrainer.train.hooks.roles import Collector
 from padertrainer.train.listeners import roles_of
 from padertrainer.train.saving.trainer_state import TrainerState
@@ -80,7 +80,7 @@ class Evaluator:
                     stack.enter_context(weights(self._trainer))
             yield stage
 
-    def _results(self, dataset: Dataset, step: Step) -> Iterator[Results]:
+    def _results(self, dataset: Dataset, step: Step, on_all: bool = False) -> Iterator[Results]:
         """Yield the results. Each `next` must be called in a stage of `_evaluating`."""
         trainer, stages, stage = self._trainer, self._stages, self._stages.current
         model, device, timings = trainer.model, trainer.device, trainer.validate_timer.timings
@@ -99,7 +99,7 @@ class Evaluator:
         evaluate = split_in_evaluation(trainer, stage, compute)
         examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
         examples = stage.strategy.evaluation_examples(
-            examples, keep_up, stage.is_interrupted, stage.collector is not None
+            examples, keep_up, stage.is_interrupted, on_all or stage.collector is not None
         )
         loading_times, total_times = timings['time_per_data_loading'], timings['time_per_iteration']
         index, start = -1, perf_counter()
@@ -292,20 +292,39 @@ class Evaluator:
             return self.measure(collector, dataset, name, announce)
 
     def predict(
-        self, data: Dataset, step: Step, checkpoint: PathLike | None, device: Device, keep: bool
-    ) -> list[Output]:
+        self,
+        data: Dataset,
+        step: Step,
+        checkpoint: PathLike | None,
+        device: Device,
+        keep: bool,
+        to: PathLike | None,
+    ) -> list[Output] | None:
+        def compute(examples: Dataset, sized: Dataset) -> Iterator[Output]:
+            for _, output, _ in self._with_bar(self._results(examples, step, bool(target)), sized):
+                yield output
+                if target or not keep:  # the timings would grow with each example
+                    for seconds in self._trainer.validate_timer.timings.values():
+                        seconds.clear()
+
         outputs, to_host = [], checkpoint_weights.host_copy
+        target = None if to is None else output_file.checked_target(to)
         with (
             self._prepared('predict', data, checkpoint, device) as dataset,
             self._evaluating(self._stages.current) as stage,
         ):
             stage.events.on_evaluation_start(None)
             on_host = torch.device(self._trainer.device or 'cpu').type == 'cpu'
-            for _, output, _ in self._with_bar(self._results(dataset, step), dataset):
+            if target:
+                output_file.write(target, dataset, self._trainer.model, stage.strategy, compute)
+            else:
                 if keep:
-                    outputs.append(output if on_host else map_nested(to_host, output))
+                    output_file.warn_of_order(dataset)
+                for output in compute(dataset, dataset):
+                    if keep:
+                        outputs.append(output if on_host else map_nested(to_host, output))
             stage.events.on_evaluation_end(None, {})
-        return outputs
+        return None if target else outputs
 
 
 @contextlib.contextmanager

@@ -1,0 +1,96 @@
+"""Outputs as JSON lines, and digests of the weights and batches that they come from."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import pickle
+import re
+import types
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from padertrainer import _tensors
+from padertrainer._types import Output, UserValue
+
+#: JSON allows these within a string, but `str.splitlines` would end the line there.
+_LINE_BREAKS = re.compile('[\x85\u2028\u2029]')
+
+
+def _plain(value: UserValue) -> UserValue:
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f'it holds a value of type {type(value).__name__}')
+
+
+def _line(output: Output) -> str:
+    try:
+        return json.dumps(output, ensure_ascii=False, allow_nan=False, default=_plain) + '\n'
+    except ValueError:  # JSON has neither NaN nor infinity, so write null
+        return _line(json.loads(json.dumps(output, default=_plain), parse_constant=lambda _: None))
+
+
+def json_lines(outputs: list[Output]) -> bytes:
+    try:
+        text = ''.join(map(_line, outputs))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"predict cannot write the model's output as JSON: {error}. Return strings, numbers, "
+            'tensors, arrays or paths, alone or in dicts, lists, tuples or dataclasses.'
+        ) from None
+    text = _LINE_BREAKS.sub(lambda match: f'\\u{ord(match[0]):04x}', text)
+    return text.encode(errors='backslashreplace')  # a lone surrogate becomes JSON's escape
+
+
+class _ByContent(pickle.Pickler):
+    """Leaves out what differs between processes: devices, addresses, and the order of keys."""
+
+    def persistent_id(self, value: UserValue) -> UserValue:
+        if type(value) is dict:
+            return 'dict', sorted(value.items(), key=lambda item: repr(item[0]))
+        if isinstance(value, (set, frozenset)):
+            return 'set', sorted(value, key=repr)
+        if isinstance(value, type):  # pickle refuses a class that is defined in a function
+            return value.__qualname__
+        if not isinstance(value, torch.Tensor):
+            return None
+        tensor = _tensors.unsharded(value.detach()).cpu()
+        if tensor.is_nested:
+            return tensor.unbind()
+        if tensor.layout is not torch.strided:
+            tensor = tensor.to_sparse().coalesce()
+            return tuple(tensor.shape), tensor.indices(), tensor.values()
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor
+        flat = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
+        content = hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
+        return str(tensor.dtype), tuple(tensor.shape), content
+
+
+def full_digest(value: UserValue) -> int:
+    """Return a number above 0 that depends on all of `value`, also on objects of any class.
+
+    If `value` cannot be pickled, the number is random, so that nothing is taken to be the same.
+    """
+    state = hashlib.sha256()
+    pickler = _ByContent(types.SimpleNamespace(write=state.update), protocol=4)
+    pickler.fast = True  # or the bytes would depend on which equal objects are identical
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        reason = re.sub(' at 0x[0-9a-f]+', '', str(error))  # an equal text is shown only once
+        warnings.warn(
+            'predict cannot pickle a batch or the weights to compare them, so it would start anew '
+            f'after a kill. Remove the object that raises this error: {reason}',
+            stacklevel=2,
+        )
+        state.update(os.urandom(16))
+    return int.from_bytes(state.digest()[:8], 'little') or 1
