@@ -1,13 +1,16 @@
-"""Folders for new runs, and config files."""
+"""Folders for new runs, config files, and the record of a run."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from padertrainer import _ranks
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.configurable import recursive_class_to_str, text
+from padertrainer.history.record import Record
 
 __all__ = [
     'dump_config',
@@ -16,6 +19,7 @@ __all__ = [
     'get_new_subdir',
     'load_config',
     'loads_config',
+    'read_history',
 ]
 
 
@@ -79,3 +83,12 @@ def loads_config(content: str | bytes, format: str = '.yaml') -> Any:
 def load_config(path: str | os.PathLike[str]) -> Any:
     """Read a JSON or YAML file. Nothing that it names is imported or called."""
     return text.read(Path(path).expanduser())
+
+
+def read_history(run: str | os.PathLike[str], *, abandoned: bool = False) -> dict[str, np.ndarray]:
+    """Return arrays by name, with one entry for each update of the run in the folder `run`.
+
+    Among them are 'iteration', 'loss', 'grad_norm' and 'lr'; :doc:`/reference/history` lists all.
+    With `abandoned=True`, return instead the updates that rollbacks have abandoned.
+    """
+    return Record(run).columns(bool(abandoned))

@@ -18,6 +18,7 @@ class Cause(enum.Enum):
 
     REGULAR = 'regular'
     STOP = 'stop'
+    #: A signal or `padertrainer ask`.
     SIGNAL = 'signal'
 
 

@@ -1,13 +1,17 @@
 """The command line. It reads run folders, and needs none of the code that wrote them."""
 
 import argparse
+import contextlib
+import math
 import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from padertrainer.cli import export, plot, status
+from padertrainer._checks import whole
+from padertrainer.cli import export, plot, status, updates
 from padertrainer.cli.folder import RunFolder, printable
+from padertrainer.history import mailbox
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,12 +31,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     picture.add_argument('--x', default='iteration', metavar='UNIT', help='such as counts/hours')
     weights = commands.add_parser('export', help='the weights as a plain file')
-    weights.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
     weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
     weights.add_argument(
         '--checkpoint', metavar='best|latest|average[:N]|FILE', help='default: best, or else latest'
     )
     weights.add_argument('--module', metavar='NAME', help='only this submodule, without its prefix')
+    spikes = commands.add_parser('spikes', help='the worst updates first')
+    spikes.add_argument('--top', type=int, default=20, metavar='N', help='default: 20')
+    diff = commands.add_parser('diff', help='where two runs part, and their different settings')
+    request = commands.add_parser('ask', help='have a running job do something')
+    for command in (weights, spikes, diff, request):
+        command.add_argument('run', type=Path, metavar='RUN', help='a storage_dir')
+    diff.add_argument('other', type=Path, metavar='OTHER', help='a second storage_dir')
+    request.add_argument('action', choices=['save', 'validate', 'stop', 'lr'])
+    request.add_argument('factor', nargs='?', metavar='FACTOR', help='for lr, such as 0.5')
+    for command in (spikes, diff):
+        command.add_argument('--json', action='store_true', help='print JSON')
     for command in (table, picture):
         command.add_argument('runs', nargs='+', type=Path, metavar='RUN', help='a storage_dir')
     return parser
@@ -41,15 +55,34 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 if it printed any problem, and else 0."""
     options = _parser().parse_args(arguments)
-    problems = _export(options) if options.command == 'export' else _look(options)
+    problems = _look(options) if 'runs' in options else _act(options)
     for problem in problems:
         print(f'padertrainer: {printable(problem)}', file=sys.stderr)
     return int(bool(problems))
 
 
-def _export(options: argparse.Namespace) -> list[str]:
+def _request(action: str, factor: str | None) -> dict[str, str | float]:
+    if action != 'lr':
+        if factor is not None:
+            raise ValueError(f'{action} takes no FACTOR, but got {factor!r}. Leave it out.')
+        return {'action': action}
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(factor or '')) < math.inf:
+            return {'action': action, 'factor': number}
+    raise ValueError(f'lr needs a FACTOR above 0, such as 0.5, but got {factor or "none"}.')
+
+
+def _act(options: argparse.Namespace) -> list[str]:
     try:
-        export.export(options.run, options.output, options.checkpoint, options.module)
+        if options.command == 'export':
+            export.export(options.run, options.output, options.checkpoint, options.module)
+        elif options.command == 'spikes':
+            updates.show_spikes(options.run, whole('--top', options.top, 1), options.json)
+        elif options.command == 'diff':
+            updates.show_diff(options.run, options.other, options.json)
+        else:
+            request = _request(options.action, options.factor)
+            print(printable(mailbox.ask(options.run.expanduser(), request)))
     except (OSError, ValueError, RuntimeError, ImportError, pickle.UnpicklingError) as error:
         return [str(error).splitlines()[0]]
     return []

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import functools
 import math
 import pickle
 import re
@@ -14,6 +15,8 @@ from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
+from padertrainer.history import spikes
+from padertrainer.history.record import Record
 from padertrainer.summary.output import BACK_OFF
 from padertrainer.summary.tfevents import event_files, read_events
 
@@ -141,6 +144,14 @@ class RunFolder:
             return True
         newest = max((file.stat().st_mtime for file in event_files(self.path)), default=0)
         return None if not self._has_locks and time.time() - newest < _RECENT else False
+
+    @functools.cached_property
+    def spikes(self) -> list[int]:
+        """The iterations of the ten worst updates. Without a readable record there are none."""
+        try:
+            return [spike['iteration'] for spike in spikes.worst(Record(self.path), 10)]
+        except (OSError, ValueError):
+            return []
 
     def last(self, tag: str) -> tuple[int, float] | None:
         return self.curves[tag][-1] if self.curves.get(tag) else None

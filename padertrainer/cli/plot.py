@@ -15,6 +15,7 @@ _MOST_PANELS = 9
 _TRAINING = {'linewidth': 1, 'alpha': 0.5}
 _BEST = {'marker': '*', 'markersize': 14, 'markeredgecolor': 'black', 'linestyle': '', 'zorder': 5}
 _BACK_OFF = {'linestyle': '--', 'linewidth': 1}
+_SPIKE = {'marker': 'v', 'markersize': 7, 'linestyle': '', 'clip_on': False}
 _ABANDONED = {'linestyle': ':', 'linewidth': 1.2}
 
 
@@ -84,6 +85,10 @@ def _panel(
                 axis.plot(*_line(stretch, scale), color=color, **_ABANDONED)
         for iteration in run.back_offs:
             axis.axvline(scale(iteration), color=color, **_BACK_OFF)
+        if metric == 'loss' and run.spikes:  # at the top, since a summary's mean hides their height
+            places = scale(run.spikes)
+            at_the_top = axis.get_xaxis_transform()
+            axis.plot(places, np.ones(len(places)), color=color, transform=at_the_top, **_SPIKE)
         for best in run.rankings():
             value = dict(run.curves.get(f'{best["validation"]}/{metric}', ())).get(
                 best['iteration']
@@ -122,6 +127,8 @@ def draw(
             styles['best checkpoint'] = _BEST
         if any(run.back_offs for run in runs):
             styles.update({'rollback or back-off to here': _BACK_OFF, 'abandoned': _ABANDONED})
+        if 'loss' in metrics and any(run.spikes for run in runs):
+            styles['spike'] = _SPIKE
         handles = [Line2D([], [], color=f'C{index}', linewidth=4) for index in range(len(runs))]
         handles += [Line2D([], [], color='grey', **style) for style in styles.values()]
         labels = [f' {printable(label)}' for label in [*(run.name for run in runs), *styles]]

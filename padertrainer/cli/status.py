@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from padertrainer._nested import map_nested
+from padertrainer._types import UserValue
 from padertrainer.checkpoint.encoding import decode
 from padertrainer.cli.folder import RunFolder, printable, tag_of
 from padertrainer.train import units
@@ -40,6 +41,10 @@ def describe(run: RunFolder) -> dict[str, Any]:
         'provenance': run.checkpoint.get('provenance'),
         'problems': run.problems,
     }
+    return without_nan(facts)
+
+
+def without_nan(facts: UserValue) -> UserValue:
     return map_nested(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, facts)
 
 
@@ -100,7 +105,7 @@ def show(runs: Sequence[RunFolder], as_json: bool) -> None:
         print(json.dumps(described, indent=2))
     elif runs:
         header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
-        _print_table([header.split(), *(row for facts in described for row in _rows(facts))])
+        print_table([header.split(), *(row for facts in described for row in _rows(facts))])
         for facts in described:
             if (now := facts['progress']) and (now['seconds_left'] or units.is_count(now['unit'])):
                 print(printable(f'{facts["run"]}: {_describe_progress(**now)}'))
@@ -110,7 +115,7 @@ def show(runs: Sequence[RunFolder], as_json: bool) -> None:
         _show_provenance({x['run']: x['provenance'] for x in described if x['provenance']})
 
 
-def _print_table(rows: list[list[Any]]) -> None:
+def print_table(rows: list[list[Any]]) -> None:
     cells = [[printable(_text(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -125,9 +130,11 @@ def _show_provenance(runs: dict[str, Any]) -> None:
         versions = ', '.join(f'{key} {value}' for key, value in facts['versions'].items())
         print('\n' + printable(f'{name}: {shlex.join(facts["command"])}'))
         print(printable(f'  commit {commit}{changed}; {versions}'))
+        if 'origin' in facts:
+            print(printable(f'  It is {facts["origin"]}.'))
     settings = [facts['settings'] for facts in runs.values()]
     keys = dict.fromkeys(key for own in settings for key in own)
     rows = [[key, *(str(own.get(key, '-')) for own in settings)] for key in keys]
     if rows := [row for row in rows if len(runs) == 1 or len(set(row[1:])) > 1]:
         print()
-        _print_table([['SETTING', *runs], *rows])
+        print_table([['SETTING', *runs], *rows])

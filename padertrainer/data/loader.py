@@ -1,5 +1,6 @@
 """A loader whose batches are a pure function of seed and epoch."""
 
+import copy
 import hashlib
 import random
 import struct
@@ -115,7 +116,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in an epoch."""
-        return len(self._share(0, self._batching.count(*self._seed_and_epoch())))
+        return len(self._share(0, self._batching.count(*self.seed_and_epoch())))
 
     def __iter__(self) -> Iterator[Example]:
         return self.starting_at(0)
@@ -131,6 +132,25 @@ class Loader:
         if self._lengths is not None:
             settings += repr(limit).encode() + self._lengths.tobytes()
         return zlib.crc32(settings + self._layout.encode())
+
+    def with_sizes(self, sizes: Sizes) -> 'Loader':
+        """Return a copy with other sizes, which shares the dataset."""
+        twin = copy.copy(self)
+        if sizes != self.sizes:
+            batching, checksum = self._batching_for(sizes), self.checksum_with(sizes)
+            vars(twin).update(sizes=sizes, _batching=batching, _checksum=checksum)
+        return twin
+
+    def settings(self) -> dict[str, UserValue]:
+        """Return the arguments by which two runs are compared."""
+        settings = dict(
+            zip(('batch_size', 'max_padded_length', 'drop_last'), self.sizes, strict=True)
+        )
+        settings.update(items=self._order.size, shuffle=self._order.shuffles)
+        if self._seed is not None:
+            settings['seed'] = self._seed
+        shares = self.dataset.per_epoch if isinstance(self.dataset, Mixture) else {}
+        return {**settings, **{f'items.{name}': count for name, count in shares.items()}}
 
     def guess_sizes(self, checksum: int) -> Sizes:
         """Return the sizes that give `checksum`, or else the present ones.
@@ -162,7 +182,7 @@ class Loader:
             self._report(batch, len(plan))
         return self.load(self._share(batch, len(plan)), plan)
 
-    def _seed_and_epoch(self) -> tuple[int, int]:
+    def seed_and_epoch(self) -> tuple[int, int]:
         now = loader_context.current()
         seed = self._seed if self._seed is not None else now.seed
         if seed is None:  # Outside a trainer, the ranks have no common seed, so they all use 0.
@@ -171,7 +191,7 @@ class Loader:
 
     def plan(self, changes: SizeChanges = ()) -> Plan:
         """Return the indices of the items in each batch of the present epoch, for all ranks."""
-        seed, epoch = self._seed_and_epoch()
+        seed, epoch = self.seed_and_epoch()
         if len(changes) <= 1:
             return self._batching.plan(seed, epoch)
         plan = self._batching_for(changes[0][1]).plan(seed, epoch)
@@ -189,7 +209,7 @@ class Loader:
                 f'{self._count_items()}. Build a new Loader whenever the dataset changes, for '
                 'example in the train_dataset() of a DataModule.'
             )
-        seed, epoch = self._seed_and_epoch()
+        seed, epoch = self.seed_and_epoch()
         batches = _Batches(self.items, plan or self.plan(), self._collate, f'{seed} {epoch}')
         if not self.workers or not numbers:
             return batches.in_this_process(numbers)

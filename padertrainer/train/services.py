@@ -25,6 +25,7 @@ from padertrainer.train.hooks import Hook, Phase, Roles, Services, services_of
 from padertrainer.train.hooks.roles import Measurer
 from padertrainer.train.saving.checkpointer import Checkpointer
 from padertrainer.train.saving.saver import phase_for_saving
+from padertrainer.train.saving.starting import Start
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.training import Features, Training
 from padertrainer.train.wrappers.routing import Routing
@@ -70,6 +71,7 @@ class TrainerServices(Services):
         resume: bool | str,
         replay: bool,
         device: torch.device,
+        start: Start | None = None,
     ) -> None:
         parts = (self.stages, self.state, self.evaluator, self.routing)
         try:
@@ -79,7 +81,7 @@ class TrainerServices(Services):
                 devices.in_use(device) as device,
             ):
                 self.training = Training(self._trainer, *parts, device)
-                self.training.execute(data, own_hooks, resume, replay)
+                self.training.execute(data, own_hooks, resume, replay, start)
         finally:
             self.training = None
 

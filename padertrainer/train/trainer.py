@@ -52,6 +52,7 @@ from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.distributed.placement import checked_parallel
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
+from padertrainer.train.history import examples, revisiting
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
 from padertrainer.train.hooks.waits import WaitFinder
 from padertrainer.train.inputs import planning
@@ -62,6 +63,7 @@ from padertrainer.train.optimizer import (
     replace_parameters,
     with_rates,
 )
+from padertrainer.train.saving.other_runs import Branch, start_stage
 from padertrainer.train.services import TrainerServices
 from padertrainer.train.wrappers.manual_step import ManualUpdate
 from padertrainer.train.wrappers.routing import route_backward
@@ -339,6 +341,7 @@ class Trainer(Configurable):
         resume: bool | str = False,
         device: Device = None,
         replay: bool = True,
+        branch_from: PathLike | None = None,
     ) -> None:
         """Train until a hook stops the run, and save the final state.
 
@@ -353,32 +356,86 @@ class Trainer(Configurable):
 
         To resume in mid-epoch, some datasets must be read again up to the example at which the run
         stopped. With `replay=False`, that epoch starts again instead, with a warning.
+
+        With `branch_from`, a folder without checkpoints starts from that checkpoint of another run,
+        as a resume would. But your script's rates and schedules hold, as if they had run from
+        iteration 0, and the rankings start anew. The other run is not changed.
         """
         check_iterable('train_dataset', train_dataset)
         warn_of_half_a_pair(train_dataset, DataModule)
         if not (isinstance(resume, str) and resume == 'auto'):
             resume = flag('resume', resume, "'auto', or ")
-        target = devices.resolve(self.device if device is None else device)
-        if self.__services.training is not None:
-            raise RuntimeError(
-                'train was called while this trainer is training. Call it after the run has '
-                'ended, or use another Trainer.'
-            )
-        preflight.check_setup(self)
-        follow_model(self.optimizer, self.model)
-        self._see_to_optimizer_modes()
+        target = self.__prepare('train', device)
         roles = self.__services.roles
-        listeners.check_roles(roles)
         own_hooks: list[UserHook] = []
         if track_emissions:
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
         if progress_bar and not roles.shows_progress:
             own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
-        if resume or not self.save_frozen:
+        if resume or branch_from is not None or not self.save_frozen:
             own_hooks.append(self.__services.state.frozen)
         if target.type == 'cuda':
             own_hooks.append(WaitFinder())
-        self.__services.train(train_dataset, own_hooks, resume, flag('replay', replay), target)
+        start = None if branch_from is None else Branch(self, branch_from)
+        replay = flag('replay', replay)
+        self.__services.train(train_dataset, own_hooks, resume, replay, target, start)
+
+    def __prepare(self, method: str, device: Device) -> torch.device:
+        target = devices.resolve(self.device if device is None else device)
+        self.__refuse_in_a_run(method)
+        preflight.check_setup(self)
+        follow_model(self.optimizer, self.model)
+        self._see_to_optimizer_modes()
+        listeners.check_roles(self.__services.roles)
+        return target
+
+    def __refuse_in_a_run(self, method: str) -> None:
+        if self.__services.training is not None:
+            raise RuntimeError(
+                f'{method} was called while this trainer is training. Call it after the run has '
+                'ended, or use another Trainer.'
+            )
+
+    def init_from(self, checkpoint: PathLike, optimizer: bool = False) -> None:
+        """Load the weights with which a second stage begins at iteration 0. Call it before `train`.
+
+        `checkpoint` is anything that `Module.load_checkpoint` takes. With `optimizer=True`, it must
+        be a run's checkpoint, and each parameter also gets its optimizer state, such as Adam's
+        moments. The rates are always your script's. If `train` then resumes this stage, the stage's
+        own checkpoint wins.
+        """
+        self.__refuse_in_a_run('init_from')
+        follow_model(self.optimizer, self.model)
+        start_stage(self, self.__services.state, checkpoint, flag('optimizer', optimizer))
+
+    def examples_at(
+        self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0
+    ) -> list[Example]:
+        """Return the examples of one update of the run in `storage_dir`, from all of its ranks.
+
+        They are as the dataset gave them, with their augmentation. With a Loader that takes no
+        time. Other data may need a `revisit`, after which the trainer gets its own state back.
+
+        `abandoned=1` chooses the update of this iteration that a rollback has abandoned, and
+        `abandoned=2` the second such update.
+        """
+        device = self.__prepare('examples_at', None)
+        return examples.examples_at(self, train_dataset, iteration, abandoned, device)
+
+    def revisit(
+        self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0, device: Device = None
+    ) -> list[dict[str, UserValue]]:
+        """Train from the nearest earlier checkpoint up to one update, and look at its examples.
+
+        Return a dict for each example of all ranks, with the 'example', and with the 'loss' and the
+        'grad_norm' that it causes by itself. The model then has the weights from just before that
+        update. `abandoned` is as in `examples_at`.
+
+        Your hooks are called as in the run, but nothing is saved or logged. A warning tells if the
+        losses differ from those that the run has recorded.
+        """
+        target = self.__prepare('revisit', device)
+        return revisiting.revisit(self, train_dataset, iteration, abandoned, target)
 
     def test_run(
         self,

@@ -14,6 +14,7 @@ from padertrainer import _ranks
 from padertrainer._types import Dataset, UserHook
 from padertrainer.checkpoint.lock import is_locked_here, locked
 from padertrainer.data import loader_context
+from padertrainer.history.mailbox import Mailbox
 from padertrainer.summary.output import SilentWriter, open_writer
 from padertrainer.train import preflight
 from padertrainer.train import trigger as triggers
@@ -31,6 +32,8 @@ from padertrainer.train.distributed.uneven_data import RankData
 from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.evaluation.final_validation import FinalValidation
 from padertrainer.train.evaluation.validations import Validations
+from padertrainer.train.history.answering import Answering, AskedRate
+from padertrainer.train.history.recorder import Recorder
 from padertrainer.train.hooks import Phase
 from padertrainer.train.inputs.train_data import TrainData
 from padertrainer.train.listeners import roles_of
@@ -66,6 +69,7 @@ class Features:
     guard: NonFiniteGuard
     weighting: LossWeighting
     validations: Validations
+    rate: AskedRate
 
 
 class Training:
@@ -94,7 +98,12 @@ class Training:
             self._resources.enter_context(locked(self._trainer.storage_dir))
 
     def execute(
-        self, data: Dataset, own_hooks: list[UserHook], resume: bool | str, replay: bool
+        self,
+        data: Dataset,
+        own_hooks: list[UserHook],
+        resume: bool | str,
+        replay: bool,
+        start: starting.Start | None,
     ) -> None:
         """Run the training. `own_hooks`, such as the progress bar, are added for this run only."""
         trainer, run = self._trainer, self.run
@@ -103,13 +112,16 @@ class Training:
             resumes = _ranks.on_first(lambda: claim_folder(trainer.storage_dir, resume, resources))
             resources.enter_context(_ranks.ending_all_on_error())
             resources.callback(self._release)
+            self._mailbox = Mailbox(trainer.storage_dir) if _ranks.rank() == 0 else None
+            if self._mailbox is not None:
+                resources.callback(self._mailbox.close)
             self._stages.absorb, self._state.reason = run.requests.absorb, Reason.RESUME
             sources = [data, *(hook.iterator for hook in roles_of(trainer.hooks).validations)]
             with self._stages.open('train', sources, own_hooks) as stage, self._failing_on_error():
                 kind = RankData if trainer.world_size > 1 else TrainData
                 train_data = kind(data, trainer, run.signals, self._request_stop, replay)
                 resources.callback(train_data.close)
-                self._train(stage, train_data, own_hooks, resumes)
+                self._train(stage, train_data, own_hooks, resumes, None if resumes else start)
             run.poll_signal()
             run.serve_after_the_end()  # what `teardown` has requested
         run.poll_signal()
@@ -121,7 +133,12 @@ class Training:
         self.run.requests.add(Stop(signal))
 
     def _train(
-        self, stage: Stage, data: TrainData, own_hooks: list[UserHook], resumes: bool
+        self,
+        stage: Stage,
+        data: TrainData,
+        own_hooks: list[UserHook],
+        resumes: bool,
+        start: starting.Start | None,
     ) -> None:
         trainer, run, state, events = self._trainer, self.run, self._state, stage.events
         settings = state.settings = RunSettings(trainer, events.roles)
@@ -131,9 +148,16 @@ class Training:
         for hook in events.listeners:
             triggers.use_clock(getattr(hook, 'trigger', None), run.progress.clock)
         if resumes:
-            starting.load_newest(trainer, run, state, own_hooks)
+            starting.load_newest(trainer, run, state)
+        elif start is not None:
+            start.load(run, state, events, self._device)
         else:
             starting.start_anew(trainer, state, self.saver, events)
+        has_loaded = resumes or start is not None
+        for hook in own_hooks if has_loaded else ():
+            hook.set_last(trainer.iteration, trainer.epoch)
+        seed = state.agree_on_seed()
+        settings.of_the_run = lambda: {'seed': seed, **data.settings}
         rounds_as_ddp = (state.resume_state or {}).get('rounds_as_ddp', False)
         run.state.add('rounds_as_ddp', lambda: rounds_as_ddp, {})
         preflight.set_train_mode(trainer.model)
@@ -146,17 +170,19 @@ class Training:
             loop(run)
 
         with (
-            loader_context.entered(loader_context.LoaderContext(state.agree_on_seed())),
+            loader_context.entered(loader_context.LoaderContext(seed)),
             self._placed(stage, rounds_as_ddp) as stage,
         ):
-            self.features = self._plug_in_features(stage, data)
+            self.features = self._plug_in_features(stage, data, seed)
             starting.add_parts(run, state, self._device)
-            if resumes:
+            if has_loaded:
                 starting.load_parts(run, state, self._device)
+            if start is not None:
+                start.plug_in(run)
             with self._writing(trainer.iteration + 1 if resumes else 0):
                 run.train(start_and_loop)
 
-    def _plug_in_features(self, stage: Stage, data: TrainData) -> Features:
+    def _plug_in_features(self, stage: Stage, data: TrainData, seed: int) -> Features:
         """The order matters: each feature wraps those before it."""
         trainer, run, precision = self._trainer, self.run, self._state.precision
         self.saver.checkpointer.note_initial_weights(trainer.model)
@@ -178,6 +204,7 @@ class Training:
         else:
             Stops(run, statistics, lambda: manual is not None and manual.batch_has_stepped)
         guard = NonFiniteGuard(trainer, run, precision, lambda: weighting.advice())
+        recorder = Recorder(trainer, run, seed)
         weighting = LossWeighting(run, trainer.accumulation == 'mean', precision, manual is None)
         counting = Counting(run, self._state.totals, sends_apart=manual is not None)
         if manual is None:
@@ -192,9 +219,11 @@ class Training:
         logging.collect_after_updates(run)
         validations = Validations(trainer, run, self._evaluator)
         self._resources.callback(validations.close)
-        FinalValidation(trainer, run, validations, self.saver)
+        final = FinalValidation(trainer, run, validations, self.saver)
         LongEpochs(run)
-        return Features(run.update, guard, weighting, validations)
+        rate = AskedRate(trainer, run, recorder)
+        Answering(trainer, run, self._mailbox, self.saver, rate, final)
+        return Features(run.update, guard, weighting, validations, rate)
 
     @contextlib.contextmanager
     def _placed(self, outer: Stage, rounds_as_ddp: bool) -> Iterator[Stage]:

@@ -375,3 +375,8 @@ def total_updates(stop_trigger: UserTrigger, per_epoch: int | None) -> int | Non
     if unit == 'iteration':
         return stop_trigger.period
     return stop_trigger.period * per_epoch if unit == 'epoch' and per_epoch else None
+
+
+def describe(trigger: UserTrigger) -> str:
+    """Return a text that is the same in every process, unlike the repr of a function."""
+    return repr(trigger) if is_built_in(trigger) else "a trigger of the user's"

@@ -89,9 +89,9 @@ class Cursor:
             self._threads = probes.thread_draws(self.history)
         return self._threads
 
-    def is_batched_anew(self) -> bool:
-        """Return whether this pass began with another batch size, so that its length differs."""
-        return isinstance(self._kind, Planned) and len(self._kind.changes) > 1
+    def planned(self) -> Planned | None:
+        """Return how this pass is batched and divided, if the source is a Loader."""
+        return self._kind if isinstance(self._kind, Planned) else None
 
     # Passes
 

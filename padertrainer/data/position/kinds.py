@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch.utils.data import DataLoader
 
-from padertrainer import _ranks
+from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.loader import Loader, SizeChanges
 from padertrainer.data.module import length
@@ -152,6 +152,9 @@ class Planned(Replayed):
         self.changes = rng_before_fetch['sizes']
         if self.changes[-1][1] != sizes:
             self.changes = [*self.changes, (batch, sizes)]
+            _console.say(
+                "The Loader's batches have a new size. The epoch goes on at the next item."
+            )
         return self.source.continuing(batch, self.changes)
 
 

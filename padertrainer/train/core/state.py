@@ -14,6 +14,8 @@ class Reason(enum.Enum):
     RESUME = enum.auto()
     #: To go back within a run. The data and the random generators move on.
     ROLLBACK = enum.auto()
+    #: To start another run from it, whose script may differ on purpose.
+    BRANCH = enum.auto()
 
 
 class _Part(NamedTuple):

@@ -37,7 +37,7 @@ class RankData(TrainData):
     @loads_data
     def begin_epoch(self) -> None:
         self._renew_dataset()
-        random = digest(_random.get_state()) if self._cursor.passes == 0 else None
+        random = digest(_random.get_state()) if self.cursor.passes == 0 else None
         self._begin_pass()
         self._note_length()
         if random is not None:
@@ -45,8 +45,8 @@ class RankData(TrainData):
 
     def _compare_ranks(self, random: int) -> None:
         """Warn if the ranks start on the same example, or would augment theirs alike."""
-        source = self._cursor.source
-        examples, states = zip(*_ranks.gather((digest(self._cursor.pending), random)), strict=True)
+        source = self.cursor.source
+        examples, states = zip(*_ranks.gather((digest(self.cursor.pending), random)), strict=True)
         if _ranks.rank() != 0 or isinstance(source, Loader):
             return
         if len(set(examples)) == 1:
@@ -58,7 +58,7 @@ class RankData(TrainData):
         elif len(set(states)) == 1:
             reseeds = getattr(source, 'worker_init_fn', None) or getattr(source, 'generator', None)
             self._ranks_share_a_seed = True
-            if not reseeds and probes.workers_draw(self._cursor.history)[0]:
+            if not reseeds and probes.workers_draw(self.cursor.history)[0]:
                 self._warn_of_equal_draws()
 
     def _warn_of_equal_draws(self) -> None:
@@ -71,14 +71,14 @@ class RankData(TrainData):
 
     def _fetch(self, keeps_rng: bool) -> None:
         super()._fetch(keeps_rng)
-        if self._ranks_share_a_seed and self._cursor.drawn:
+        if self._ranks_share_a_seed and self.cursor.drawn:
             self._warn_of_equal_draws()
 
     def next_batches(self) -> Batches:
         """Return a list, which has the same length on all ranks unless a source fails."""
         size = self._trainer.virtual_minibatch_size
         is_promised, self._all_are_sure = self._all_are_sure, False
-        has_any = self._cursor.pending is not END and not self._source_has_stopped
+        has_any = self.cursor.pending is not END and not self._source_has_stopped
         batches = list(super().next_batches()) if has_any else []
         if is_promised and len(batches) < size:
             self._warn_of_missing_batches()
@@ -90,13 +90,13 @@ class RankData(TrainData):
 
     def is_sure_of_more(self) -> bool:
         """Return whether the data's length promises the next update's batches, and one more."""
-        return self._cursor.position + self._trainer.virtual_minibatch_size < self._sure_length
+        return self.cursor.position + self._trainer.virtual_minibatch_size < self._sure_length
 
     def note_all_are_sure(self) -> None:
         self._all_are_sure = True
 
     def _note_length(self) -> None:
-        source = self._cursor.source
+        source = self.cursor.source
         self._sure_length = (length(source) or 0) if _keeps_its_length(source) else 0
 
     def _note_resumed(self, saved: Checkpoint) -> None:
@@ -104,8 +104,9 @@ class RankData(TrainData):
         dealt, among = saved.get('mark', {}).get('dealt', (0, size))
         # If this epoch began on another number of ranks or with another batch size, `len(source)`
         # does not tell how many batches this rank has left.
-        has_same_ranks = among == size and dealt <= (self._cursor.position + 1) * size
-        if has_same_ranks and not self._cursor.is_batched_anew():
+        has_same_ranks = among == size and dealt <= (self.cursor.position + 1) * size
+        planned = self.cursor.planned()
+        if has_same_ranks and not (planned and len(planned.changes) > 1):
             self._note_length()
 
     def _warn_of_missing_batches(self) -> None:
@@ -123,8 +124,8 @@ class RankData(TrainData):
         count, self._left_out = self._left_out, 0
         # Reading to the end leaves a source with state where a whole epoch would. The limit is
         # for an endless source.
-        limit = count + (length(self._cursor.source) or 1000)
-        while count < limit and self._cursor.take() is not END:
+        limit = count + (length(self.cursor.source) or 1000)
+        while count < limit and self.cursor.take() is not END:
             count += 1
         counts = [int(count) for count in _ranks.columns(count)[0]]
         if any(counts) and not self._has_reported:

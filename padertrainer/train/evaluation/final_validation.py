@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -83,8 +84,7 @@ class FinalValidation:
         name, was_asked = file_name(trainer.iteration), Save in run.requests.pending
         is_extra = not (was_asked or self._saver.has_regular_save())
         kept = self._saver.retention().wanted(name)
-        states = {uid: copy_of_state(hook) for uid, hook in self._affected_hooks().items()}
-        values = encode(_values(trainer), torch.clone)
+        before = self._snapshot()
 
         failure = self._validate()
         run.requests.drop(Rollback)  # this score must cause no back-off, nor a user's rollback
@@ -92,15 +92,34 @@ class FinalValidation:
             run.requests.add(Save(is_extra=True))
         run.strategy.agree()
 
-        hooks, now = self._affected_hooks(), encode(_values(trainer))
-        states = {uid: x for uid, x in states.items() if has_changed(hooks[uid], x)}
-        values = {key: x for key, x in values.items() if digest(x) != digest(now.get(key))}
+        states, values = self._changed_since(*before)
         # Notes exist already if a signal has ended an earlier attempt. Theirs are the older values.
         notes = {'files': sorted(kept), 'extra_file': name if is_extra else None, **self._notes}
         if states or self._notes:
             hooks, values = states | notes.get('hooks', {}), values | notes.get('values', {})
             self._notes = {**notes, 'hooks': hooks, 'values': values}
         return failure
+
+    def _snapshot(self) -> tuple[Checkpoint, Checkpoint]:
+        states = {uid: copy_of_state(hook) for uid, hook in self._affected_hooks().items()}
+        return states, encode(_values(self._trainer), torch.clone)
+
+    def _changed_since(
+        self, states: Checkpoint, values: Checkpoint
+    ) -> tuple[Checkpoint, Checkpoint]:
+        hooks, now = self._affected_hooks(), encode(_values(self._trainer))
+        states = {uid: x for uid, x in states.items() if has_changed(hooks[uid], x)}
+        return states, {key: x for key, x in values.items() if digest(x) != digest(now.get(key))}
+
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """After the block, its validations have left no trace in the hooks, the data or the model."""
+        before = self._snapshot()
+        try:
+            with self._validations.data_preserved():
+                yield
+        finally:
+            self._restore(*self._changed_since(*before))
 
     def _validate(self) -> Exception | None:
         run = self._run
@@ -118,8 +137,13 @@ class FinalValidation:
         return None
 
     def _take_back(self) -> None:
-        notes, self._notes, trainer = self._notes, {}, self._trainer
-        states, values = notes.get('hooks', {}), notes.get('values', {})
+        notes, self._notes = self._notes, {}
+        self._restore(notes.get('hooks', {}), notes.get('values', {}))
+        if notes.get('extra_file'):
+            self._saver.checkpointer.store.discard_with_next_save(notes['extra_file'])
+
+    def _restore(self, states: Checkpoint, values: Checkpoint) -> None:
+        trainer = self._trainer
         for uid, hook in self._affected_hooks().items():
             if uid in states:
                 hook.load_state_dict(decode(states[uid]))
@@ -128,8 +152,6 @@ class FinalValidation:
                 buffer.data = values[name].to(buffer.device)
         for index, group in enumerate(param_groups(trainer.optimizer)):
             group.update(decode(values.get(f'group {index}', {})))
-        if notes.get('extra_file'):
-            self._saver.checkpointer.store.discard_with_next_save(notes['extra_file'])
 
     def _affected_hooks(self) -> dict[str, UserHook]:
         """Return by uid the hooks that see a validation."""

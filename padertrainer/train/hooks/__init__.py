@@ -10,7 +10,7 @@ from padertrainer.train.hooks.annealing import (
 from padertrainer.train.hooks.averaging import WeightAveragingHook
 from padertrainer.train.hooks.back_off import BackOffValidationHook
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
-from padertrainer.train.hooks.checkpoint import CheckpointHook, StopTrainingHook
+from padertrainer.train.hooks.checkpoint import CheckpointHook, MilestoneHook, StopTrainingHook
 from padertrainer.train.hooks.diagnostics import EpochTimerHook, GradNormHook, WeightNormHook
 from padertrainer.train.hooks.emissions import EmissionsTrackerHook
 from padertrainer.train.hooks.gradient_statistics import GradientStatisticsHook
@@ -44,6 +44,7 @@ __all__ = [
     'LRSchedulerHook',
     'LossWeightAnnealingHook',
     'MLflowHook',
+    'MilestoneHook',
     'ModelAttributeAnnealingHook',
     'Phase',
     'Priority',

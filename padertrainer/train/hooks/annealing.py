@@ -18,7 +18,7 @@ from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.roles import Roles, Schedule
 from padertrainer.train.optimizer import by_name, param_groups
-from padertrainer.train.trigger import COUNTERS, parse_unit
+from padertrainer.train.trigger import COUNTERS, IntervalTrigger, describe, parse_unit
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -63,6 +63,14 @@ class AnnealingHook(TriggeredHook):
     def register_roles(self, roles: Roles) -> None:
         roles.schedules.append(Schedule(self.uid, self._targets, overwrites=True))
 
+    def schedule_settings(self) -> Checkpoint:
+        """Return the settings by which two runs are compared."""
+        return {
+            'trigger': describe(self.trigger),
+            'breakpoints': self.breakpoints,
+            'unit': self.unit,
+        }
+
     def _targets(self, trainer: Trainer) -> set[int | str]:
         return {f'{type(self).set_value.__qualname__} {self.name}'} if self.name else set()
 
@@ -105,7 +113,10 @@ class AnnealingHook(TriggeredHook):
         base = self.scale
         super().restore_hook_state(trainer, state)
         if state is None:
-            self._apply(trainer, max(self._counter(trainer), 0))
+            counter, trigger = max(self._counter(trainer), 0), self.trigger
+            if type(trigger) is IntervalTrigger and trigger.unit == self.unit in COUNTERS:
+                counter -= counter % trigger.period  # where it would last have fired
+            self._apply(trainer, counter)
         elif self._position is not None:
             self._set_again(trainer, self._factor(self._position) * self.scale)
         elif base is not None:  # the checkpoint is from before the trigger first fired

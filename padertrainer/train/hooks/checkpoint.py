@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
-from padertrainer._types import (
-    UserTrigger,
-)
+from padertrainer._types import Checkpoint, UserTrigger
+from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.roles import Roles
@@ -43,6 +42,41 @@ class CheckpointHook(TriggeredHook):
     def close(self, trainer: Trainer) -> None:
         if services_of(trainer).phase is Phase.IDLE:  # a run has saved its final state by now
             trainer.save_checkpoint()
+
+
+class MilestoneHook(TriggeredHook):
+    """Saves a checkpoint on `trigger` that neither `keep_last` nor a validation hook deletes.
+
+    It also keeps the checkpoint that a rollback has gone back to. The rollback deletes the later
+    milestones, as the run makes these updates anew.
+    """
+
+    def __init__(self, trigger: UserTrigger) -> None:
+        super().__init__(trigger)
+        self._iterations: set[int] = set()
+
+    def register_roles(self, roles: Roles) -> None:
+        roles.save_triggers.append(self.trigger)
+        roles.kept_files.append(lambda _: map(file_name, self._iterations))
+        roles.restarts.append(self._iterations.clear)
+
+    def pre_step(self, trainer: Trainer) -> None:
+        if self._fires(trainer):
+            self._iterations.add(trainer.iteration)
+            services_of(trainer).request_save()
+
+    def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
+        self._iterations.add(trainer.iteration)
+
+    def set_last(self, iteration: int, epoch: int) -> None:
+        super().set_last(iteration, epoch)
+        self._iterations -= {later for later in self._iterations if later > iteration}
+
+    def state_dict(self) -> Checkpoint:
+        return {'iterations': sorted(self._iterations)}
+
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        self._iterations.update(state_dict['iterations'])
 
 
 class StopTrainingHook(TriggeredHook):

@@ -28,7 +28,7 @@ from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
 from padertrainer.train.optimizer import Optimizer, param_groups
-from padertrainer.train.trigger import IntervalTrigger, multiples_since_last_call
+from padertrainer.train.trigger import IntervalTrigger, describe, multiples_since_last_call
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -158,6 +158,10 @@ class LRSchedulerHook(TriggeredHook):
         if counts and hook is services.roles.validations[0]:
             self._fit_to_groups()
             self.lr_scheduler.step(score_of('metric', self.metric, metrics))
+
+    def schedule_settings(self) -> scheduler_settings.Settings:
+        """Return the settings by which two runs are compared."""
+        return {'trigger': describe(self.trigger), **(self._script or self._built or {})}
 
     def state_dict(self) -> UserValue:
         save = getattr(self.lr_scheduler, 'state_dict', None)

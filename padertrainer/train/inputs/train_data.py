@@ -7,14 +7,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
+from torch.utils.data import DataLoader
+
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Batches, Checkpoint, Dataset, Example
+from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position.cursor import END, Cursor, warn_inexact
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.signals.handlers import Signals
 from padertrainer.train.signals.workers import loads_data
 from padertrainer.train.trainer_like import TrainerLike
+
+
+def _settings_of(source: Dataset) -> Checkpoint:
+    if isinstance(source, Loader):
+        return {f'Loader.{key}': value for key, value in source.settings().items()}
+    return {'DataLoader.batch_size': source.batch_size} if isinstance(source, DataLoader) else {}
 
 
 class TrainData:
@@ -36,7 +45,9 @@ class TrainData:
         self._trainer, self._signals, self._request_stop = trainer, signals, request_stop
         self._replays = replay
         self._module = data if isinstance(data, DataModule) else None
-        self._cursor = Cursor([] if self._module else data)
+        self.cursor = Cursor([] if self._module else data)
+        #: The arguments of the last source, by which two runs are compared.
+        self.settings = _settings_of(data)
         # the counters and states with which the module built its dataset
         self._built: Checkpoint | None = None
         self._saved: Checkpoint | None = None  # the loaded state, until `seek` has applied it
@@ -46,7 +57,7 @@ class TrainData:
         self._updates, self._has_advised = 0, False
 
     def updates_per_epoch(self) -> int | None:
-        count = length(self._cursor.source)
+        count = length(self.cursor.source)
         return math.ceil(count / self._trainer.virtual_minibatch_size) if count else None
 
     # Epochs
@@ -68,17 +79,17 @@ class TrainData:
         finally:
             trainer.iteration, trainer.epoch = now
         check_iterable('train_dataset()', source)
-        self._cursor = Cursor(source, self._cursor.passes)
+        self.cursor, self.settings = Cursor(source, self.cursor.passes), _settings_of(source)
 
     def _needs_a_new_dataset(self) -> bool:
         every = self._module.reload_every_n_epochs if self._module is not None else 0
-        is_due = self._built is None or bool(every and self._cursor.passes % every == 0)
+        is_due = self._built is None or bool(every and self.cursor.passes % every == 0)
         return self._module is not None and is_due
 
     def announce_epoch(self) -> None:
         """Called before `on_train_epoch_start`. `begin_epoch` is called after it."""
         if not self._needs_a_new_dataset():
-            self._cursor.announce_pass()
+            self.cursor.announce_pass()
 
     @loads_data
     def begin_epoch(self) -> None:
@@ -91,7 +102,7 @@ class TrainData:
             self._build(self._circumstances(self._module))
 
     def _begin_pass(self) -> None:
-        self._cursor.begin()
+        self.cursor.begin()
         self.in_epoch = True
         duration = perf_counter() - self._update_began
         self._loading += duration
@@ -99,24 +110,24 @@ class TrainData:
         self._trainer.train_timer.timings['time_per_data_loading'].append(duration)
 
     def end_epoch(self) -> None:
-        self._cursor.finish()
+        self.cursor.finish()
         self.in_epoch = False
 
     def close(self) -> None:
         """Let a loader's workers go now, and not when the garbage collector finds the run."""
-        self._cursor.finish()
-        self._cursor, self._module = Cursor([]), None
+        self.cursor.finish()
+        self.cursor, self._module = Cursor([]), None
 
     # Batches
 
     def next_batches(self) -> Batches:
         """Return the batches of one update. Each is fetched when its turn comes."""
         self._update_began = perf_counter()
-        size, cursor = self._trainer.virtual_minibatch_size, self._cursor
+        size, cursor = self._trainer.virtual_minibatch_size, self.cursor
         return self._take(size) if size > 1 else [(cursor.position, cursor.take(), False)]
 
     def _take(self, size: int) -> Iterator[tuple[int, Example, bool]]:
-        cursor = self._cursor
+        cursor = self.cursor
         yield cursor.position, cursor.take(), False
         for _ in range(size - 1):
             self._fetch(False)
@@ -128,7 +139,7 @@ class TrainData:
 
     def put_back(self, example: Example) -> None:
         """Undo handing out the last batch, so that a resume starts with it."""
-        self._cursor.put_back(example)
+        self.cursor.put_back(example)
 
     def fetch(self, may_save: bool) -> bool:
         """Fetch the next update's first batch, and return False if this rank has none.
@@ -142,14 +153,14 @@ class TrainData:
             self._loading = self._training = 0.0
         elif self._loading > self._training / 3 and not self._has_advised:
             self._advise_of_slow_loading()
-        return self._cursor.pending is not END
+        return self.cursor.pending is not END
 
     @loads_data
     def _fetch(self, keeps_rng: bool) -> None:
         start = perf_counter()
         try:
             if not self._source_has_stopped:
-                self._cursor.fetch(keeps_rng)
+                self.cursor.fetch(keeps_rng)
         except Exception as error:
             if not (is_stop(error) or self._signals.received):
                 raise
@@ -174,7 +185,7 @@ class TrainData:
     def state_dict(self) -> Checkpoint:
         if self._saved is not None:
             return self._saved
-        state: Checkpoint = {'cursor': self._cursor.state_dict()}
+        state: Checkpoint = {'cursor': self.cursor.state_dict()}
         if self._module is not None:
             state.update(built=self._built, module=self._module.state_dict())
         return state
@@ -195,12 +206,12 @@ class TrainData:
         state, module, replay = self._saved, self._module, self._replays
         assert state is not None
         saved = state['cursor']
-        self._cursor.passes = saved['passes']
+        self.cursor.passes = saved['passes']
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))
         if 'length' in saved and (module is None or self._built is not None):
-            count = 0 if replay else int(_ranks.maxima(self._cursor.replay_count(saved))[0])
-            self._cursor.load_state_dict(saved, tick, ends_pass=count > 0)
+            count = 0 if replay else int(_ranks.maxima(self.cursor.replay_count(saved))[0])
+            self.cursor.load_state_dict(saved, tick, ends_pass=count > 0)
             if count:
                 self.in_epoch = False
                 if _ranks.rank() == 0:
@@ -212,9 +223,9 @@ class TrainData:
                     )
         self._saved, self.must_seek = None, False
         self._note_resumed(saved)
-        if not (self.in_epoch and _ranks.anyone(self._cursor.pending is END)):
+        if not (self.in_epoch and _ranks.anyone(self.cursor.pending is END)):
             return True
-        self._cursor.finish()  # the data has shrunk, or there are now more ranks
+        self.cursor.finish()  # the data has shrunk, or there are now more ranks
         self.in_epoch = False
         return False
 

@@ -25,6 +25,56 @@ def layouts(optimizer: UserOptimizer, model: torch.nn.Module) -> Layouts:
     }
 
 
+def _by_optimizer(checkpoint: Mapping[str, UserValue]) -> dict[str | None, Checkpoint]:
+    saved = checkpoint['optimizer']
+    return {None: saved} if 'param_groups' in saved else saved
+
+
+def saved_groups(checkpoint: Checkpoint) -> dict[str | None, list[Checkpoint]]:
+    """Return the lists of parameter groups in `checkpoint`, by the name of their optimizer."""
+    return {name: state['param_groups'] for name, state in _by_optimizer(checkpoint).items()}
+
+
+def start_stage(
+    optimizer: UserOptimizer, model: torch.nn.Module, checkpoint: Checkpoint | None
+) -> None:
+    """Keep the script's groups. Give each parameter its state from `checkpoint`, or else none."""
+    states, own_layouts = {}, layouts(optimizer, model)
+    for name, wrapper in by_name(optimizer).items():
+        states[name] = {**wrapper.optimizer.state_dict(), 'state': {}}
+        if checkpoint is None:
+            continue
+        saved, own = _saved_states(checkpoint, optimizer)[name], own_layouts[name]
+        # Format 1 does not name the parameters, so they must be the script's.
+        theirs = checkpoint.get('training', {}).get('groups', {}).get(name, own)
+        if _sizes(theirs) != _saved_sizes(saved):
+            raise ValueError(
+                f"The optimizer's groups hold {_sizes(own)} parameters, the checkpoint's "
+                f'{_saved_sizes(saved)}. Build it as the saved run did, or pass optimizer=False.'
+            )
+        states[name] = _for_other_groups(wrapper, own, saved, theirs)
+    for name, wrapper in by_name(optimizer).items():
+        if checkpoint is not None or wrapper.optimizer.state:
+            _load_one(wrapper, states[name], None)
+            loaded_settings.forget(wrapper.optimizer)
+
+
+def _saved_states(
+    checkpoint: Mapping[str, UserValue], optimizer: UserOptimizer
+) -> dict[str | None, Checkpoint]:
+    """Return the optimizers' states by name. Raise if they belong to other optimizers."""
+    saved, wrappers = _by_optimizer(checkpoint), by_name(optimizer)
+    classes = (checkpoint.get('provenance') or {}).get('settings', {})
+    if saved.keys() != wrappers.keys():
+        raise ValueError(
+            f'The checkpoint has the optimizers {list(saved)}, the trainer {list(wrappers)} '
+            '(None is a single one). Use the same, or start in a new folder.'
+        )
+    for name, wrapper in wrappers.items():
+        _check_class(name, wrapper, saved[name], classes.get(settings.optimizer_label(name)))
+    return saved
+
+
 def load(
     optimizer: UserOptimizer,
     model: torch.nn.Module,
@@ -33,18 +83,10 @@ def load(
     reports: bool,
 ) -> None:
     """Load the optimizers' state from `checkpoint`."""
-    saved, record = checkpoint['optimizer'], checkpoint.get('training')  # format 1 has no record
-    classes = (checkpoint.get('provenance') or {}).get('settings', {})
-    wrappers, own_layouts = by_name(optimizer), layouts(optimizer, model)
-    saved = {None: saved} if 'param_groups' in saved else saved
-    if saved.keys() != wrappers.keys():
-        raise ValueError(
-            f'The checkpoint has the optimizers {list(saved)}, the trainer {list(wrappers)} '
-            '(None is a single one). Use the same, or start in a new folder.'
-        )
-    for name, wrapper in wrappers.items():
+    saved, own_layouts = _saved_states(checkpoint, optimizer), layouts(optimizer, model)
+    record = checkpoint.get('training')  # format 1 has none
+    for name, wrapper in by_name(optimizer).items():
         state, own = saved[name], own_layouts[name]
-        _check_class(name, wrapper, state, classes.get(settings.optimizer_label(name)))
         if is_same_script and _drop_users_choice(
             wrapper, binding.module_of(name, model), state, record
         ):
@@ -57,6 +99,11 @@ def load(
                 _regroup(wrapper, model, theirs)
             elif not is_same_script:
                 state = _for_other_groups(wrapper, own, state, theirs)
+                _console.say(
+                    'The optimizer holds other parameters than in the checkpoint. Using the groups '
+                    'and learning rates from your script. Parameters that were trained before keep '
+                    'their optimizer state.'
+                )
             elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(
                 settings.parameters_by_name(model)
             ):
@@ -162,11 +209,6 @@ def _for_other_groups(
     indices = [index for group in state['param_groups'] for index in group['params']]
     by_parameter = dict(zip(chain(*theirs), map(state['state'].get, indices), strict=True))
     entries = {i: by_parameter.get(name) for i, name in enumerate(chain(*own)) if name}
-    _console.say(
-        'The optimizer holds other parameters than in the checkpoint. Using the groups and '
-        'learning rates from your script. Parameters that were trained before keep their '
-        'optimizer state.'
-    )
     fresh = wrapper.optimizer.state_dict()
     return {**fresh, 'state': {index: entry for index, entry in entries.items() if entry}}
 

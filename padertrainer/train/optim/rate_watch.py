@@ -1,8 +1,8 @@
-"""Noticing a hook that undoes the lower learning rate of a rollback."""
+"""Noticing a hook that undoes the new learning rate of a rollback or a request."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from padertrainer._types import UserHook
 from padertrainer.train.core.run import Run
@@ -13,13 +13,13 @@ class RateWatch:
     """Warns if a hook undoes the change of the learning rates that a rollback has made.
 
     It wraps the `pre_step` calls until the rates first change, and checks that change. Build it
-    after the rates were multiplied by `factor`. Hooks that define `on_rollback` are told the
-    factor, so they may make any change.
+    after the rates were multiplied by `factor`. The `informed` hooks were told the factor, so they
+    may make any change.
     """
 
-    def __init__(self, run: Run, factor: float) -> None:
+    def __init__(self, run: Run, factor: float, informed: Iterable[UserHook]) -> None:
         self._optimizer, self._factor, self._pre_step = run.trainer.optimizer, factor, run.pre_step
-        self._informed = {id(hook) for hook, _ in run.events.table['on_rollback']}
+        self._informed = set(map(id, informed))
         self._trainer, self._rates = run.trainer, self._read()
         #: The iteration after the one in which the rates first changed, or 0.
         self._ends_at = 0
@@ -50,9 +50,10 @@ class RateWatch:
             if undone and id(hook) not in self._informed:
                 who = 'A hook' if hook is None else type(hook).__name__
                 warnings.warn(
-                    f'{who} has put the learning rate back to {now:.3g}, after a rollback had set '
-                    f'it to {low:.3g}. Give it on_rollback(trainer, lr_factor), and multiply its '
-                    'base rate by lr_factor there.',
+                    f'{who} has put the learning rate back to {now:.3g}, after a rollback or a '
+                    f'request had set it to {low:.3g}. Give it on_rollback(trainer, lr_factor), '
+                    'and multiply its base rate by lr_factor there. For requests, also add it to '
+                    'roles.schedules.',
                     stacklevel=2,
                 )
                 return

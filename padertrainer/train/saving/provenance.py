@@ -30,7 +30,7 @@ def _code() -> tuple[str | None, bool | None]:
         return None, None
 
 
-def describe(settings: Checkpoint) -> Checkpoint:
+def describe(settings: Checkpoint, origin: str | None) -> Checkpoint:
     commit, is_changed = _code()
     versions = {
         'python': platform.python_version(),
@@ -41,5 +41,6 @@ def describe(settings: Checkpoint) -> Checkpoint:
         'command': list(sys.orig_argv),
         'git': {'commit': commit, 'changed': is_changed},
         'versions': versions,
-        'settings': dict(settings),
+        'settings': settings,
+        **({'origin': origin} if origin else {}),
     }

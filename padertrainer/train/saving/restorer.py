@@ -107,7 +107,7 @@ class Restorer:
                 scale_rates(trainer.optimizer, factor)
             run.events.on_rollback(factor)
         if factor != 1:
-            RateWatch(run, factor)
+            RateWatch(run, factor, [hook for hook, _ in run.events.table['on_rollback']])
 
     def _choose(self, name: str | None) -> str:
         self._checkpointer.wait()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from padertrainer import _ranks
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.retention import Cause, file_name
-from padertrainer.train.core.requests import SAVING, Request, Save, When
+from padertrainer.train.core.requests import SAVING, Request, Save, Stop, When
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.stages import Stages
 from padertrainer.train.hooks import Phase
@@ -121,7 +121,9 @@ class Saver:
         if not request.is_extra or self.has_regular_save():
             self._cause = Cause.REGULAR
         else:
-            self._cause = Cause.SIGNAL if self._run.requests.signal else Cause.STOP
+            requests = self._run.requests
+            is_stop = Stop in requests.pending and not requests.signal
+            self._cause = Cause.STOP if is_stop else Cause.SIGNAL
         self._saved_at = self._trainer.iteration
 
     def _serve(self, request: Save) -> None:

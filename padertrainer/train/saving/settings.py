@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from padertrainer import _console
 from padertrainer._checks import plain
-from padertrainer._types import Checkpoint, UserOptimizer, UserValue
+from padertrainer._types import Checkpoint, UserHook, UserOptimizer, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
-from padertrainer.train.hooks import Roles
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, Roles
+from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import loaded_settings
 from padertrainer.train.optimizer import by_name, group_entries
 
@@ -82,6 +83,15 @@ def _optimizer_settings(optimizer: UserOptimizer) -> Checkpoint:
     return result
 
 
+def _schedule_settings(hooks: list[UserHook]) -> Checkpoint:
+    schedules = [x for x in hooks if isinstance(x, (LRSchedulerHook, AnnealingHook))]
+    return {
+        f'{uid}.{key}': _plain(value)
+        for uid, hook in by_uid(schedules).items()
+        for key, value in hook.schedule_settings().items()
+    }
+
+
 class RunSettings:
     """The script's settings, noted before a run loads or changes anything.
 
@@ -105,10 +115,16 @@ class RunSettings:
         periods = [getattr(hook, 'trigger', None) for hook in roles.summaries]
         if all(map(triggers.is_built_in, periods)):
             self.all_settings['the summary trigger'] = ', '.join(map(repr, periods))
+        self.all_settings.update(_schedule_settings(trainer.hooks))
+        #: Returns the settings that are known only in a run: its seed, and its data's.
+        self.of_the_run: Callable[[], Checkpoint] = dict
         #: The names of the trainable parameters now, and after `on_train_start`.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None
         self._optimizers = by_name(trainer.optimizer)
+
+    def describe(self) -> Checkpoint:
+        return {**self.all_settings, **self.of_the_run()}
 
     def state_dict(self) -> Checkpoint:
         names = {'built': self._built, 'started': self._started}

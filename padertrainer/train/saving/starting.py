@@ -1,14 +1,14 @@
-"""Beginning a run: from nothing, or from the newest checkpoint."""
+"""Beginning a run: from nothing, from the newest checkpoint, or from another folder's."""
 
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from padertrainer import _console, _ranks
-from padertrainer._types import Checkpoint, UserHook, UserOptimizer
+from padertrainer._types import Checkpoint, UserOptimizer
 from padertrainer.train.core.events import Events
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 
+class Start(Protocol):
+    """Starts a run whose own folder has no checkpoint from one that lies elsewhere."""
+
+    def load(self, run: Run, state: TrainerState, events: Events, device: torch.device) -> None:
+        """Load the trainer, and set `state.resume_state`."""
+
+    def plug_in(self, run: Run) -> None:
+        """Called once all features are in place."""
+
+
 def start_anew(trainer: Trainer, state: TrainerState, saver: Saver, events: Events) -> None:
     state.resume_state = None
     state.totals.load({})
@@ -33,7 +43,7 @@ def start_anew(trainer: Trainer, state: TrainerState, saver: Saver, events: Even
     trainer.iteration = trainer.epoch = 0
 
 
-def load_newest(trainer: Trainer, run: Run, state: TrainerState, own_hooks: list[UserHook]) -> None:
+def load_newest(trainer: Trainer, run: Run, state: TrainerState) -> None:
     state.resume_state = None  # an override of `load_checkpoint` may not set it
     asked = _rates(trainer.optimizer)
     trainer.load_checkpoint()  # through the instance, so that an override is called
@@ -43,8 +53,6 @@ def load_newest(trainer: Trainer, run: Run, state: TrainerState, own_hooks: list
         f'learning rate {rates}' + ('.' if rates == asked else f' (a new run starts at {asked}).')
     )
     run.state.is_saved = True
-    for hook in own_hooks:
-        hook.set_last(trainer.iteration, trainer.epoch)
 
 
 def _rates(optimizer: UserOptimizer) -> str:
@@ -64,7 +72,7 @@ def add_parts(run: Run, state: TrainerState, device: torch.device) -> None:
 
     def report_other_hooks(triggers: Checkpoint | None) -> None:
         before, now = set(triggers or ()), set(by_uid(state.hooks()))
-        if triggers is not None and before != now:
+        if triggers is not None and before != now and state.reason is Reason.RESUME:
             _console.say(
                 f'The hooks differ from those of the saved run. Added: {sorted(now - before)}. '
                 f'Removed: {sorted(before - now)}.'

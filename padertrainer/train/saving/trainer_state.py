@@ -46,6 +46,8 @@ class TrainerState:
         self.seed: int | None = None
         #: What the script had set up when the last run began.
         self.settings: RunSettings | None = None
+        #: Which other run this one has started from, in words.
+        self.origin: str | None = None
         #: Why a load would happen now. It is None outside a run.
         self.reason: Reason | None = None
         #: Returns the hooks whose state is saved. A run keeps to those that it began with.
@@ -66,7 +68,7 @@ class TrainerState:
         return self.settings or RunSettings(self._trainer, self._stages.roles)
 
     def provenance(self) -> Checkpoint:
-        return provenance.describe(self._settings().all_settings)
+        return provenance.describe(self._settings().describe(), self.origin)
 
     # Checkpoints
 
@@ -82,11 +84,19 @@ class TrainerState:
         self.frozen.add_to(checkpoint, trainer.model, not trainer.save_frozen)
         return checkpoint
 
-    def apply(self, encoded: Checkpoint, device: Device) -> Checkpoint | None:
-        """Load the content of a file into the trainer, and return its entry 'run'."""
+    def apply(
+        self, encoded: Checkpoint, device: Device, edit: Callable[[Checkpoint], None] | None = None
+    ) -> Checkpoint | None:
+        """Load the content of a file into the trainer, and return its entry 'run'.
+
+        `edit` may change the content before any hook sees it.
+        """
         trainer, events = self._trainer, self._stages.current.events
         encoded = rank_states.for_this_rank(placement.restored(encoded, device), device)
         checkpoint = formats.migrated(encoding.decode(encoded))
+        self.origin = (checkpoint.get('provenance') or {}).get('origin')
+        if edit is not None:
+            edit(checkpoint)
         checkpoint = self.frozen.load(checkpoint, trainer.model, not trainer.save_frozen)
         events.on_load_checkpoint(checkpoint)
         trainer.load_state_dict(checkpoint)
@@ -146,8 +156,8 @@ class TrainerState:
                 'model as the saved run did. To reuse the weights that fit, call '
                 'model.load_checkpoint(path, strict=False) and train in a new folder.'
             ) from error
-        # Differences between script and checkpoint are reported once, and not at each rollback.
-        record, reports = state.get('training'), self.reason is not Reason.ROLLBACK
+        # Report where the script differs from the checkpoint, but not at a rollback or a branch.
+        record, reports = state.get('training'), self.reason in (None, Reason.RESUME)
         is_same_script = record is None or self._load_trainable(record)
         optimizer_state.load(trainer.optimizer, trainer.model, state, is_same_script, reports)
         if is_same_script and self.settings is not None and self.reason is Reason.RESUME:
@@ -166,7 +176,7 @@ class TrainerState:
         settings, model = self.settings, self._trainer.model
         if settings is None or self.reason is None:  # outside a run, the user decides what trains
             return True
-        if self.reason is Reason.RESUME:
+        if self.reason is not Reason.ROLLBACK:
             settings.note_resumed(record)
         else:
             settings.restore_trainable(model, record)

@@ -1,0 +1,93 @@
+"""Requests to a running job, as small JSON files in the run's folder.
+
+Each job makes a folder `requests/<random name>` and reads only that one, so a request can never
+reach a later job. The answer goes into `requests` itself, where it outlives a job that stops.
+"""
+
+import contextlib
+import json
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+from padertrainer._types import Checkpoint, UserValue
+from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.lock import is_locked
+
+_FOLDER = 'requests'
+_LONGEST = 1000  # bytes of a request
+#: A network disk may take this long to show a new folder on another machine.
+_SECONDS_TO_APPEAR = 70
+
+
+def _write(path: Path, content: Checkpoint) -> None:
+    write_whole(path, lambda file: file.write(json.dumps(content).encode()))
+
+
+def _jobs(run: Path) -> list[Path]:
+    return sorted((run / _FOLDER).glob('job-*'))
+
+
+class Mailbox:
+    """The job's side. It needs the folder's lock. A disk error only makes it miss requests."""
+
+    def __init__(self, run: Path) -> None:
+        self._own = run / _FOLDER / f'job-{uuid.uuid4().hex}'
+        with contextlib.suppress(OSError):
+            for stale in _jobs(run):
+                shutil.rmtree(stale, ignore_errors=True)
+            self._own.mkdir(parents=True)
+
+    def take(self) -> tuple[str, UserValue] | None:
+        """Remove the oldest request, and return its name and content. That is None if not JSON."""
+        with contextlib.suppress(OSError):
+            for path in sorted(self._own.glob('[!.]*.json')):
+                content = None
+                with path.open('rb') as file, contextlib.suppress(ValueError, RecursionError):
+                    content = json.loads(file.read(_LONGEST))
+                path.unlink()
+                return path.name, content
+        return None
+
+    def answer(self, name: str, is_done: bool, text: str) -> None:
+        with contextlib.suppress(OSError):
+            _write(self._own.parent / name, {'done': is_done, 'text': text})
+
+    def close(self) -> None:
+        shutil.rmtree(self._own, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._own.parent.rmdir()
+
+
+def ask(run: Path, request: Checkpoint) -> str:
+    """Return the job's answer once it has done what was asked, or raise a RuntimeError."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while (is_running := is_locked(run)) and not _jobs(run):
+        if time.monotonic() > deadline:
+            raise RuntimeError(f'The job in {run} takes no requests. It may be an older release.')
+        time.sleep(0.1)
+    if not (is_running and (jobs := _jobs(run))):
+        raise RuntimeError(f'No job is running in {run}. Give the storage_dir of a running job.')
+    name = f'{time.time_ns()}-{uuid.uuid4().hex}.json'
+    question, answer = jobs[0] / name, run / _FOLDER / name
+    try:
+        draft = question.with_name(f'.{name}')
+        with contextlib.suppress(FileNotFoundError):  # the job has just ended
+            draft.write_text(json.dumps(request))
+            draft.rename(question)
+        while True:
+            is_running = jobs[0].exists() and is_locked(run)
+            if answer in answer.parent.glob(name[:-1] + '?'):  # a listing is fresher on NFS
+                content = json.loads(answer.read_bytes())
+                break
+            if not is_running:
+                raise RuntimeError(f'The job in {run} has ended without answering the request.')
+            time.sleep(0.1)
+    finally:
+        for remove in (question.unlink, answer.unlink, answer.parent.rmdir):
+            with contextlib.suppress(OSError):
+                remove()
+    if not content['done']:
+        raise RuntimeError(f'The job in {run} refuses: {content["text"]}')
+    return content['text']

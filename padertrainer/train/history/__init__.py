@@ -1,0 +1,1 @@
+"""Recording a run's updates, and finding one of them again."""

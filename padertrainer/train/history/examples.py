@@ -1,0 +1,79 @@
+"""Loading the examples of one recorded update."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _random
+from padertrainer._types import Dataset, Example
+from padertrainer.checkpoint import encoding
+from padertrainer.data import loader_context
+from padertrainer.data.loader import Loader
+from padertrainer.data.module import DataModule, check_iterable, prepare_once
+from padertrainer.history.record import Record
+from padertrainer.train.evaluation.checkpoint_weights import host_copy
+from padertrainer.train.history import revisiting
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+
+def examples_at(
+    trainer: Trainer, data: Dataset, iteration: int, abandoned: int, device: torch.device
+) -> list[Example]:
+    check_iterable('train_dataset', data)
+    record = Record(trainer.storage_dir)
+    row = record.find(iteration, abandoned)
+    events = record.events_before(row, 'data')
+    facts = events[-1]['loader'] if events else None
+    is_rebuilt = isinstance(data, DataModule) and data.reload_every_n_epochs
+    if facts and facts['is_pure'] and not is_rebuilt:
+        with _train_dataset(trainer, data) as source:
+            return _from_loader(revisiting.as_in_the_run(source, record, row), record, row)
+    with _state_preserved(trainer):
+        return [
+            x['example'] for x in revisiting.revisit(trainer, data, iteration, abandoned, device)
+        ]
+
+
+def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example]:
+    row, facts = record.rows[number], record.events_before(number, 'data')[-1]['loader']
+    if not isinstance(loader, Loader) or loader.checksum() != facts['checksum']:
+        raise ValueError(
+            f'train_dataset, a {type(loader).__name__}, is not the Loader that the run had at '
+            f'iteration {row["iteration"]}. Build it with the same items, lengths, seed and shuffle.'
+        )
+    first, count = int(row['position']), int(row['batches']) * int(row['ranks'])
+    loader.workers = 0  # of this copy; starting workers would take longer than the loading
+    with loader_context.entered(loader_context.LoaderContext(record.seed)):
+        loader.set_epoch(int(row['data_epoch']))
+        plan = loader.plan([(start, tuple(sizes)) for start, sizes in facts['sizes']])
+        return list(loader.load(range(first, first + count), plan))
+
+
+@contextlib.contextmanager
+def _train_dataset(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
+    if not isinstance(data, DataModule):
+        yield data
+        return
+    with _random.preserved():
+        prepare_once(data)
+        data.setup(trainer, 'train')
+        try:
+            yield data.train_dataset()
+        finally:
+            data.teardown(trainer, 'train')
+
+
+@contextlib.contextmanager
+def _state_preserved(trainer: Trainer) -> Iterator[None]:
+    state = encoding.encode(trainer.state_dict(), host_copy)
+    try:
+        with _random.preserved():
+            yield
+    finally:
+        trainer.load_state_dict(encoding.decode(state))

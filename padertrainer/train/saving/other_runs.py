@@ -1,0 +1,135 @@
+"""Starting from the checkpoint of another run: as a branch of it, or as a second stage."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from padertrainer import _console, _ranks
+from padertrainer._types import Checkpoint, PathLike
+from padertrainer.checkpoint import encoding, files, formats, weight_files
+from padertrainer.checkpoint.loading import load_into
+from padertrainer.checkpoint.store import Store
+from padertrainer.train.core.events import Events
+from padertrainer.train.core.requests import Save
+from padertrainer.train.core.run import Run
+from padertrainer.train.core.state import Reason
+from padertrainer.train.listeners import by_uid, roles_of
+from padertrainer.train.optim import optimizer_state
+from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.saving.settings import group_settings
+from padertrainer.train.saving.trainer_state import TrainerState
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
+
+#: The entries of a parameter group that a scheduler may set.
+_SCHEDULED = {
+    'lr', 'initial_lr', 'max_lr', 'min_lr', 'betas', 'momentum', 'base_momentum', 'max_momentum',
+}  # fmt: skip
+#: The parts of a run's state that describe its own folder or its own rates.
+_OF_THE_PARENT = ('record', 'asked_rate')
+
+
+def _check_path(argument: str, path: object) -> None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f'{argument}={path!r} is no path. Give a checkpoint file.')
+
+
+def _is_whole(content: Checkpoint) -> bool:
+    return {'model', 'optimizer', 'iteration', 'epoch'} <= content.keys()
+
+
+class Branch:
+    """Loads the parent's checkpoint as a resume would, after taking out what must start anew."""
+
+    def __init__(self, trainer: Trainer, checkpoint: PathLike) -> None:
+        _check_path('branch_from', checkpoint)
+        self._trainer, self._given = trainer, Path(checkpoint).expanduser()
+
+    def _locate(self) -> Path:
+        if (folder := self._given / 'checkpoints').is_dir():
+            return Store(folder).newest('meta')[0].resolve()
+        return weight_files.file_at(self._given).resolve()
+
+    def load(self, run: Run, state: TrainerState, events: Events, device: torch.device) -> None:
+        trainer, path = self._trainer, _ranks.on_first(self._locate)
+        if trainer.iteration >= 0:
+            raise ValueError(
+                'branch_from needs the rates and schedules that your script starts with, but this '
+                'trainer has already trained or loaded a state. Build a new Trainer for the branch.'
+            )
+        if path.suffix != '.pth' or not _is_whole(content := files.load(path)):
+            raise ValueError(
+                f'branch_from={str(self._given)!r} is no checkpoint of a run. To start from its '
+                'weights at iteration 0, call trainer.init_from with it.'
+            )
+        state.reason = Reason.BRANCH
+        state.resume_state = state.apply(content, device, lambda x: self._edit(x, state))
+        state.origin = f'a branch of {path} at iteration {trainer.iteration}'
+        rates = ', '.join(f'{float(x["lr"]):.6g}' for x in param_groups(trainer.optimizer))
+        _console.say(f'Starting {state.origin}, with the learning rate {rates}.')
+
+    def plug_in(self, run: Run) -> None:
+        run.requests.add(Save(), is_agreed=True)  # so that the branch no longer needs its parent
+
+    def _edit(self, checkpoint: Checkpoint, state: TrainerState) -> None:
+        self._use_own_settings(checkpoint)
+        # A hook keeps its state, unless it ranks, logs to a service or follows a schedule.
+        hooks = by_uid(state.hooks())
+        roles = {uid: roles_of([hook]) for uid, hook in hooks.items()}
+        kept = {uid for uid, x in roles.items() if not (x.restarts or x.schedules or x.validations)}
+
+        def of_kept(by_hook: Checkpoint) -> Checkpoint:
+            return {uid: x for uid, x in by_hook.items() if uid in kept}
+
+        checkpoint['hooks'] = of_kept(checkpoint.get('hooks', {}))
+        if saved := checkpoint.get('run'):
+            saved['triggers'] = of_kept(saved.get('triggers', {}))
+            for name in _OF_THE_PARENT:
+                saved.pop(name, None)
+            # Undo the parent's final validation, but not by bringing back its rates or its files.
+            for part in (saved, *saved['ranks']):
+                if notes := part.get('provisional'):
+                    values = {
+                        k: x for k, x in notes['values'].items() if not k.startswith('group ')
+                    }
+                    part['provisional'] = {'hooks': of_kept(notes['hooks']), 'values': values}
+
+    def _use_own_settings(self, checkpoint: Checkpoint) -> None:
+        """Put the script's settings into the saved groups. Some optimizers keep state there too."""
+        saved = optimizer_state.saved_groups(checkpoint)
+        at_start = checkpoint.get('training', {}).get('script', {}).get('groups', {})
+        for name, wrapper in by_name(self._trainer.optimizer).items():
+            own, then = wrapper.optimizer.param_groups, at_start.get(name, ())
+            for index, (ours, theirs) in enumerate(zip(own, saved.get(name, ()), strict=False)):
+                [now] = group_settings([theirs])
+                first = then[index] if index < len(then) else now
+                settings = {key for key in now if now[key] == first.get(key)} & ours.keys()
+                for key in _SCHEDULED - ours.keys():
+                    theirs.pop(key, None)
+                theirs.update({key: ours[key] for key in settings | (_SCHEDULED & ours.keys())})
+
+
+def start_stage(
+    trainer: Trainer, state: TrainerState, checkpoint: PathLike, with_optimizer: bool
+) -> None:
+    _check_path('checkpoint', checkpoint)
+    is_under_way = Store(trainer.storage_dir / 'checkpoints').holds_progress()
+    if is_under_way and not Path(checkpoint).expanduser().exists():
+        return  # the stage will resume, so it no longer needs the file
+    path = weight_files.file_at(checkpoint).resolve()
+    content, whole = weight_files.read(path), None
+    if with_optimizer:
+        if not _is_whole(content):
+            raise ValueError(
+                f'optimizer=True needs the checkpoint of a run, and {path} has no optimizer state '
+                'of one. Give a file ckpt_<iteration>.pth, or leave out optimizer=True.'
+            )
+        whole = formats.migrated(encoding.decode(content))
+    optimizer_state.start_stage(trainer.optimizer, trainer.model, whole)
+    load_into(trainer.model, content, path)
+    state.origin = f'a second stage of {path}'
