@@ -62,7 +62,8 @@ class Zoo(pt.Model):
         if 'backward' in kinds:
             hidden = SummedInBackward.apply(hidden)
         if 'sparse' in kinds:
-            hidden = hidden + self.table(torch.tensor([index, 0, 0, 1][: 1 + index % 4])).sum(0)
+            rows = torch.tensor([index, 0, 0, 1][: 1 + index % 4], device=hidden.device)
+            hidden = hidden + self.table(rows).sum(0)
         if 'integer' in kinds:
             hidden = hidden * self.packed
         if 'float8' in kinds:

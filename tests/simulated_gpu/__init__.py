@@ -8,9 +8,10 @@ torch. As on a card:
 - A non-blocking copy to the host holds rubbish until its event or a wait.
 - Each card has a generator of its own.
 - `runtime.memory` counts device and pinned memory, and its `limit` causes an OutOfMemoryError.
+- The backend 'nccl' enforces NCCL's rules, which nccl.py lists.
 
-The kernels are the CPU's and gloo stands in for NCCL. There is no cuDNN, no `torch.compile`, no
-CUDA graph and no race between streams.
+The kernels are the CPU's, and the only sparse layout is COO. There is no cuDNN, no `torch.compile`,
+no CUDA graph and no race between streams.
 """
 
 import ctypes
@@ -77,7 +78,8 @@ def install(cards):
     if 'torch' in sys.modules:
         raise RuntimeError('Import tests before torch, which looks for CUDA only once.')
     library = ctypes.CDLL(build())
-    from tests.simulated_gpu import operators, runtime
+    from tests.simulated_gpu import nccl, operators, runtime
 
     runtime.replace_cuda(cards)
-    operators.register()
+    operators.register(nccl)
+    nccl.install()

@@ -1,32 +1,47 @@
-"""Running the simulated device's operators and collectives on the CPU, in the same memory."""
+"""Running the simulated device's operators on the CPU, in the same memory."""
 
 import functools
+import itertools
 import warnings
 from pathlib import Path
 
 import torch
 import torchgen
-from torch import distributed
 
-from tests.simulated_gpu import runtime
+from tests.simulated_gpu import batch_norm, runtime
 
-_CPU = torch.device('cpu')
+CPU = torch.device('cpu')
 _TABLE = Path(torchgen.__path__[0], 'packaged/ATen/native/native_functions.yaml').read_text()
 #: Operators that leave the check of devices to their kernels, which accept a number on the host.
 _UNCHECKED = {x.split('(')[0] for x in _TABLE.split('- func: ') if 'device_check: NoCheck' in x}
 #: Operators whose result, or its size, the host must know.
 _WAITING = {'_local_scalar_dense', 'nonzero', 'masked_select', 'equal', '_unique2', 'bincount'}
-_COLLECTIVES = (
-    'allreduce_', 'broadcast_', 'allgather_', '_allgather_base_', '_reduce_scatter_base_',
-    'allgather_into_tensor_coalesced_', 'reduce_scatter_tensor_coalesced_',
+#: Operators that only handle the indices and values of a sparse tensor, on whatever device.
+_SPARSE_PARTS = (
+    '_sparse_coo_tensor_with_dims', '_sparse_coo_tensor_with_dims_and_tensors', '_indices',
+    '_values', 'indices', 'values', '_nnz', 'sparse_dim', 'dense_dim', 'is_coalesced', '_coalesced_',
+    'empty.memory_format', 'empty_like', 'clone', 'copy_', 'copy_sparse_to_sparse_', 'zero_',
+    'sparse_resize_', 'sparse_resize_and_clear_', 'resize_as_sparse_',
 )  # fmt: skip
-_alias = torch.ops.simulated_gpu.alias.default
 _libraries = []  # their kernels last only as long as they do
 
 
-def _each(function, value):
+def alias(tensor, device):
+    """Return the same memory, seen from `device`."""
+    if tensor.is_sparse:
+        return _from_parts(tensor, lambda part: alias(part, device))
+    return torch.ops.simulated_gpu.alias.default(tensor, device)
+
+
+def _from_parts(sparse, function):
+    parts = function(sparse._indices()), function(sparse._values())
+    options = {'is_coalesced': sparse.is_coalesced(), 'check_invariants': False}
+    return torch.sparse_coo_tensor(*parts, sparse.shape, **options)
+
+
+def each(function, value):
     if isinstance(value, (list, tuple)):
-        return type(value)([_each(function, item) for item in value])
+        return type(value)([each(function, item) for item in value])
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
@@ -48,12 +63,12 @@ def _run(operator, *args, **kwargs):
     def to_host(tensor):
         if tensor.is_cuda:
             devices.add(tensor.device)
-            return pairs.setdefault(id(tensor), (tensor, _alias(tensor, _CPU)))[1]
+            return pairs.setdefault(id(tensor), (tensor, alias(tensor, CPU)))[1]
         if not (is_lenient and (tensor.ndim == 0 or 'index' in name)):
             devices.add(tensor.device)
         return tensor
 
-    args, kwargs = _each(to_host, args), {k: _each(to_host, x) for k, x in kwargs.items()}
+    args, kwargs = each(to_host, args), {k: each(to_host, x) for k, x in kwargs.items()}
     if len(devices) > 1:
         found = sorted(map(str, devices))
         raise RuntimeError(f'Expected all tensors to be on the same device, but {name} got {found}')
@@ -61,7 +76,7 @@ def _run(operator, *args, **kwargs):
         runtime.wait(name)
     device = devices.pop() if devices else torch.device('cuda', torch.cuda.current_device())
     if kwargs.get('device') is not None:
-        kwargs['device'] = _CPU
+        kwargs['device'] = CPU
     if any(isinstance(args[i], (int, float)) for i in tensors if i < len(args)):
         operator = operator.overloadpacket  # torch has unwrapped a number; find its overload
     if draws:
@@ -70,9 +85,12 @@ def _run(operator, *args, **kwargs):
         result = operator(*args, **kwargs)
     given = {id(host): tensor for tensor, host in pairs.values()}
     for tensor, host in pairs.values():
-        if _layout(tensor) != _layout(host):  # the operator has resized it
-            tensor.set_(_alias(host, tensor.device))
-    return _each(lambda host: given[id(host)] if id(host) in given else _to(device, host), result)
+        if tensor.is_sparse:
+            if _layout(tensor._values()) != _layout(host._values()):
+                tensor.copy_(_to(tensor.device, host))
+        elif _layout(tensor) != _layout(host):  # the operator has resized it
+            tensor.set_(alias(host, tensor.device))
+    return each(lambda host: given[id(host)] if id(host) in given else _to(device, host), result)
 
 
 def _layout(tensor):
@@ -80,8 +98,10 @@ def _layout(tensor):
 
 
 def _to(device, host):
+    if host.is_sparse:
+        return _from_parts(host, functools.partial(_to, device))
     tensor = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=device)
-    _alias(tensor, _CPU).copy_(host)
+    alias(tensor, CPU).copy_(host)
     return tensor
 
 
@@ -96,7 +116,7 @@ def _with_generator_of(device, function):
 
 
 def _copy(target, source, non_blocking=False):
-    there, here = (_alias(x, _CPU) if x.is_cuda else x for x in (target, source))
+    there, here = (alias(x, CPU) if x.is_cuda else x for x in (target, source))
     if target.is_cpu and non_blocking and target.is_pinned():
         runtime.copy_later(there, here)
         return target
@@ -104,15 +124,6 @@ def _copy(target, source, non_blocking=False):
         runtime.wait(f'copy to {target.device.type}')
     there.copy_(here)
     return target
-
-
-def _collective(operator, *args):
-    pairs = {}
-    result = operator(*_each(lambda x: pairs.setdefault(id(x), (x, _alias(x, _CPU)))[1], args))
-    work = result[-1] if isinstance(result, tuple) else result
-    distributed.distributed_c10d.Work.unbox(work).wait()
-    given = {id(host): tensor for tensor, host in pairs.values()}
-    return _each(lambda host: given.get(id(host), host), result)
 
 
 def _replace_storage_methods():
@@ -129,7 +140,7 @@ def _replace_storage_methods():
     kind.to = copy_to
 
 
-def register():
+def register(collectives):
     fallback, aten, c10d = (torch.library.Library(name, 'IMPL') for name in ('_', 'aten', 'c10d'))
     _libraries.extend([fallback, aten, c10d])
     fallback.fallback(_run, 'CUDA')
@@ -138,14 +149,17 @@ def register():
     for name in ('_local_scalar_dense', 'native_layer_norm', 'native_group_norm'):
         # These have generic kernels, which would take the fallback's place.
         aten.impl(name, functools.partial(_run, getattr(torch.ops.aten, name).default), 'CUDA')
+    for name, kernel in batch_norm.KERNELS.items():
+        aten.impl(name, kernel, 'CUDA')
+    fallback.fallback(_run, 'SparseCUDA')
+    for name in _SPARSE_PARTS:
+        packet, _, overload = name.partition('.')
+        operator = getattr(getattr(torch.ops.aten, packet), overload or 'default')
+        kernel = functools.partial(operator._op_dk, torch.DispatchKey.SparseCPU)
+        aten.impl(name, kernel, 'SparseCUDA')
     with warnings.catch_warnings():
         warnings.simplefilter('ignore')  # that a kernel is replaced
-        for name in _COLLECTIVES:
+        for name, key in itertools.product(collectives.OPERATORS, ('CUDA', 'SparseCUDA')):
             operator = getattr(torch.ops.c10d, name).default
-            c10d.impl(name, functools.partial(_collective, operator), 'CUDA')
-    start = distributed.init_process_group
-    distributed.init_process_group = lambda backend=None, *args, **kwargs: start(
-        backend and backend.replace('nccl', 'gloo'), *args, **kwargs
-    )
-    distributed.Logger.set_runtime_stats_and_log = lambda self: None  # DDP's timer needs CUDA
+            c10d.impl(name, functools.partial(collectives.run, operator), key)
     _replace_storage_methods()

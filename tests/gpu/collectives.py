@@ -1,0 +1,139 @@
+"""Models that communicate or are sparse, over NCCL on two cards. gloo on the CPU is the reference."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+
+import padertrainer as pt
+from padertrainer import _connection
+from padertrainer.train import hooks
+from padertrainer.train.distributed import reducer
+from tests.helpers import MODES, Net, every, examples, load, make, weights
+from tests.ranks.launch import all_succeed
+from tests.ranks.test_any_model import Zoo
+
+FOLDER = Path(sys.argv[1])
+
+
+def assert_as_on_the_cpu(name, model, empty=(), hook=lambda: [], **options):
+    results = []
+    for device in ('cpu', 'cuda'):
+        trainer = make(FOLDER / name / device, model, pt.optimizer.SGD(lr=0.05), **options)
+        trainer.register_hook(hook())
+        data = [{**x, 'empty': empty} for x in examples(8)]
+        trainer.train(pt.data.shard(data), device=device, progress_bar=False)
+        score = trainer.evaluate(pt.data.shard(examples(3)))
+        results.append(({k: x.to_dense() for k, x in weights(trainer).items()}, score['loss']))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, msg=lambda x: f'{name}: {x}')
+
+
+def check_models_with_collectives_or_sparse_tensors(rank):
+    for kinds in ('mean unused', 'backward unused', 'contrastive unused', 'unused sparse coo'):
+        assert_as_on_the_cpu(kinds, lambda: Zoo(*kinds.split()), empty=(1, 6))
+    if 'fsdp' in MODES:
+        for kinds in ('mean unused', 'contrastive'):
+            model = lambda: Zoo(*kinds.split())  # noqa: E731
+            assert_as_on_the_cpu(f'fsdp {kinds}', model, parallel='fsdp')
+
+
+class Normed(Net):
+    """Only rank 0 uses the head. Example 3 has no rows, and example 6 is left out."""
+
+    def __init__(self):
+        super().__init__(dropout=0)
+        self.head = nn.Linear(1, 1)
+
+    def losses(self, example, output):
+        output = output if example['id'] % 2 else self.head(output)
+        return (output - example['y']).square().sum() / 4
+
+    def review(self, example, output):
+        loss = self.losses(example, output)
+        return None if example['id'] == 6 else {'loss': loss}
+
+
+def check_that_sync_batch_norm_equals_one_large_batch(rank):
+    data = examples(8)
+    data[3] = {'id': 3, 'x': data[3]['x'][:0], 'y': data[3]['y'][:0]}
+    torch.manual_seed(0)
+    whole = Normed()
+    optimizer = torch.optim.SGD(whole.parameters(), lr=0.05)
+    for pair in pt.data.example_to_device(list(zip(data[::2], data[1::2], strict=True))):
+        outputs = whole({'x': torch.cat([x['x'] for x in pair])}).split([len(x['x']) for x in pair])
+        losses = [whole.losses(x, y) * (x['id'] != 6) for x, y in zip(pair, outputs, strict=True)]
+        (sum(losses) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for stop in (2, 4):
+        model = lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Normed())  # noqa: E731
+        trainer = make(FOLDER / 'sync', model, pt.optimizer.SGD(lr=0.05), stop)
+        trainer.register_validation_hook(pt.data.shard(examples(3)), trigger=every(2))
+        trainer.train(pt.data.shard(data), resume='auto', progress_bar=False)
+    torch.testing.assert_close(weights(trainer), dict(whole.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+class Strided(Net):
+    """gloo would send these as they are."""
+
+    def __init__(self):
+        super().__init__(dropout=0)
+        self.first.weight = nn.Parameter(self.first.weight.detach().T.contiguous().T)
+        self.register_buffer('short', torch.ones(2, 3, dtype=torch.int16).T)
+
+
+def check_tensors_that_nccl_refuses(rank):
+    def hook():
+        return hooks.GradientStatisticsHook(clean_loss=lambda trainer, x: clean(trainer.model, x))
+
+    def clean(model, example):
+        return model.review(example, model(example))['loss']
+
+    assert_as_on_the_cpu('strided', Strided, hook=hook)
+
+
+def check_a_group_with_nccl_alone(rank):
+    torch.cuda.set_device(rank)
+    distributed.init_process_group('nccl')
+    assert_as_on_the_cpu('alone', lambda: Zoo('unused'))
+    if 'fsdp' in MODES:
+        trainer = make(FOLDER / 'alone/fsdp', lambda: Zoo('unused'), pt.optimizer.SGD(lr=0.05))
+        trainer.parallel = 'fsdp'
+        trainer.train(pt.data.shard(examples(8)), progress_bar=False)
+        torch.testing.assert_close(weights(trainer), dict(load(FOLDER / 'alone/cuda')['model']))
+        with pytest.raises(ValueError, match="'cpu:gloo,cuda:nccl'"):
+            make(FOLDER / 'no', parallel='fsdp').train(pt.data.shard(examples(8)), device='cpu')
+
+
+def check_a_build_without_nccl(rank):
+    distributed.distributed_c10d._NCCL_AVAILABLE = False
+    for mode in MODES:
+        trainer = make(FOLDER / 'without' / mode, stop=1, parallel=mode)
+        trainer.train(pt.data.shard(examples(2)), device='cpu', progress_bar=False)
+
+
+def check_that_nccls_calls_are_counted_and_outlast_a_disconnection(rank):
+    torch.cuda.set_device(rank)
+    ours, value = _connection.group('tensors'), torch.ones(1, device='cuda')
+    alone, counts = distributed.new_group(backend='nccl'), []
+    for group in (ours, None, alone):
+        before = _connection.foreign_collectives()
+        distributed.all_reduce(value, group=group)
+        counts.append(_connection.foreign_collectives() - before)
+    assert counts == [0, 1, 1]
+    _connection.disconnect()
+    for group in (ours, None, alone):
+        distributed.all_reduce(value, group=group)
+    assert value.item() == 2**6
+
+
+if __name__ == '__main__':
+    warnings.filterwarnings('ignore', '.*torch.distributed.nn.functional')
+    reducer.BUCKET_BYTES = 1  # each gradient leaves as early as it may
+    for name, check in list(globals().items()):
+        if name.startswith('check_') and name.count(sys.argv[-1] if sys.argv[2:] else ''):
+            all_succeed(2, check)
