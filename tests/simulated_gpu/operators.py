@@ -19,9 +19,9 @@ _WAITING = {'_local_scalar_dense', 'nonzero', 'masked_select', 'equal', '_unique
 #: Operators that only handle the indices and values of a sparse tensor, on whatever device.
 _SPARSE_PARTS = (
     '_sparse_coo_tensor_with_dims', '_sparse_coo_tensor_with_dims_and_tensors', '_indices',
-    '_values', 'indices', 'values', '_nnz', 'sparse_dim', 'dense_dim', 'is_coalesced', '_coalesced_',
-    'empty.memory_format', 'empty_like', 'clone', 'copy_', 'copy_sparse_to_sparse_', 'zero_',
-    'sparse_resize_', 'sparse_resize_and_clear_', 'resize_as_sparse_',
+    '_values', 'indices', 'values', '_nnz', 'sparse_dim', 'dense_dim', 'is_coalesced',
+    '_coalesced_', 'empty.memory_format', 'empty_like', 'clone', 'copy_', 'copy_sparse_to_sparse_',
+    'zero_', 'sparse_resize_', 'sparse_resize_and_clear_', 'resize_as_sparse_',
 )  # fmt: skip
 _libraries = []  # their kernels last only as long as they do
 

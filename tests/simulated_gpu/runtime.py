@@ -145,6 +145,8 @@ def replace_cuda(cards):
         'get_device_capability': lambda device=None: (8, 0),
         'get_device_name': lambda device=None: 'simulated GPU',
         'memory_allocated': lambda device=None: memory.live,
+        'max_memory_allocated': lambda device=None: memory.peak,
+        'reset_peak_memory_stats': lambda device=None: setattr(memory, 'peak', memory.live),
         'empty_cache': lambda: None,
         'Event': Event,
         **dict.fromkeys(['Stream', 'stream', 'current_stream', 'default_stream'], Stream),
