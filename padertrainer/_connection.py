@@ -47,6 +47,16 @@ def group(purpose: str = 'decisions') -> Untyped:
     return _groups[purpose]
 
 
+def require_cpu_backend(setting: str) -> None:
+    """Refuse a script's own process group if it takes no CPU tensors, which `setting` needs."""
+    if torch.device('cpu') not in group('tensors')._device_types:
+        raise ValueError(
+            f'{setting} sends CPU tensors, but the script has started the process group with the '
+            f"backend {dist.get_backend()!r} alone. Give init_process_group 'cpu:gloo,cuda:nccl', "
+            'or leave that call to the trainer.'
+        )
+
+
 def _all_groups() -> dict[Untyped, Untyped]:
     return dist.distributed_c10d._world.pg_map
 
@@ -88,7 +98,8 @@ def _start() -> None:
     store, rank, size = next(dist.rendezvous('env://'))
     store = dist.PrefixStore('padertrainer', store)
     store = dist.PrefixStore(_name_of_this_attempt(store, rank, size), store)
-    backend = 'cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo'
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = 'cpu:gloo,cuda:nccl' if has_nccl else 'gloo'
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     _has_failed = False
     atexit.unregister(_leave)

@@ -11,6 +11,7 @@ from tests.helpers import (
     Net,
     WithClosure,
     assert_equal,
+    curves,
     every,
     examples,
     load,
@@ -205,6 +206,27 @@ def test_pinning_costs_an_examples_own_size(card):
     assert card.memory.pinned_bytes == before
 
 
+def test_the_summary_has_the_peak_of_the_memory_so_far(tmp_path):
+    def allocate_briefly(trainer, example):
+        if trainer.iteration == 2:
+            torch.empty(200_000_000, dtype=torch.uint8, device=trainer.device)
+
+    trainer = make(tmp_path, summary_trigger=every(1))
+    trainer.register_hook(on(on_train_batch_start=allocate_briefly))
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train(examples(4))
+    peaks = dict(curves(tmp_path)['training_timings/peak_memory_gb'])
+    assert peaks[1] > 0 and peaks[4] == pytest.approx(torch.cuda.max_memory_allocated() / 1e9)
+    assert [peaks[i] - peaks[2] for i in (3, 4)] == pytest.approx([0.2, 0.2], abs=0.005)
+
+
 @pytest.mark.cuda(cards=2)
-def test_two_ranks_on_two_cards(tmp_path):
-    python('-m', 'tests.gpu.two_cards', tmp_path)
+@pytest.mark.timeout(300)  # on real cards, each check starts NCCL anew
+@pytest.mark.parametrize('module', ['two_cards', 'collectives'])
+def test_two_ranks_on_two_cards(tmp_path, module):
+    python('-m', f'tests.gpu.{module}', tmp_path)
+
+
+@pytest.mark.cuda(cards=2, simulated=True)
+def test_the_simulator_refuses_what_nccl_would():
+    python('-m', 'tests.gpu.nccl_rules')

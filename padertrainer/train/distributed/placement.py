@@ -36,6 +36,12 @@ def place(
     has_peers = _ranks.world_size() > 1
     if has_peers:
         _ranks.connect()
+        if trainer.parallel == 'fsdp' and any(
+            p.is_cpu or p.is_meta for p in trainer.model.parameters()
+        ):
+            _connection.require_cpu_backend("parallel='fsdp'")  # it shares the weights first
+        elif trains and device.type == 'cpu':
+            _connection.require_cpu_backend("device='cpu'")
         _connection.group('tensors')
     if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
         strategy: SingleDevice = FSDP(trainer.model, device, by_name(trainer.optimizer).values())

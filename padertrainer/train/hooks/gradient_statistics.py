@@ -109,6 +109,8 @@ class GradientStatisticsHook(TriggeredHook):
             trainer.log('grad/noisy_norm(batch)', noisy)
             self._noisy_squares = self._noisy_squares + noisy**2
             if trainer.world_size > 1:
+                # NCCL takes only dense, contiguous tensors.
+                self._clean = [gradient.to_dense().contiguous() for gradient in self._clean]
                 for gradient in self._clean:
                     torch.distributed.all_reduce(gradient)
             _, divisor = services_of(trainer).gradient_weights
