@@ -175,3 +175,55 @@ def test_reduce_overhead_with_a_window_trains_as_eager_mode(tmp_path):
         )
         trainer.train(list(torch.rand(3, 4, 2)))
     torch.testing.assert_close(weights(trainer), load(tmp_path / 'a')['model'])
+
+
+@pytest.mark.parametrize('way', ['window', 'split'])
+@pytest.mark.parametrize(
+    ('compile', 'has_graphs'),
+    [
+        ({'mode': 'reduce-overhead'}, True),
+        ({'options': {'triton.cudagraphs': True}}, True),
+        ({'backend': 'cudagraphs'}, True),
+        ({'mode': 'max-autotune-no-cudagraphs'}, False),
+        ({'options': {'triton.cudagraphs': False}}, False),
+    ],
+)
+def test_gradients_outlast_a_cuda_graphs_memory(tmp_path, monkeypatch, compile, has_graphs, way):
+    """There are no CUDA graphs here, so each new step ruins the gradients as a replay would."""
+
+    class Limited(Frames):
+        def split_example(self, frames):
+            return list(frames.chunk(2))
+
+        def forward(self, frames):
+            if len(frames) > 2:
+                raise torch.OutOfMemoryError
+            return super().forward(frames)
+
+    def watch(model, **arguments):
+        def note(weight):
+            if was_none.pop():  # otherwise autograd adds to the gradient that is there
+                in_graph.append(weight.grad)
+
+        weight = model.layer.weight
+        weight.register_hook(lambda _: was_none.append(weight.grad is None))
+        weight.register_post_accumulate_grad_hook(note)
+        return model
+
+    def begin_step():
+        steps.append(len(in_graph))
+        while in_graph:
+            in_graph.pop().fill_(torch.nan)
+
+    was_none, in_graph, steps, results = [], [], [], []
+    monkeypatch.setattr(torch, 'compile', watch)
+    monkeypatch.setattr(torch.compiler, 'cudagraph_mark_step_begin', begin_step)
+    size = 2 if way == 'window' else 1
+    data = list(torch.rand(8, 2).split(4 // size))
+    for name, given in (('a', False), ('b', compile)):
+        options = {'compile': given, 'virtual_minibatch_size': size, 'accumulation': 'mean'}
+        trainer = make(tmp_path / name, Limited, pt.optimizer.SGD(lr=0.1), 2, **options)
+        trainer.train(data)
+        results.append(weights(trainer))
+    assert_equal(*results)
+    assert any(steps) == has_graphs

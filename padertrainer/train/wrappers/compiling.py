@@ -51,20 +51,27 @@ def compile_model(run: Run, options: bool | Mapping[str, UserValue]) -> None:
     update, model = run.update, run.trainer.model
     arguments = {} if options is True else options
     update.model = torch.compile(model, **arguments)
-    if arguments.get('mode') not in ('reduce-overhead', 'max-autotune'):
+    if not _uses_cuda_graphs(arguments):
         return
-    inner_forward, inner_backward = update.forward, update.backward
+    inner = update.forward
 
     def forward(example: Example, reduces: bool) -> Results | None:
+        # The gradients of an earlier batch, or of an earlier part of a split batch, lie in the CUDA
+        # graph's memory, which this pass overwrites.
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
         torch.compiler.cudagraph_mark_step_begin()
-        return inner_forward(example, reduces)
+        return inner(example, reduces)
 
-    def backward(loss: torch.Tensor, reduces: bool) -> None:
-        inner_backward(loss, reduces)
-        if run.trainer.virtual_minibatch_size > 1:
-            # The gradients lie in the CUDA graph's memory, which the next batch overwrites.
-            for parameter in model.parameters():
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.clone()
+    update.forward = forward
 
-    update.forward, update.backward = forward, backward
+
+def _uses_cuda_graphs(arguments: Mapping[str, UserValue]) -> bool:
+    from torch._inductor import config  # TORCHINDUCTOR_CUDAGRAPHS=1 sets the default there
+
+    return (
+        arguments.get('mode') in ('reduce-overhead', 'max-autotune')
+        or arguments.get('backend') == 'cudagraphs'
+        or (arguments.get('options') or {}).get('triton.cudagraphs', config.triton.cudagraphs)
+    )
