@@ -33,9 +33,11 @@ def intact_target(store: Store, name: str | None, rankers: Sequence[Ranker]) -> 
 
     The best file of a ranking is replaced by the next in that ranking. Any other file is replaced
     by the closest earlier one or, if there is none, by the closest later one.
+
+    A link is resolved here, because over NFS another node may still see its previous target.
     """
     if name is not None and store.is_intact(name):
-        return name
+        return store.real_name(name)
     rankings = [ranker.ckpt_ranking for ranker in rankers if ranking.best_of(ranker) == name]
     ranked = [other for entries in rankings for other, _ in entries]
     wanted = iteration_of(store.latest or '' if name == LATEST else name or '')

@@ -62,6 +62,12 @@ class Store:
         path = self.folder / name
         return Path(os.readlink(path)).name if path.is_symlink() else None
 
+    def real_name(self, name: str) -> str:
+        """Return the name of the file in this folder that `name` is a link to, or else `name`."""
+        target = self.target(name) or name
+        is_here = (self.folder / target).resolve() == (self.folder / name).resolve()
+        return target if is_here else name
+
     def candidates(self) -> list[str]:
         """Return the files that a run could resume from. A copy in place of a link counts too."""
         present = self._files()

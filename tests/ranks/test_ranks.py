@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import padertrainer as pt
+from padertrainer.checkpoint import files
 from padertrainer.train import hooks
 from padertrainer.train.distributed import sharding
 from tests import sources
@@ -460,3 +461,23 @@ def test_an_exception_in_evaluate_on_one_rank(tmp_path, mode):
         2, lambda rank: make(tmp_path, parallel=mode).evaluate([{}] if rank else examples(1))
     )
     assert lost_its_peer(results[0]) and type(results[1]) is KeyError
+
+
+def test_a_rollback_does_not_follow_a_link_that_one_node_has_cached(tmp_path):
+    def load_as_over_nfs(path, *arguments, load=files.load, **options):
+        stale = path.with_name('ckpt_0.pth') if path.is_symlink() else path
+        return load(stale, *arguments, **options)
+
+    def train(rank):
+        def go_back(trainer, summary):
+            if trainer.iteration == 2 and not landed:
+                trainer.roll_back()
+
+        files.load = load_as_over_nfs if rank else files.load
+        trainer, landed = make(tmp_path, checkpoint_trigger=every(2)), []
+        note = lambda t, _: landed.append(t.iteration)  # noqa: E731
+        trainer.register_hook(on(post_optimize=go_back, on_rollback=note))
+        trainer.train(pt.data.shard(examples(20)))
+        return landed
+
+    assert all_succeed(2, train) == [[2], [2]]
