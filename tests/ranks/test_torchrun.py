@@ -1,7 +1,9 @@
 import os
+import re
 import subprocess
 
 import pytest
+from torch.distributed.launcher import LaunchConfig
 
 from tests import warm
 from tests.helpers import MODES, ROOT, assert_equal, load, script
@@ -108,3 +110,12 @@ def test_agents_that_count_their_restarts_differently_need_one(tmp_path):
     agent += [f'--rdzv-endpoint=127.0.0.1:{free_port()}', script(tmp_path / 'a.py', BUSY), tmp_path]
     statuses, output = torchrun(agent, agent)
     assert statuses == [0, 0] and len(list(tmp_path.glob('start_*'))) == 4, output
+
+
+@pytest.mark.skipif(not hasattr(LaunchConfig, 'shutdown_timeout'), reason='torch has no such limit')
+def test_the_slurm_script_gives_the_save_the_time_that_it_reserves(monkeypatch):
+    page = (ROOT / 'docs/howto/slurm.rst').read_text()
+    reserved, before_torchrun = re.search(r'B:USR1@(\d+)(.*?)torchrun', page, re.DOTALL).groups()
+    for name, value in re.findall(r'export (\w+)=(\S+)', before_torchrun):
+        monkeypatch.setenv(name, value)
+    assert 0.8 * int(reserved) < LaunchConfig(1, 1, 1).shutdown_timeout < int(reserved)
