@@ -1,4 +1,4 @@
-"""All that needs a real card, in one report: the GPU tests, the updates and a checkpoint.
+"""All that needs a real card, in one report: the GPU tests, updates, two ranks, a checkpoint.
 
 On the simulated GPU it runs small versions to prove itself, and its figures mean nothing.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import checkpoint
 import contenders
+import ranks
 import torch
 import update
 import workloads
@@ -32,6 +33,8 @@ TARGETS = [
     ('transformer in bf16', 'padertrainer', 'to_floor', 1.02),
     ('mlp', GRAPHS, 'to_hand', 0.5),
 ]
+#: The highest ratio to a hand-written DDP loop that meets the aim, in each case of ranks.py.
+RANKS_TARGET = 1.15
 
 
 class SmallTransformer(workloads.Transformer):
@@ -62,9 +65,28 @@ def updates(name, workload, is_simulated):
     lines = [update.table(name, rows)]
     for where, contender, baseline, limit in TARGETS:
         if where in (None, name) and contender in rows and not is_simulated:
-            value = rows[contender][baseline]
-            verdict = 'met' if value <= limit else 'MISSED'
-            lines.append(f'{contender}, {baseline} {value:.3f}, target {limit}: {verdict}')
+            lines.append(verdict(f'{contender}, {baseline}', rows[contender][baseline], limit))
+    return '\n'.join(lines), True
+
+
+def verdict(name, value, limit):
+    return f'{name} {value:.3f}, target {limit}: {"met" if value <= limit else "MISSED"}'
+
+
+def two_ranks(is_simulated):
+    if torch.cuda.device_count() < 2:
+        return '\nTwo ranks: left out, as they need two cards.', True
+    command = [sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2']
+    command += ['--rdzv-backend=c10d', '--rdzv-endpoint=127.0.0.1:0', '--local-addr=127.0.0.1']
+    command += ['-m', 'tests.simulated_gpu'] * is_simulated
+    command += [ranks.__file__, '--device=cuda', '--workloads=mlp']
+    command += ['--rounds=1', '--scale=0'] if is_simulated else ['--rounds=5']
+    result = subprocess.run(command, capture_output=True, text=True)
+    ratios = dict(re.findall(r'^mlp, (.+): by hand .* ratio (\S+)$', result.stdout, re.MULTILINE))
+    if result.returncode or ratios.keys() != ranks.CASES.keys():
+        return f'\nTwo ranks\n{result.stdout}{result.stderr}', False
+    verdicts = [verdict(case, float(x), RANKS_TARGET) for case, x in ratios.items()]
+    lines = ['\nTwo ranks', result.stdout.strip(), *([] if is_simulated else verdicts)]
     return '\n'.join(lines), True
 
 
@@ -91,6 +113,7 @@ def main():
     parts = [
         functools.partial(tests, ['-m', options.tests]),
         *(functools.partial(updates, name, net, is_simulated) for name, net in nets.items()),
+        functools.partial(two_ranks, is_simulated),
         functools.partial(pause, is_simulated),
     ]
     with options.report.open('w', buffering=1) as report:
