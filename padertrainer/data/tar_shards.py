@@ -79,7 +79,8 @@ class TarShards:
 
     def _file(self, number: int) -> '_OpenFile':
         """Keep the last files open, as opening one costs a round trip on a network disk."""
-        file = self._open[number] = self._open.pop(number, None) or _OpenFile(self._shards[number])
+        known = self._open.pop(number, None)
+        file = self._open[number] = known or _OpenFile(self._shards[number])
         if len(self._open) > 2 * self.open_shards:
             self._open.pop(next(iter(self._open)), None)
         return file

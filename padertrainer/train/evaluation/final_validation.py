@@ -113,7 +113,7 @@ class FinalValidation:
 
     @contextlib.contextmanager
     def taken_back(self) -> Iterator[None]:
-        """After the block, its validations have left no trace in the hooks, the data or the model."""
+        """The block's validations leave no trace in the hooks, the data or the model."""
         before = self._snapshot()
         try:
             with self._validations.data_preserved():

@@ -134,8 +134,9 @@ class Answering:
             self._rate.multiply(asked.factor)
         elif asked.action == 'stop':
             requests.add(Stop(), is_agreed=True)
-        if asked.action != 'validate':
-            # The other saves must not steer the run, for example as the target of a rollback.
+        is_saved_anyway = asked.action == 'stop' and self._run.events.roles.saves_at_end
+        if asked.action != 'validate' and not is_saved_anyway:
+            # This file must not steer the run, for example as the target of a rollback.
             requests.add(Save(is_extra=True), is_agreed=True)
         goes_on = inner()
         self._saver.checkpointer.wait()

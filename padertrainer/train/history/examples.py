@@ -45,7 +45,7 @@ def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example]:
     if not isinstance(loader, Loader) or loader.checksum() != facts['checksum']:
         raise ValueError(
             f'train_dataset, a {type(loader).__name__}, is not the Loader that the run had at '
-            f'iteration {row["iteration"]}. Build it with the same items, lengths, seed and shuffle.'
+            f'iteration {row["iteration"]}. Build it with the same items and arguments.'
         )
     first, count = int(row['position']), int(row['batches']) * int(row['ranks'])
     loader.workers = 0  # of this copy; starting workers would take longer than the loading

@@ -54,7 +54,7 @@ class Recorder:
         self._norm_keys = [
             f'{x}_grad_norm' if x else 'grad_norm' for x in by_name(trainer.optimizer)
         ]
-        self._is_async = devices.reads_asynchronously(torch.device(trainer.device))
+        self._is_async = devices.reads_asynchronously(torch.device(trainer.device or 'cpu'))
         # The stage's readback would lose the last values before a rollback, which hold the spike.
         self._readback = AsyncReadback()
         self._readback.UPDATES_PER_BATCH = 1
@@ -249,7 +249,7 @@ class Recorder:
         inner(checkpoint)
 
     def _roll_back(self, _: object) -> None:
-        """Keep what the target file is about to lose, as a revisit of abandoned updates needs it."""
+        """Keep what the target file is about to lose, for a revisit of the abandoned updates."""
         number, loaded, self._loaded = len(self._events), self._loaded, {}
         self.add_event('rollback')
         if _ranks.rank() == 0 and self._run.phase is not Phase.ENDED:

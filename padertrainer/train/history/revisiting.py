@@ -201,7 +201,7 @@ class _Replay:
         self._run, events = run, run.events
         events.table['on_summary'] = []
         events.on_summary, events.on_train_end = lambda *_: None, lambda: None
-        # The record has no rollback among these updates, and a value that is not finite is a result.
+        # The run made no rollback among these updates, and a NaN is a result like any other.
         run.requests.handle(Rollback, lambda _: None)
         events.roles.rescuers.insert(0, lambda *_: True)
         run.serve = partial(self._serve, run.serve)
@@ -258,7 +258,10 @@ class _Replay:
 
     def _note_norm(self, optimizer: UserOptimizer) -> None:
         services = internals_of(self._trainer)
-        norm = _tensors.total_norm(_tensors.gradients(unique_parameters(optimizer)))
+        parameters = unique_parameters(optimizer)
+        if any(map(_tensors.is_sharded, parameters)):  # FSDP has only the mean over the ranks
+            return self._norms.append(math.nan)
+        norm = _tensors.total_norm(_tensors.gradients(parameters))
         factor = float(services.gradient_weights[0]) * services.state.precision.scale
         self._norms.append(float(norm) / (factor or 1))
 
