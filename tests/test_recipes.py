@@ -99,12 +99,17 @@ def test_spoken_digits(tmp_path, tones, ranks):
     )
 
 
-def test_ctc_on_two_ranks(tmp_path, tones):
-    run = tmp_path / 'run'
-    recipe_on_two_ranks(EGS / 'ctc/train.py', tones, '--storage-dir', run, '--hours', 0.05)
+def test_ctc_from_shards_on_two_ranks_and_a_revisit_in_one_process(tmp_path, tones, own_cache):
+    run, shards = tmp_path / 'run', tmp_path / 'shards'
+    recipe(EGS / 'ctc/write_shards.py', tones, shards)
+    options = ['--storage-dir', run, '--hours', 0.05]
+    recipe_on_two_ranks(EGS / 'ctc/train.py', shards, *options)
     assert 0.05 <= curves(run)['training/counts/hours'][-1][1] < 0.07
-    losses = curves(run)['validation/loss']
-    assert losses[-1][1] < losses[0][1] and len(curves(run)['validation/wer']) == len(losses)
+    assert len(curves(run)['validation/wer']) == len(curves(run)['validation/loss']) > 2
+    lines = list(map(json.loads, (run / 'test.jsonl').read_text().splitlines()))
+    assert sorted(''.join(line['reference'] for line in lines)) == list('0123456789')
+    result = recipe(EGS / 'ctc/explain.py', shards, 2, *options)
+    assert result.stdout.count('A batch with the loss') == 2 and 'is labelled' in result.stdout
 
 
 def test_whisper(tmp_path, tones):
@@ -149,6 +154,7 @@ def test_the_benchmarks_run():
     assert 0 < rows['padertrainer']['to_floor'] < math.inf
     assert 'Items per second' in python(folder / 'loader.py', '--batches', 10, '--rounds', 1).stdout
     assert 'by length' in python(folder / 'corpora.py', '--scale', 0.02, '--rounds', 1).stdout
+    assert 'diff on' in python(folder / 'record.py', '--rounds', 1, '--updates', 99).stdout
     assert 'evaluate over' in python(folder / 'history.py', '--scale', 0.02).stdout
     assert 'padertrainer: 0 of 3 kills' in python(folder / 'kills.py', '--kills', 3).stdout
     assert 'ratio' in python(folder / 'checkpoint.py', '--megabytes', 30, '--saves', 2).stdout

@@ -7,12 +7,12 @@ import data
 from model import Recogniser
 
 import padertrainer as pt
-from padertrainer.train.hooks import LRAnnealingHook
+from padertrainer.train.hooks import LRAnnealingHook, MilestoneHook
 
 HOURS = 'counts/hours'
 
 
-def build(storage_dir, hours):
+def build(storage_dir, hours, validation):
     pt.seed_everything(0)
     trainer = pt.Trainer(
         Recogniser(),
@@ -25,21 +25,25 @@ def build(storage_dir, hours):
     )
     warm_up_and_decay = [(0, 0.01), (hours / 10, 1), (hours, 0.01)]
     trainer.register_hook(LRAnnealingHook((1, 'iteration'), warm_up_and_decay, HOURS))
+    trainer.register_hook(MilestoneHook((hours / 5, HOURS)))
+    trainer.register_validation_hook(validation, metric='wer')
     return trainer
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument('recordings', type=Path, help='the folder of WAV files, or of shards')
     parser.add_argument('--storage-dir', type=Path, default='runs/ctc')
     parser.add_argument('--hours', type=float, default=15, help='of audio to train on')
-    options = parser.parse_args()
+    return parser
 
-    trainer = build(options.storage_dir, options.hours)
+
+def main():
+    options = make_parser(__doc__).parse_args()
     train, validation, test = (
         data.loader(options.recordings, part) for part in ('train', 'validation', 'test')
     )
-    trainer.register_validation_hook(validation, metric='wer')
+    trainer = build(options.storage_dir, options.hours, validation)
     trainer.test_run(train, validation)
     trainer.train(train, resume='auto')
     scores = trainer.test(test, checkpoint='best')
