@@ -33,10 +33,31 @@ def unsharded(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def own_span(length: int) -> slice:
+    """Return which of a tensor's `length` rows this rank holds under FSDP."""
+    rank, each = torch.distributed.get_rank(), -(-length // torch.distributed.get_world_size())
+    return slice(min(rank * each, length), min((rank + 1) * each, length))
+
+
+def own_rows(tensor: Tensor) -> Tensor:
+    return tensor[own_span(len(tensor))]
+
+
+def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
+    """Return the sharded tensor of which this rank holds `rows`, on the device of `mesh`."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(shape, device='meta').stride()
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=stride)
+
+
 def sharded_like(value: Any, model: Any) -> Any:
-    """Return this rank's part of the whole tensor `value` if `model` is sharded."""
-    if not is_sharded(model) or is_sharded(value) or getattr(value, 'shape', None) != model.shape:
+    """Return this rank's part of `value` if `model` is sharded, on the same device."""
+    if not is_sharded(model) or getattr(value, 'shape', None) != model.shape:
         return value
+    if is_sharded(value):
+        is_there = value.device_mesh.device_type == model.device_mesh.device_type
+        return value if is_there else from_rows(local(value), value.shape, model.device_mesh)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)

@@ -232,7 +232,12 @@ def peek(path: Path) -> Any:
     return content
 
 
-def load(path: Path, map_location: Any = 'cpu', weights_only: bool = True) -> Any:
+def load(
+    path: Path,
+    map_location: Any = 'cpu',
+    weights_only: bool = True,
+    join: parts.Join = parts.joined,
+) -> Any:
     """Return the verified, still encoded content of a checkpoint."""
     _read_patiently(path, lambda: _verify(path))
     try:
@@ -247,7 +252,7 @@ def load(path: Path, map_location: Any = 'cpu', weights_only: bool = True) -> An
     check_version(checkpoint, path)
     _verify_parts(path, checkpoint)
     if parts.name_in(checkpoint) and map_location != 'meta':
-        return parts.joined(path, checkpoint, map_location)
+        return join(path, checkpoint, map_location)
     return checkpoint
 
 

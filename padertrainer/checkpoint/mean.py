@@ -22,11 +22,15 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
     for state in others:
         for key, value in first.items():
             if _tensors.can_be_infinite(value) and not value.is_sparse:
-                value, other = (_tensors.unsharded(x).cpu() for x in (value, state.get(key, value)))
+                other = state.get(key, value)
+                if not (_tensors.is_sharded(value) and _tensors.is_sharded(other)):
+                    value, other = (_tensors.unsharded(x).cpu() for x in (value, other))
+                elif key in sums and not _tensors.is_sharded(sums[key]):
+                    other = _tensors.unsharded(other).cpu()
                 if key not in sums and not torch.equal(other, value):
                     sums[key] = count * value.to(torch.promote_types(value.dtype, torch.float64))
                 if key in sums:
-                    sums[key] += other
+                    sums[key] += _tensors.sharded_like(other, sums[key])
         count += 1
     result = copy.copy(first)  # A copy keeps the layers' versions in `_metadata`.
     result.update({key: (total / count).to(first[key].dtype) for key, total in sums.items()})
@@ -50,7 +54,7 @@ def _fitted(
     u, v = first[left].float(), first[right].float()
 
     def matrix(state: Checkpoint, dim: int) -> torch.Tensor:
-        return state[weight].float().movedim(dim, 0).flatten(1)
+        return _tensors.unsharded(state[weight]).float().movedim(dim, 0).flatten(1)
 
     dims = [dim for dim, size in enumerate(first[weight].shape) if size == len(u)]
     values = matrix(averaged, max(dims, key=lambda dim: u @ matrix(first, dim) @ v))

@@ -15,10 +15,13 @@ from pathlib import Path
 
 import torch
 
+from padertrainer import _tensors
 from padertrainer._types import Checkpoint, Untyped, UserValue
 
 FOLDER = 'parts'
 MARKER = '__in_the_parts__'
+#: `joined`, with its options chosen.
+Join = Callable[[Path, Checkpoint, Untyped], Checkpoint]
 
 
 def new_name(file: str) -> str:
@@ -83,38 +86,75 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f'it names {module}.{name}, which could run code')
 
 
-def _read(folder: Path, checked: Checkpoint) -> dict[str, torch.Tensor]:
-    metadata = _Unpickler(io.BytesIO((folder / '.metadata').read_bytes())).load().state
-    tensors: dict[str, torch.Tensor] = {}
-    for index, place in metadata['storage_data'].items():
-        key, name = index.state['fqn'], Path(place.state['relative_path']).name
-        if name not in checked:
-            raise ValueError(f'it names the file {name}, which has no checksum')
-        with open(folder / name, 'rb') as file:
-            file.seek(place.state['offset'])
-            content = io.BytesIO(file.read(place.state['length']))
-        part = torch.load(content, weights_only=True, map_location='cpu')
-        if key not in tensors:
-            tensors[key] = part.new_zeros(metadata['state_dict_metadata'][key].state['size'])
-        spans = zip(index.state['offset'], part.shape, strict=True)
-        tensors[key][tuple(slice(start, start + size) for start, size in spans)] = part
-    return tensors
+class _Reader:
+    """Reads one tensor at a time, and only those pieces of it that are asked for."""
+
+    def __init__(self, folder: Path, checked: Checkpoint) -> None:
+        metadata = _Unpickler(io.BytesIO((folder / '.metadata').read_bytes())).load().state
+        self._folder, self._tensors = folder, metadata['state_dict_metadata']
+        self._places: dict[str, dict[torch.Size, Checkpoint]] = {}
+        for index, place in metadata['storage_data'].items():
+            if (name := Path(place.state['relative_path']).name) not in checked:
+                raise ValueError(f'it names the file {name}, which has no checksum')
+            self._places.setdefault(index.state['fqn'], {})[index.state['offset']] = place.state
+
+    def shape(self, key: str) -> torch.Size:
+        return self._tensors[key].state['size']
+
+    def _piece(self, place: Checkpoint) -> torch.Tensor:
+        with open(self._folder / Path(place['relative_path']).name, 'rb') as file:
+            file.seek(place['offset'])
+            content = io.BytesIO(file.read(place['length']))
+        return torch.load(content, weights_only=True, map_location='cpu')
+
+    def rows(self, key: str, span: slice) -> torch.Tensor:
+        places, result = self._places[key], None
+        starts = sorted({offset[0] for offset in places})
+        ends = dict(zip(starts, [*starts[1:], self.shape(key)[0]], strict=True))
+        needed = [x for x in places if x[0] < span.stop and ends[x[0]] > span.start]
+        for offset in needed or [max(places)]:  # without any row, a piece still tells the dtype
+            piece = self._piece(places[offset])
+            if result is None:
+                result = piece.new_zeros(span.stop - span.start, *self.shape(key)[1:])
+            piece = piece[max(span.start - offset[0], 0) : max(span.stop - offset[0], 0)]
+            corner = (max(offset[0] - span.start, 0), *offset[1:])
+            spans = zip(corner, piece.shape, strict=True)
+            result[tuple(slice(start, start + size) for start, size in spans)] = piece
+        assert result is not None
+        return result
 
 
-def joined(path: Path, checkpoint: Checkpoint, map_location: Untyped) -> Checkpoint:
-    """Put the whole tensors in place of the markers in `checkpoint`, and return it."""
+def joined(
+    path: Path,
+    checkpoint: Checkpoint,
+    map_location: Untyped,
+    mesh: Untyped = None,
+    without: str = '',
+) -> Checkpoint:
+    """Put the tensors in place of the markers in `checkpoint`, and return it.
+
+    With a `mesh` they are sharded, and only this rank's rows are read. The entry `without` is
+    dropped unread.
+    """
     folder = _folder(path, checkpoint)
     device = map_location if isinstance(map_location, (str, torch.device)) else 'cpu'
+    checkpoint.pop(without, None)
+
+    def read(key: str) -> torch.Tensor:
+        shape = reader.shape(key)
+        if mesh is None:
+            return reader.rows(key, slice(0, shape[0])).to(device)
+        return _tensors.from_rows(reader.rows(key, _tensors.own_span(shape[0])), shape, mesh)
 
     def fill(value: UserValue) -> UserValue:
         if isinstance(value, dict) and MARKER in value:
-            return tensors[value[MARKER]].to(device)
+            return read(value[MARKER])
         if isinstance(value, dict):
             value.update({key: fill(item) for key, item in value.items()})
         return type(value)(map(fill, value)) if type(value) in (list, tuple) else value
 
     try:
-        tensors = _read(folder, checkpoint.pop('parts')['checksums'])
+        reader = _Reader(folder, checkpoint.pop('parts')['checksums'])
         return fill(checkpoint)
     except (pickle.UnpicklingError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f'{folder / ".metadata"} is refused: {error}') from error

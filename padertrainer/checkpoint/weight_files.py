@@ -10,7 +10,7 @@ import torch
 from padertrainer import _console
 from padertrainer._checks import suggestion
 from padertrainer._types import Checkpoint, Device, PathLike
-from padertrainer.checkpoint import choosing, files, slim
+from padertrainer.checkpoint import choosing, files, parts, slim
 
 SUFFIXES = ('.safetensors', '.pth', '.pt')
 #: What a Hugging Face folder may call its weights, in the order in which transformers looks.
@@ -48,10 +48,15 @@ def file_at(path: PathLike) -> Path:
     raise FileNotFoundError(f'There is no checkpoint {path}. {hint}')
 
 
-def read(path: Path, map_location: Device = 'cpu', weights_only: bool = True) -> Checkpoint:
+def read(
+    path: Path,
+    map_location: Device = 'cpu',
+    weights_only: bool = True,
+    join: parts.Join = parts.joined,
+) -> Checkpoint:
     """Return the content of a file, or of all the files that an index names."""
     if path.suffix != '.json':
-        return _read_one(path, map_location, weights_only)
+        return _read_one(path, map_location, weights_only, join)
     try:
         shards = [
             path.parent / name for name in json.loads(path.read_bytes())['weight_map'].values()
@@ -65,11 +70,11 @@ def read(path: Path, map_location: Device = 'cpu', weights_only: bool = True) ->
     for shard in dict.fromkeys(shards):
         if not shard.is_file():
             raise FileNotFoundError(f'{path} names {shard}, which is missing. Copy all shards.')
-        content.update(_read_one(shard, map_location, weights_only))
+        content.update(_read_one(shard, map_location, weights_only, join))
     return content
 
 
-def _read_one(path: Path, map_location: Device, weights_only: bool) -> Checkpoint:
+def _read_one(path: Path, map_location: Device, weights_only: bool, join: parts.Join) -> Checkpoint:
     if path.suffix == '.safetensors':
         library = _safetensors()
         try:
@@ -79,7 +84,7 @@ def _read_one(path: Path, map_location: Device, weights_only: bool) -> Checkpoin
         except library.SafetensorError as error:
             raise files.DamagedCheckpoint(f'{path} is damaged: {error}. Copy it again.') from error
     else:
-        content = files.load(path, map_location, weights_only)
+        content = files.load(path, map_location, weights_only, join)
         if not isinstance(content, dict):
             kind = type(content).__name__
             raise ValueError(f'{path} holds a {kind}, and no weights by name. Save a state_dict().')

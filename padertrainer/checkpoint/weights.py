@@ -37,6 +37,10 @@ def get_weights(module: torch.nn.Module) -> dict[str, Any]:
     return weights
 
 
+def _is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
 def set_weights(
     module: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True
 ) -> _IncompatibleKeys:
@@ -47,6 +51,11 @@ def set_weights(
     for key, value in current.items():
         if is_lazy(value):
             weights.setdefault(key, value)
+        elif key in weights and _is_meta(value) and not _is_meta(weights[key]):
+            raise ValueError(
+                f'{key} is on the meta device, and has no memory to load into. Build the model '
+                'on the CPU, or load the weights in its init_weights(), which a Trainer calls.'
+            )
         elif key in weights:
             weights[key] = sharded_like(with_live_parts(weights[key], value), value)
     is_overridden = getattr(module.load_state_dict, '__func__', None) is not _TORCHS_LOAD

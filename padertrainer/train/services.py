@@ -20,6 +20,7 @@ from padertrainer.train import units
 from padertrainer.train.compute import devices
 from padertrainer.train.core.requests import Rollback, Save
 from padertrainer.train.core.stages import Stages
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.hooks import Hook, Phase, Roles, Services, services_of
 from padertrainer.train.hooks.roles import Measurer
@@ -108,7 +109,11 @@ class TrainerServices(Services):
     def load(self, map_location: Device) -> None:
         if self.training is not None:
             return self.training.restorer.load(map_location)
-        _, checkpoint = Store(self._trainer.checkpoint_dir).newest(map_location)
+        meta_model.materialize(self._trainer)
+        if meta_model.stays_sharded(self._trainer.model):
+            _, checkpoint = Checkpointer(self._trainer, lambda path: None).newest(map_location)
+        else:
+            _, checkpoint = Store(self._trainer.checkpoint_dir).newest(map_location)
         self.state.resume_state = self.state.apply(checkpoint, self._trainer.device)
 
     # For hooks; the base class documents these.

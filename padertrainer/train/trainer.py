@@ -49,6 +49,7 @@ from padertrainer.train.compute import devices
 from padertrainer.train.compute.precision import DTYPES, Precision
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
+from padertrainer.train.distributed.meta_model import is_on_meta, stays_sharded
 from padertrainer.train.distributed.placement import checked_parallel
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
@@ -652,6 +653,8 @@ class Trainer(Configurable):
         """Move the model and the optimizer's state; None does nothing."""
         if device is not None:
             self.device = devices.resolve(device)
+            if is_on_meta(self.model) or stays_sharded(self.model):
+                return  # the next run or evaluation puts it there
             before = dict(self.model.named_parameters())
             self.model.to(self.device)  # under some settings of torch, it makes new parameters
             after = dict(self.model.named_parameters())

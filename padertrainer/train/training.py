@@ -25,6 +25,7 @@ from padertrainer.train.core.run import Run
 from padertrainer.train.core.stages import Stage, Stages
 from padertrainer.train.core.state import Reason
 from padertrainer.train.core.update import Update
+from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.distributed.uneven_data import RankData
@@ -124,6 +125,7 @@ class Training:
         self, stage: Stage, data: TrainData, own_hooks: list[UserHook], resumes: bool
     ) -> None:
         trainer, run, state, events = self._trainer, self.run, self._state, stage.events
+        materialize(trainer)
         settings = state.settings = RunSettings(trainer, events.roles)
         state.hooks = FixedHooks(run)
         preflight.warn_of_rival_schedules(events.roles, trainer)

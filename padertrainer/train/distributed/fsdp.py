@@ -11,11 +11,13 @@ from typing import TypeVar
 
 import torch
 
+from padertrainer import _connection
 from padertrainer._types import Device, Example, Results, Untyped, UserModel, UserValue
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.strategy import Evaluate, Step
 from padertrainer.train.distributed import lockstep
+from padertrainer.train.distributed.meta_model import stays_sharded
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
 
@@ -55,15 +57,21 @@ class FSDP(Distributed):
 
     needs_lockstep = True
     _is_padding = False
+    #: The model's own collectives among all ranks in the last evaluation step that was no padding.
+    _in_last_step = 0
 
     def __init__(
-        self, model: UserModel, device: torch.device, optimizers: Iterable[Optimizer]
+        self,
+        model: UserModel,
+        device: torch.device,
+        optimizers: Iterable[Optimizer],
+        dtype: torch.dtype | None,
     ) -> None:
         from padertrainer.train.distributed.sharding import Sharding  # slow to import
 
         super().__init__(model)
         self._root: Untyped = _WholeStep(model)
-        self._sharding = Sharding(self._root, device, optimizers)
+        self._sharding = Sharding(self._root, device, optimizers, dtype, stays_sharded(model))
         self.share_buffers()
 
     def join(self, run: Run) -> None:
@@ -71,17 +79,15 @@ class FSDP(Distributed):
         run.update.forward = partial(self._forward, run.update.forward)
 
     def _forward(self, inner: Untyped, example: Example, reduces: bool) -> Results:
-        self._sharding.announces_blocks = False  # an evaluation may have been left early
-        self._root.set_requires_gradient_sync(reduces)
+        self._root.set_requires_gradient_sync(reduces or self._sharding.always_reduces)
         return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
 
     def evaluation_step(self, step: Step) -> Step:
         def forward(model: UserModel, example: Example, device: Device) -> Results:
             def whole_step() -> Results:
                 results: Results = ()
-                with self._padding():
+                with self._sharding.calls.in_any_order(), self._padding():
                     results = step(model, example, device)
-                self._sharding.follow_the_others()
                 return (None, *results)
 
             result = _through(self._root, whole_step)[1:]
@@ -90,10 +96,18 @@ class FSDP(Distributed):
 
         return forward
 
-    def _padding(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _padding(self) -> Iterator[None]:
+        """Padding goes on to `review` only if the model has collectives there."""
+        count = partial(_connection.foreign_collectives, among_all=True)
+        before = count()
         if self._is_padding:
-            return lockstep.leaving_before_review(self._model, needs_review=bool)
-        return contextlib.nullcontext()
+            goal = before + self._in_last_step
+            with lockstep.leaving_before_review(self._model, lambda: count() < goal):
+                yield
+        else:
+            yield
+            self._in_last_step = count() - before
 
     def evaluation_examples(
         self,
@@ -102,14 +116,22 @@ class FSDP(Distributed):
         is_interrupted: Callable[[], bool],
         on_all_ranks: bool,
     ) -> Iterator[Example]:
-        """Every forward pass needs all ranks, so a rank that has run out repeats an example."""
-        for example, is_padding, any_is_padding in lockstep.padded(examples, is_interrupted, True):
-            self._is_padding, self._sharding.announces_blocks = is_padding, any_is_padding
-            if is_padding:
-                step(example)
+        """Every forward pass needs all ranks, so a rank that has run out repeats an example.
+
+        Once the model has called a collective, that is another rank's, so that the shapes agree.
+        """
+        for repeats_own in (True, False):
+            for example, is_padding, _ in lockstep.padded(examples, is_interrupted, repeats_own):
+                self._is_padding = is_padding
+                if is_padding:
+                    step(example)
+                    self._is_padding = False
+                else:
+                    yield example
+                if repeats_own and self._in_last_step:
+                    break
             else:
-                yield example
-        self._is_padding = self._sharding.announces_blocks = False
+                return
 
     def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
         return self._sharding.finish_gradients(numbers)

@@ -8,9 +8,11 @@ import torch
 
 from padertrainer import _connection, _ranks
 from padertrainer._checks import one_of
+from padertrainer.train.compute.precision import DTYPES
 from padertrainer.train.core.strategy import SingleDevice
 from padertrainer.train.distributed.ddp import DDP
 from padertrainer.train.distributed.fsdp import FSDP
+from padertrainer.train.distributed.meta_model import refuse_if_sharded
 from padertrainer.train.distributed.replicas import Replicas
 from padertrainer.train.optimizer import by_name
 
@@ -38,8 +40,10 @@ def place(
         _ranks.connect()
         _connection.group('tensors')
     if has_peers and trainer.parallel == 'fsdp':  # the whole model may not fit on the device
-        strategy: SingleDevice = FSDP(trainer.model, device, by_name(trainer.optimizer).values())
+        optimizers, dtype = by_name(trainer.optimizer).values(), DTYPES[trainer.precision]
+        strategy: SingleDevice = FSDP(trainer.model, device, optimizers, dtype)
     else:
+        refuse_if_sharded(trainer.model, f'parallel={trainer.parallel!r}')
         trainer.to(device)
         strategy = SingleDevice()
         if has_peers:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _console, _random, _ranks
+from padertrainer import _console, _random, _ranks, _tensors
 from padertrainer._checks import suggestion
 from padertrainer._types import (
     Dataset,
@@ -28,6 +28,7 @@ from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.model_info import num_parameters
 from padertrainer.train import preflight, units
+from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
@@ -162,7 +163,9 @@ class Examination:
                 self._check_validation(held_out, values, loss)
             if leftovers := graph_holders(self._trial(1)):  # an old graph may break backward
                 self.judge('the model starts without a graph', checks.kept_graph(leftovers))
-            zero = any(p.ndim > 1 and not p.any() for p in trainer.model.parameters())
+            materialize(trainer)
+            matrices = (_tensors.local(p) for p in trainer.model.parameters() if p.ndim > 1)
+            zero = not all(_ranks.maxima(*(bool(matrix.any()) for matrix in matrices), True))
             whole_run = run(0)
             while whole_run.dropped and trainer.precision == 'fp16' and self._scale > 2**-6:
                 self._scale /= 32

@@ -88,7 +88,7 @@ class Snapshot:
         self._random = _random.get_state()
         self._saved: list[tuple[UserValue, UserValue]] = []
         for _, value in walk(roots, ''):
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and not value.is_meta:
                 grad = value.grad if value.is_leaf else None
                 copy = value.detach().to('cpu', copy=True)
                 hooks = {key for table in _hook_tables(value) for key in table}

@@ -1,6 +1,7 @@
 """Giving a model the weights of a checkpoint for the time of an evaluation."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
 from padertrainer.train.core.events import Events
+from padertrainer.train.distributed.meta_model import joiner
 from padertrainer.train.hooks import Roles
 from padertrainer.train.listeners import copy_of_state, has_changed
 
@@ -74,10 +76,11 @@ def _validated(
 def _read(
     model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
 ) -> Checkpoint:
-    first = weight_files.read(paths[0])
+    read = functools.partial(weight_files.read, join=joiner(model, without='optimizer'))
+    first = read(paths[0])
     if not weight_files.is_of_a_run(first):
         return first
-    contents = itertools.chain([first], map(weight_files.read, paths[1:]))
+    contents = itertools.chain([first], map(read, paths[1:]))
     weights = mean.mean(_validated(model, content, events, bases) for content in contents)
     return {'format_version': formats.FORMAT_VERSION, 'model': weights}
 

@@ -35,6 +35,7 @@ from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.core.stages import Stage, Stages
 from padertrainer.train.core.strategy import Step
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.evaluation import checkpoint_weights
 from padertrainer.train.hooks.roles import Collector
@@ -152,6 +153,9 @@ class Evaluator:
             if sets_up
             else contextlib.nullcontext(stages.current) as stage
         ):
+            if stages.innermost is None:
+                meta_model.materialize(self._trainer)
+                meta_model.refuse_if_sharded(self._trainer.model, 'validate outside a run')
             with stages.within(stage):
                 dataset = dataset_for('validation', data)
             results = self._results(dataset, self._trainer.validation_step)
@@ -262,6 +266,7 @@ class Evaluator:
                 target = stack.enter_context(devices.in_use(target))
                 self._state.agree_on_seed()
             stage = stack.enter_context(stages.open(name, [data]))
+            meta_model.materialize(trainer)
             if paths:
                 arguments = (trainer.model, paths, stage.events, self._state.frozen.bases)
                 stack.enter_context(checkpoint_weights.weights_of(*arguments))

@@ -22,6 +22,7 @@ from padertrainer.checkpoint.ranking import Ranker
 from padertrainer.checkpoint.retention import Cause
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.faults.finite_state import StateCheck
 from padertrainer.train.hooks import Roles
 from padertrainer.train.optimizer import by_name
@@ -98,12 +99,15 @@ class Checkpointer:
     ) -> None:
         """Write what `compose` returns. Unless `in_store`, it is neither linked nor rotated."""
         self.wait()
+        meta_model.materialize(self._trainer)
         model, optimizer = self._trainer.model, self._trainer.optimizer
         in_parts = in_store and self._trainer.sharded_checkpoints
         in_parts = in_parts and any(map(_tensors.is_sharded, model.parameters()))
         check = self._check or self.note_initial_weights(model)
         wanted = retention.wanted(path.name) if retention else set()
         background = background and self._is_large
+        if in_parts and not self._is_on_device and meta_model.stays_sharded(model):
+            background = False  # the copy would double the memory that the model trains in
         snapshots = self._snapshots if background or self._is_on_device else Snapshots()
         state = encoding.encode(compose())
         if self._is_on_device:
@@ -215,7 +219,7 @@ class Checkpointer:
         if _ranks.world_size() == 1:
             return self.store.newest(map_location)
         path = _ranks.on_first(lambda: self.store.newest('meta')[0])  # so that all load the same
-        return path, files.load(path, map_location)
+        return path, files.load(path, map_location, join=meta_model.joiner(self._trainer.model))
 
     def abandon_later(
         self, target: str, rankers: Sequence[Ranker], before: list[list[recovery.Entry]]

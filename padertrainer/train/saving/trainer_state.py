@@ -19,7 +19,7 @@ from padertrainer.train import units
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.core.stages import Stages
 from padertrainer.train.core.state import Reason
-from padertrainer.train.distributed import rank_states
+from padertrainer.train.distributed import meta_model, rank_states
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optim.state_placement import keys_on_host
@@ -108,6 +108,7 @@ class TrainerState:
 
     def state_dict(self) -> Checkpoint:
         trainer, wrappers = self._trainer, by_name(self._trainer.optimizer)
+        meta_model.materialize(trainer)
         optimizers = {name: one.state_dict() for name, one in wrappers.items()}
         for one in optimizers.values():
             if 'param_groups' in one:
@@ -138,6 +139,7 @@ class TrainerState:
     def load_state_dict(self, state: Mapping[str, UserValue]) -> None:
         trainer = self._trainer
         formats.check_version(state, 'The state')
+        meta_model.materialize(trainer)
         try:
             set_weights(trainer.model, state['model'])
         except RuntimeError as error:
