@@ -104,9 +104,9 @@ def start(function, *arguments, is_doomed=False):
     return ranks
 
 
-def finish(ranks):
+def finish(ranks, timeout=120):
     for rank in ranks:
-        rank.join(120)
+        rank.join(timeout)
         assert rank.exitcode is not None, 'a rank hangs'
     return [rank.exitcode for rank in ranks]
 

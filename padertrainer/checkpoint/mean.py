@@ -22,15 +22,12 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
     for state in others:
         for key, value in first.items():
             if _tensors.can_be_infinite(value) and not value.is_sparse:
-                other = state.get(key, value)
-                if not (_tensors.is_sharded(value) and _tensors.is_sharded(other)):
-                    value, other = (_tensors.unsharded(x).cpu() for x in (value, other))
-                elif key in sums and not _tensors.is_sharded(sums[key]):
-                    other = _tensors.unsharded(other).cpu()
+                value = value if _tensors.is_sharded(value) else value.cpu()
+                other = _tensors.placed_like(state.get(key, value), value)
                 if key not in sums and not torch.equal(other, value):
                     sums[key] = count * value.to(torch.promote_types(value.dtype, torch.float64))
                 if key in sums:
-                    sums[key] += _tensors.sharded_like(other, sums[key])
+                    sums[key] += other
         count += 1
     result = copy.copy(first)  # A copy keeps the layers' versions in `_metadata`.
     result.update({key: (total / count).to(first[key].dtype) for key, total in sums.items()})

@@ -4,16 +4,28 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from padertrainer import _ranks
 from padertrainer._types import Untyped
 
-_PRIME = 2**31 - 1
+_END_OF_PASS = 0
+
+
+class _Preceded:
+    """One of FSDP's collectives, with a call before it."""
+
+    def __init__(self, collective: Untyped, before: Callable[[], None]) -> None:
+        self._collective, self._before, self.allocate = collective, before, collective.allocate
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self._before()
+        return self._collective(*args, **kwargs)
 
 
 class BlockCalls:
@@ -23,41 +35,58 @@ class BlockCalls:
     """
 
     def __init__(self, root: nn.Module, blocks: Sequence[Untyped]) -> None:
-        self._blocks, self._order, self._announces = blocks, 0, False
+        self._blocks, self._announces, self._is_in_forward = blocks, False, False
         self._generating = [module for module in root.modules() if hasattr(module, 'generate')]
         for index, block in enumerate(blocks):
             hook = torch.compiler.disable(functools.partial(self._before, index))
             block.register_forward_pre_hook(hook, prepend=True)
+        for number, module in enumerate([*blocks, root], 1):
+            gather, scatter = (functools.partial(self._compare, x) for x in (number, -number))
+            module.set_custom_all_gather(_Preceded(collectives.DefaultAllGather(), gather))
+            module.set_custom_reduce_scatter(_Preceded(collectives.DefaultReduceScatter(), scatter))
 
     def _before(self, index: int, block: Untyped, inputs: object) -> None:
         if self._announces:
             return self._wait_for_turn(index)
-        self._order = (self._order * 1_000_003 + index + 1) % _PRIME
         # Reentrant checkpointing runs a shared block again after its backward pass. FSDP would take
         # that for a part of the finished pass, and never reduce the new gradients.
         state = block._get_fsdp_state()
         if any(x._training_state is TrainingState.POST_BACKWARD for x in state._fsdp_param_groups):
             state._training_state = TrainingState.IDLE
 
-    def take_order(self) -> int:
-        """Return a checksum of the calls in training since it was last taken."""
-        order, self._order = self._order, 0
-        return order
-
-    def check_order(self, own: int, sum_of_all: float) -> None:
-        if own * _ranks.world_size() != sum_of_all:
+    def _compare(self, number: int) -> None:
+        """Called before each collective. Different ones would hang, or mix up two blocks."""
+        if self._is_in_forward and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
-                "The ranks have called different blocks in this update, so parallel='fsdp' has "
-                'mixed up their weights. Choose the blocks alike on all ranks, for example with '
-                "a generator that has the same seed on each, or pass parallel='ddp'."
+                "With parallel='fsdp', forward and review cannot differentiate through a block, "
+                'as a gradient penalty does, because that frees its weights too early. '
+                "Pass parallel='ddp'."
             )
+        if self._blocks and not self._announces and sum(_ranks.maxima(number, -number)):
+            raise RuntimeError(
+                "The ranks use different blocks in this update, but parallel='fsdp' needs all "
+                'ranks for each block. Call the same blocks on all ranks, and use the outputs of '
+                'the same. To skip blocks at random, draw from a generator that has the same seed '
+                "on each rank. Or pass parallel='ddp'."
+            )
+
+    @contextlib.contextmanager
+    def one_pass(self, is_forward: bool) -> Iterator[None]:
+        """For a forward or a backward pass, which no rank may end while another goes on."""
+        self._is_in_forward = is_forward
+        try:
+            yield
+        finally:
+            self._is_in_forward = False
+        self._compare(_END_OF_PASS)
 
     @contextlib.contextmanager
     def in_any_order(self) -> Iterator[None]:
         """For an evaluation step: each rank joins the gathers of the blocks that others call."""
         self._set_announcing(True)
         try:
-            yield
+            with self.one_pass(is_forward=True):
+                yield
             self._wait_for_turn(len(self._blocks))
         finally:
             self._set_announcing(False)

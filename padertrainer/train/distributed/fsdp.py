@@ -16,7 +16,7 @@ from padertrainer._types import Device, Example, Results, Untyped, UserModel, Us
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.strategy import Evaluate, Step
-from padertrainer.train.distributed import lockstep
+from padertrainer.train.distributed import fsdp_limits, lockstep
 from padertrainer.train.distributed.meta_model import stays_sharded
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
@@ -75,12 +75,19 @@ class FSDP(Distributed):
         self.share_buffers()
 
     def join(self, run: Run) -> None:
+        run.update.backward = self._pass(is_forward=False)(run.update.backward)
         super().join(run)
         run.update.forward = partial(self._forward, run.update.forward)
 
+    @contextlib.contextmanager
+    def _pass(self, is_forward: bool) -> Iterator[None]:
+        with fsdp_limits.explaining_errors(), self._sharding.calls.one_pass(is_forward):
+            yield
+
     def _forward(self, inner: Untyped, example: Example, reduces: bool) -> Results:
         self._root.set_requires_gradient_sync(reduces or self._sharding.always_reduces)
-        return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
+        with self._pass(is_forward=True):
+            return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
 
     def evaluation_step(self, step: Step) -> Step:
         def forward(model: UserModel, example: Example, device: Device) -> Results:
@@ -90,7 +97,8 @@ class FSDP(Distributed):
                     results = step(model, example, device)
                 return (None, *results)
 
-            result = _through(self._root, whole_step)[1:]
+            with fsdp_limits.explaining_errors():
+                result = _through(self._root, whole_step)[1:]
             self._root.reshard()  # in training, the backward pass does this
             return result
 
@@ -142,7 +150,7 @@ class FSDP(Distributed):
                 "With parallel='fsdp', an example that is left out still needs its forward pass, "
                 'as all ranks take part in it. Run the model, and return its output.'
             )
-        with self._sharding.without_gradients():
+        with self._sharding.without_gradients(), self._pass(is_forward=False):
             loss.backward()
 
     def release(self) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from padertrainer import _connection, _random, _ranks, _tensors
-from padertrainer._types import Untyped
-from padertrainer.checkpoint import parts
-from padertrainer.train.optim import state_placement
+from padertrainer._types import Checkpoint, Device, Untyped
+from padertrainer.checkpoint import files, parts
+from padertrainer.train.optim import fusing, state_placement
 from padertrainer.train.optimizer import Optimizer, by_name, replace_parameters
 
 if TYPE_CHECKING:
@@ -57,6 +58,15 @@ def joiner(model: nn.Module, without: str = '') -> parts.Join:
     if not stays_sharded(model):
         return parts.joined
     return functools.partial(parts.joined, mesh=mesh('cpu'), without=without)
+
+
+def read_for_training(trainer: Trainer, path: Path, map_location: Device = 'cpu') -> Checkpoint:
+    """Read the checkpoint that `trainer` is about to load."""
+    if stays_sharded(trainer.model):  # there may be no room for two states of an optimizer
+        for wrapper in by_name(trainer.optimizer).values():
+            wrapper.optimizer.state.clear()
+            fusing.forget(wrapper.optimizer)
+    return files.load(path, map_location, join=joiner(trainer.model))
 
 
 def like(old: Tensor, values: Tensor) -> Tensor:

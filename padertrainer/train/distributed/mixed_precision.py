@@ -4,12 +4,14 @@ Autocast keeps its copy of a float32 weight until the backward pass, where FSDP 
 the matrices that autocast would cast are gathered in that dtype, which changes no result.
 """
 
+import functools
 import warnings
 from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
 
+_Places = list[tuple[nn.Module, str]]
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CAST = (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS, *_TRANSPOSED)
@@ -42,39 +44,35 @@ def matrices(module: nn.Module, dtype: torch.dtype, large: int) -> Iterator[torc
         yield from matrices(child, dtype, large)
 
 
-def owners(block: nn.Module, cast: Collection[torch.Tensor]) -> dict[nn.Module, list[str]]:
-    """Return the layers that have float32 parameters among `cast`, with the names of these."""
-    return {
-        layer: [k for k, p in layer.named_parameters() if p in cast and p.dtype is torch.float32]
-        for layer in block.modules()
-        if any(p in cast and p.dtype is torch.float32 for p in layer.parameters(recurse=False))
-    }
+def allow_float32(block: nn.Module, cast: Collection[torch.Tensor], device: str) -> None:
+    """Give the layers their float32 parameters among `cast` in float32 if autocast is off."""
+    narrowed = {parameter for parameter in cast if parameter.dtype is torch.float32}
+    for layer in block.modules():
+        if not narrowed.isdisjoint(layer.parameters(recurse=False)):
+            # MultiheadAttention uses the weight of a child without calling that child.
+            places = [
+                (module, name)
+                for module in layer.modules()
+                for name, parameter in module.named_parameters(recurse=False)
+                if parameter in narrowed
+            ]
+            layer.register_forward_pre_hook(functools.partial(_widen, places, device))
+            layer.register_forward_hook(functools.partial(_put_back, places), always_call=True)
 
 
-def allow_float32(layer: nn.Module, names: list[str], device: str, dtype: torch.dtype) -> None:
-    """Give `layer` its parameters `names` in float32 whenever it is called without autocast."""
-
-    def before(*_: object) -> None:
-        if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != dtype:
-            widen()
-
-    @torch.compiler.disable
-    def widen() -> None:
+def _widen(places: _Places, device: str, layer: nn.Module, inputs: object) -> None:
+    if not torch.is_autocast_enabled(device):
         warnings.warn(
             f"A {type(layer).__name__} runs without autocast, but parallel='fsdp' has rounded its "
-            f'weights to {dtype}. To keep them in float32, turn autocast off in the forward method '
+            'weights to 16 bits. To keep them in float32, turn autocast off in the forward method '
             'of its block, or of a module within that block.',
             stacklevel=1,
         )
-        places = [(layer.get_submodule(x), y) for x, _, y in (k.rpartition('.') for k in names)]
         for module, name in places:  # an attribute hides the parameter of the same name
             vars(module)[name] = getattr(module, name).float()
 
-        def after(*_: object) -> None:
-            handle.remove()
-            for module, name in places:
-                vars(module).pop(name, None)
 
-        handle = layer.register_forward_hook(after, prepend=True)
-
-    layer.register_forward_pre_hook(before)
+def _put_back(places: _Places, layer: nn.Module, inputs: object, output: object) -> None:
+    for module, name in places:
+        if name in module.__dict__:
+            del module.__dict__[name]

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Untyped
-from padertrainer.train.distributed import meta_model, mixed_precision
+from padertrainer.train.distributed import fsdp_limits, meta_model, mixed_precision
 from padertrainer.train.distributed.block_calls import BlockCalls
 from padertrainer.train.optim import state_placement
 from padertrainer.train.optimizer import Optimizer, replace_parameters
@@ -76,6 +76,7 @@ class Sharding:
         dtype: torch.dtype | None,
         stays_sharded: bool,
     ) -> None:
+        fsdp_limits.refuse_sparse_gradients(root)
         self._root, self._optimizers, self._stays_sharded = root, list(optimizers), stays_sharded
         mesh, given = meta_model.mesh(device.type), dict(root.named_parameters())
         ready = {name: p for name, p in given.items() if _tensors.is_sharded(p)}
@@ -104,21 +105,22 @@ class Sharding:
         self.always_reduces = stays_sharded or bool(cast)
         for module in [*blocks, root]:
             ignored = {*self._scalars, *(uncast if module is not root else ())}
-            layers = mixed_precision.owners(module, cast[module]) if module in cast else {}
             policy = MixedPrecisionPolicy()
             if module in cast:
                 policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+                mixed_precision.allow_float32(module, cast[module], device.type)
             sharded: Untyped = fully_shard(
                 module, mesh=mesh, mp_policy=policy, ignored_params=ignored
             )
             module.register_forward_pre_hook(self._watch_use)
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
-            for layer, names in layers.items():
-                mixed_precision.allow_float32(layer, names, device.type, dtype or torch.float32)
         self.calls = BlockCalls(root, blocks)
         empty = dict(root.named_parameters())
         meta_model.replace(root, {empty[name]: _moved(p, mesh) for name, p in ready.items()})
-        self._swap({given[name]: new for name, new in root.named_parameters()})
+        shards = dict(root.named_parameters())
+        self._swap({given[name]: new for name, new in shards.items()})
+        for module in [*blocks, root]:
+            fsdp_limits.LostWrites(module, self._prefixes[module], shards)
         for parameter in self._plain.values():
             if parameter.ndim:
                 parameter.data = parameter.data.new_empty(0)
@@ -165,9 +167,7 @@ class Sharding:
         named = dict(self._root.named_parameters())
         used = [name in self._used if p.ndim else p.grad is not None for name, p in named.items()]
         self._used.clear()
-        order = self.calls.take_order()
-        *sums, orders = _ranks.sums(*numbers, *used, order)
-        self.calls.check_order(order, orders)
+        sums = _ranks.sums(*numbers, *used)
         self._check_all_reduced()
         for parameter, votes in zip(named.values(), sums[len(numbers) :], strict=True):
             if not votes:

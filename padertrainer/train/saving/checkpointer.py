@@ -219,7 +219,7 @@ class Checkpointer:
         if _ranks.world_size() == 1:
             return self.store.newest(map_location)
         path = _ranks.on_first(lambda: self.store.newest('meta')[0])  # so that all load the same
-        return path, files.load(path, map_location, join=meta_model.joiner(self._trainer.model))
+        return path, meta_model.read_for_training(self._trainer, path, map_location)
 
     def abandon_later(
         self, target: str, rankers: Sequence[Ranker], before: list[list[recovery.Entry]]

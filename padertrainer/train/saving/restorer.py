@@ -23,9 +23,8 @@ from padertrainer.train.core.stages import Stages
 from padertrainer.train.core.state import Reason
 from padertrainer.train.distributed import meta_model
 from padertrainer.train.hooks import Phase
-from padertrainer.train.optim import fusing
 from padertrainer.train.optim.rate_watch import RateWatch
-from padertrainer.train.optimizer import by_name, scale_rates
+from padertrainer.train.optimizer import scale_rates
 from padertrainer.train.saving import resuming
 from padertrainer.train.saving.saver import Saver, phase_for_saving
 from padertrainer.train.saving.trainer_state import TrainerState
@@ -121,11 +120,7 @@ class Restorer:
     def _load_target(self) -> None:
         run, trainer = self._run, self._trainer
         path = self._checkpointer.folder / self._target
-        if meta_model.stays_sharded(trainer.model):  # there may be no room for a second state
-            for wrapper in by_name(trainer.optimizer).values():
-                wrapper.optimizer.state.clear()
-                fusing.forget(wrapper.optimizer)
-        checkpoint = files.load(path, join=meta_model.joiner(trainer.model))
+        checkpoint = meta_model.read_for_training(trainer, path)
         check_entries(checkpoint, path)
         run.stage.readback.clear()
         rankings = [list(ranker.ckpt_ranking) for ranker in self._rankers]
