@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import padertrainer as pt
-from padertrainer.train.distributed import sharding
+from padertrainer.train.distributed import block_calls, sharding
 from tests.helpers import Net, examples, make, weights
 from tests.ranks.launch import all_succeed, on_ranks
 
@@ -157,6 +157,12 @@ def result_not_returned(block, hidden, example):
 def test_what_it_cannot_compute_is_refused(tmp_path, call, message):
     errors = on_ranks(2, lambda rank: train(tmp_path, call), timeout=30)
     assert all(message in str(error) for error in errors), errors
+
+
+def test_a_gradient_that_fsdp_misses_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(block_calls.BlockCalls, '_before', lambda *_: None)
+    errors = on_ranks(2, lambda rank: train(tmp_path, twice(use_reentrant=True)))
+    assert all('has missed a part of the gradient of blocks' in str(x) for x in errors), errors
 
 
 def test_sparse_gradients_are_refused(tmp_path):

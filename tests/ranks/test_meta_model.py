@@ -106,6 +106,13 @@ def test_a_replaced_parameter_is_refused(tmp_path):
         make(tmp_path, model).train(examples(4))
 
 
+def test_init_weights_may_load_a_file(tmp_path):
+    torch.save(saved := Net().state_dict(), tmp_path / 'a.pth')
+    model = on_meta(Net)
+    model.init_weights = lambda: model.load_checkpoint(tmp_path / 'a.pth')
+    assert_equal(dict(make(tmp_path, model).state_dict()['model']), dict(saved))
+
+
 def test_loading_into_the_meta_device_is_refused(tmp_path):
     torch.save(Net().state_dict(), tmp_path / 'a.pth')
     with pytest.raises(ValueError, match='has no memory to load into'):

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
@@ -34,7 +33,7 @@ class BlockCalls:
     `blocks` must have inner blocks before those that hold them.
     """
 
-    def __init__(self, root: nn.Module, blocks: Sequence[Untyped]) -> None:
+    def __init__(self, root: Untyped, blocks: Sequence[Untyped]) -> None:
         self._blocks, self._announces, self._is_in_forward = blocks, False, False
         self._generating = [module for module in root.modules() if hasattr(module, 'generate')]
         for index, block in enumerate(blocks):

@@ -53,7 +53,8 @@ def _mark(tensor: Tensor) -> int:
 
 
 def mark_as_unset(tensor: Tensor) -> None:
-    tensor.untyped_storage().fill_(_mark(tensor))
+    storage: Untyped = tensor.untyped_storage()
+    storage.fill_(_mark(tensor))
 
 
 def is_unset(values: Tensor, is_parameter: bool) -> bool:

@@ -7,7 +7,10 @@ the trainer's calls it is a plain module on the CPU, whose parameters are DTenso
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import os
+import platform
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +29,7 @@ from padertrainer.train.optimizer import Optimizer, by_name, replace_parameters
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 _staying_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -94,6 +98,8 @@ def materialize(trainer: Trainer) -> None:
     if not is_on_meta(model):
         return
     shards = trainer.parallel == 'fsdp' and _ranks.world_size() > 1
+    if shards and not torch.cuda.is_available():
+        _return_freed_memory()
     before = dict(model.named_parameters())
     with _random.preserved(), torch.no_grad(), torch.device('cpu'):
         if shards:  # the ranks must draw the same numbers, to keep different rows of them
@@ -105,6 +111,16 @@ def materialize(trainer: Trainer) -> None:
         _fill_state(wrapper)
     if shards:
         _staying_sharded.add(model)
+
+
+def _return_freed_memory() -> None:
+    """Have glibc give each freed allocation of 1 MiB or more back to the system.
+
+    It would keep those of up to 32 MiB. The holes that gathered blocks then leave between the
+    shards take more memory than the shards do.
+    """
+    if platform.libc_ver()[0] == 'glibc' and 'MALLOC_MMAP_THRESHOLD_' not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _fill(model: nn.Module, shards: bool) -> None:

@@ -48,7 +48,7 @@ def _cast_by_block(
     FSDP gathers a block in one dtype, so the others go with the root module. A block with too many
     of them stays in float32.
     """
-    cast, others, seen = {}, [], set[torch.Tensor]()
+    cast, others, seen = {}, list[torch.Tensor](), set[torch.Tensor]()
     for block in blocks if dtype else ():
         assert dtype is not None
         own = [p for p in block.parameters() if p.ndim and p not in seen]
