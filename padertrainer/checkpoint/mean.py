@@ -22,8 +22,9 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
     for state in others:
         for key, value in first.items():
             if _tensors.can_be_infinite(value) and not value.is_sparse:
+                other = state.get(key, value)
                 value = value if _tensors.is_sharded(value) else value.cpu()
-                other = _tensors.placed_like(state[key] if key in state else value, value)
+                other = _tensors.placed_like(other, value)
                 if key not in sums and not torch.equal(other, value):
                     sums[key] = count * value.to(torch.promote_types(value.dtype, torch.float64))
                 if key in sums:
