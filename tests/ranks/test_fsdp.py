@@ -170,3 +170,16 @@ def test_sparse_gradients_are_refused(tmp_path):
     model.table = nn.Embedding(3, 2, sparse=True)
     errors = on_ranks(2, lambda rank: make(tmp_path, model, parallel='fsdp').train(examples(4)))
     assert all('table has sparse=True' in str(error) for error in errors), errors
+
+
+def test_uneven_validation_with_a_collective_counts_each_item_once(tmp_path):
+    class Contrastive(Blocks):
+        def review(self, example, output):
+            torch.distributed.all_gather([torch.empty_like(output) for _ in range(2)], output)
+            return {**super().review(example, output), 'scalars': {'id': example['id']}}
+
+    def run(rank):
+        trainer = make(tmp_path, Contrastive(plain), parallel='fsdp')
+        return [trainer.evaluate(pt.data.shard(examples(n, 1)))['id'] for n in (3, 5)]
+
+    assert all_succeed(2, run) == [[2, 3], [2, 3]]
