@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from padertrainer import _tensors
-from padertrainer._types import Checkpoint
+from padertrainer._types import Checkpoint, Untyped
 
 #: For each of torch's two spectral norms: a pattern for the key of the left singular vector, and
 #: the keys of the matching weight and right singular vector.
@@ -22,7 +22,7 @@ def mean(states: Iterable[Checkpoint]) -> Checkpoint:
     for state in others:
         for key, value in first.items():
             if _tensors.can_be_infinite(value) and not value.is_sparse:
-                other = state.get(key, value)
+                other: Untyped = state.get(key, value)
                 value = value if _tensors.is_sharded(value) else value.cpu()
                 other = _tensors.placed_like(other, value)
                 if key not in sums and not torch.equal(other, value):
