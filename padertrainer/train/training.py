@@ -26,6 +26,7 @@ from padertrainer.train.core.run import Run
 from padertrainer.train.core.stages import Stage, Stages
 from padertrainer.train.core.state import Reason
 from padertrainer.train.core.update import Update
+from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.distributed.uneven_data import RankData
@@ -141,6 +142,7 @@ class Training:
         start: starting.Start | None,
     ) -> None:
         trainer, run, state, events = self._trainer, self.run, self._state, stage.events
+        materialize(trainer)
         settings = state.settings = RunSettings(trainer, events.roles)
         state.hooks = FixedHooks(run)
         preflight.warn_of_rival_schedules(events.roles, trainer)

@@ -21,6 +21,7 @@ from padertrainer.train.core.requests import LOADING, Rollback, Save, When
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.stages import Stages
 from padertrainer.train.core.state import Reason
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optim.rate_watch import RateWatch
 from padertrainer.train.optimizer import scale_rates
@@ -119,7 +120,7 @@ class Restorer:
     def _load_target(self) -> None:
         run, trainer = self._run, self._trainer
         path = self._checkpointer.folder / self._target
-        checkpoint = files.load(path)
+        checkpoint = meta_model.read_for_training(trainer, path)
         check_entries(checkpoint, path)
         run.stage.readback.clear()
         rankings = [list(ranker.ckpt_ranking) for ranker in self._rankers]
