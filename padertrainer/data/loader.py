@@ -162,6 +162,10 @@ class Loader:
                 f'{ranks} ranks get the same number.'
             )
 
+    def has_own_seed(self) -> bool:
+        """Return whether `seed` was given. If not, the Loader follows the seed of the run."""
+        return self._seed is not None
+
 
 class _Batches(data.Dataset):
     """The batches of one epoch, by their number. Loading one seeds the global generators."""

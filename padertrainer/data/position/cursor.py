@@ -25,10 +25,10 @@ import torch
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
-from padertrainer.data.position import probes, search, skipping
+from padertrainer.data.position import probes, search, shuffling, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
-from padertrainer.data.position.kinds import kind_of
+from padertrainer.data.position.kinds import Declared, kind_of
 from padertrainer.data.position.stored_example import can_store, with_types_of
 
 END: Example = object()
@@ -62,6 +62,7 @@ class Cursor:
 
     def __init__(self, source: Dataset, passes: int = 0) -> None:
         self.source = source
+        self.order = shuffling.OrderWatch()
         #: The number of passes begun so far. A rollback resets `trainer.epoch`, but not this.
         self.passes = passes
         self.position = 0
@@ -105,11 +106,16 @@ class Cursor:
                 part.set_epoch(self.passes)
         self._is_announced = False
         self._thread_draws()
+        if not self.passes:
+            self.order.start(self.source)
+        generators = self.history.generators() if self._just_loaded else {}
         self._open()
         # A source that was saved at the end of a pass gives an empty iterator first, so open a
         # second one.
         if self.pending is END and self._just_loaded:
             _random.set_state(self._start['random'])
+            if type(self._kind) is Declared:
+                self.history.restore(generators)
             self._open()
         self._just_loaded = False
         self.passes += 1
@@ -155,6 +161,7 @@ class Cursor:
             self.fetch()
         example = self.pending
         if example is not END:
+            self.order.note(self.passes, self.position, example)
             self.pending = _NOT_FETCHED
             self.position += 1
         return example
@@ -199,6 +206,7 @@ class Cursor:
         kind = self._kind
         state: Checkpoint = {'passes': self.passes, 'drawn': sorted(self.drawn)}
         state.update(length=kind.size(), outline=kind.outline(), must_refetch=self._must_refetch)
+        state.update(order=self.order.state_dict(), seeds=shuffling.seeds(self.history))
         if self._threads is not None and self._threads[1] == 'shared':
             state['threads'] = sorted(self._threads[0])
         if self._iterator is None:
@@ -221,6 +229,24 @@ class Cursor:
         """Return how many examples `load_state_dict` would load only to throw them away."""
         return _count(state) if 'position' in state and self._must_replay(state) else 0
 
+    def takes_over(self, state: Checkpoint) -> bool:
+        """Return whether this stream can go on from what `for_any_ranks` has returned.
+
+        All ranks must call it. A stream that starts with another state on each rank cannot.
+        """
+        source, is_declared = self.source, search.has_state(self.source)
+        is_declared = is_declared and type(self._kind) is Declared
+        own = copy.deepcopy(source.state_dict()) if is_declared else None
+        if len(set(_ranks.gather(digest(own)))) > 1 or not is_declared:
+            return False
+        try:
+            source.load_state_dict(copy.deepcopy(state['mark']['source']))
+            refuses = False
+        except Exception:  # A stream may check the number of ranks itself.
+            refuses = True
+        source.load_state_dict(own)
+        return not _ranks.anyone(refuses)
+
     def _must_replay(self, state: Checkpoint) -> bool:
         # If a prefetching thread has a generator to itself, only loading can advance it.
         return self._thread_draws()[1] == 'private' or self._kind.must_replay(state['mark'])
@@ -234,6 +260,7 @@ class Cursor:
         """
         self.passes, self.drawn = state['passes'], set(state.get('drawn', ()))
         self._must_refetch = state.get('must_refetch', False)
+        self.order.load_state_dict(state.get('order'))
         old = 'format_1' in state and self.history.parts()
         saved_by = History(self.source, search.reachable_in_format_1) if old else self.history
         reasons = []
@@ -250,6 +277,8 @@ class Cursor:
                     reasons.append(probes.PERSISTENT)
             if 'position' not in state:
                 saved_by.rewind(state['history'])
+                if saved_by.unplaced():  # `set_epoch` may create the missing generator.
+                    self._set_epoch_again({'epoch_is_set': True})
                 self._kind.load_between_passes(state)
                 self._just_loaded = True
                 if self.passes and not reasons and self._has_hidden_state():
@@ -260,6 +289,9 @@ class Cursor:
                 return
             else:
                 reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
+        reasons += probes.unplaced(saved_by)
+        if state.get('seeds', seeds := shuffling.seeds(self.history)) != seeds:
+            reasons.append(f'train_dataset had the seeds {state["seeds"]} and now has {seeds}')
         if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
             reasons.append(
                 'train_dataset holds other examples than when the checkpoint was saved, perhaps '
@@ -403,6 +435,19 @@ def _count(state: Checkpoint) -> int:
     return state['position'] + ('example' in state)
 
 
-def suits_any_ranks(state: Checkpoint) -> bool:
-    """Return whether rank 0's `state` gives the position for any number of ranks."""
-    return 'dealt' in state.get('mark', state)
+def for_any_ranks(states: list[Checkpoint]) -> Checkpoint | None:
+    """Return a state for any number of ranks from those of all ranks, or None if there is none.
+
+    A Loader has one. So has a stream that has never ended, and whose ranks all save the same state.
+    """
+    first, marks = states[0], [state.get('mark', state) for state in states]
+    if 'dealt' in marks[0]:
+        return first
+    is_endless = 'position' in first and first['passes'] == 1 and first['length'] is None
+    if not (is_endless and all('source' in mark for mark in marks)):
+        return None
+    if len({digest(mark['source']) for mark in marks}) > 1:
+        return None
+    # The pending example was rank 0's alone.
+    shared = {key: value for key, value in first.items() if key != 'example'}
+    return {**shared, 'digest': None, 'from_ranks': len(states)}

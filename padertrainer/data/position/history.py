@@ -22,11 +22,14 @@ from padertrainer.data.position.search import (
     has_state,
     is_data,
     is_hub_data,
+    is_lhotse,
     is_sampler,
     reachable,
 )
 
 _SAMPLE = 32
+#: The names under which libraries count the passes over an iterable.
+_COUNTERS = ('epoch', 'num_iters')
 #: Each iterable's initial lists and counters. An entry lives as long as its iterable, so that a
 #: second `train` on the same dataset still knows the order before any shuffle.
 _first_orders: 'weakref.WeakKeyDictionary[Any, dict[str, Any]]' = weakref.WeakKeyDictionary()
@@ -38,6 +41,7 @@ class History:
     def __init__(self, source: Any, search: Callable[[Any], dict[str, Any]] = reachable) -> None:
         self.source, self._search = source, search
         self._parts = search(source)
+        self._unplaced: set[str] = set()
         # Lists and index arrays by their path, each with a copy of its initial order. Comparing the
         # two reveals a shuffle in place. Only the attributes of iterables are tracked.
         self._orders: dict[str, tuple[Any, Any]] = {}
@@ -53,7 +57,7 @@ class History:
             for name, value in attributes.items():
                 if decides and (type(value) is list or _is_index_array(value)):
                     self._orders[f'{path}.{name}'] = (value, first.setdefault(name, value.copy()))
-                elif type(value) is int and (is_sampler(path) or name.lstrip('_') == 'epoch'):
+                elif type(value) is int and (is_sampler(path) or name.lstrip('_') in _COUNTERS):
                     self._counters[f'{path}.{name}'] = (part, name, first.setdefault(name, value))
 
     def parts(self) -> list[Any]:
@@ -106,6 +110,9 @@ class History:
                 and storable(attributes['_frozen'])
             ):
                 state[f'{path}._frozen'] = attributes['_frozen']
+            if is_lhotse(part, 'IterableDatasetWrapper') and not part.reset_on_iter:
+                # The next pass goes on with an unfinished iterator, which nothing can restore.
+                state.update({f'{path}._sampler_iter': None} if attributes['_sampler_iter'] else {})
         for path, (part, name, start) in self._counters.items():
             # Save only integers that changed during the run. The others may be settings, and a
             # resume must not undo the user's change to a setting.
@@ -124,6 +131,9 @@ class History:
         for path, (now, first) in self._orders.items():
             if path not in state and _order(now, first, always=False) is not None:
                 now[:] = first
+        for part in self._parts.values():
+            if is_lhotse(part, 'IterableDatasetWrapper'):
+                vars(part)['_sampler_iter'] = None
         self.restore(state)
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -132,14 +142,25 @@ class History:
             owner, _, name = path.rpartition('.')
             if (path in self._counters or name == '_frozen') and owner in self._parts:
                 setattr(self._parts[owner], name, value)
-            elif path in self._orders:
+            elif path in self._orders and {*map(len, self._orders[path])} == {len(value)}:
                 now, first = self._orders[path]
-                if len(now) == len(first) == len(value):
-                    now[:] = [first[i] for i in value] if type(now) is list else value
+                now[:] = [first[i] for i in value] if type(now) is list else value
             elif _random.is_generator(part):
                 _random.set_generator_state(part, value)
-            elif part is not None and has_state(part) and not is_hub_data(part):
+            elif is_hub_data(part):
+                continue
+            elif part is not None and (has_state(part) or is_lhotse(part, 'CutSampler')):
                 part.load_state_dict(copy.deepcopy(value))
+            else:
+                self._unplaced.add(path)
+
+    def unplaced(self) -> list[str]:
+        """Return the paths whose state `restore` had no place for.
+
+        A generator that has appeared since then does not count, because a pass may create its own.
+        """
+        now = self._search(self.source) if self._unplaced else {}
+        return sorted(path for path in self._unplaced if not _random.is_generator(now.get(path)))
 
 
 def _first_state(part: Any) -> dict[str, Any]:

@@ -142,7 +142,8 @@ class Declared(Replayed):
             self.source.load_state_dict(state['source'])
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
-        return 'source' not in rng_before_fetch
+        # Replay if the workers draw random numbers, because the state lacks their generators.
+        return 'source' not in rng_before_fetch or any(probes.workers_draw(self.history))
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         self.source.load_state_dict(rng_before_fetch['source'])
@@ -167,10 +168,6 @@ class DeclaredWithinPass(Declared):
     def load_between_passes(self, state: Checkpoint) -> None:
         pass
 
-    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
-        # Replay if the workers draw random numbers, because the state lacks their generators.
-        return super().must_replay(rng_before_fetch) or any(probes.workers_draw(self.history))
-
     def note_started(self) -> None:
         # Clear the loaded state, or the stream would start there whenever this epoch comes again.
         if self._stream is not None:
@@ -190,6 +187,19 @@ def _has_shuffle_buffer(stage: object) -> bool:
     return is_buffer or any(_has_shuffle_buffer(x) for x in stages if hasattr(x, '__dict__'))
 
 
+def _lhotse_loses_its_place(history: History) -> bool:
+    """Return whether a lhotse sampler's state would lead to other batches than the saved ones.
+
+    Loading that state samples the epoch again. It counts filtered cuts as batches, and advances the
+    generators and counters of cuts that do more than read a manifest.
+    """
+    samplers = [part for part in history.parts() if search.is_lhotse(part, 'CutSampler')]
+    kinds = {type(x) for sampler in samplers for x in search.reachable(sampler).values()}
+    lazy = {k.__name__ for k in kinds if k.__module__.startswith(('lhotse.lazy', 'lhotse.shar'))}
+    filters = {type(vars(sampler)['_filter_fn']).__name__ for sampler in samplers}
+    return not lazy | filters <= {'LazyManifestIterator', 'LazyJsonlIterator', '_filter_nothing'}
+
+
 def kind_of(source: Dataset) -> Replayed:
     if isinstance(source, Loader):
         return Planned(source)
@@ -198,6 +208,9 @@ def kind_of(source: Dataset) -> Replayed:
         return Declared(source)
     history = History(source)
     saves_position = stream is source or skipping.is_stateful_loader(source)
+    saves_position = saves_position and not _lhotse_loses_its_place(history)
+    if saves_position and stream is None and not hasattr(source, 'next_iter_state'):
+        return Declared(source, history)  # A DataLoader with state, but not torchdata's.
     if saves_position and not (stream is not None and _has_shuffle_buffer(stream)):
         return DeclaredWithinPass(source, history)
     if skipping.can_skip(source) and not history.stateful_parts():

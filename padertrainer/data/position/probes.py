@@ -4,6 +4,7 @@ Each probe loads a few examples and then restores all the state that `History` h
 that remains comes from state that no checkpoint holds, which is what the probes look for.
 """
 
+import contextlib
 import copy
 import itertools
 import threading
@@ -14,6 +15,7 @@ from torch.utils import data
 
 from padertrainer import _random
 from padertrainer._types import Checkpoint, Dataset, Example
+from padertrainer.data.module import length
 from padertrainer.data.position import search, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
@@ -31,8 +33,15 @@ REMEMBERED = (
 )
 
 
-def tried(history: History, source: Dataset, use: Callable[[Iterator[Example]], T]) -> T:
-    """Return `use(iter(source))`, and then restore `history` and the global generators."""
+def unplaced(history: History) -> list[str]:
+    """Return the reason for a warning, if `history` had no place for some saved state."""
+    paths = [path.replace('source', 'dataset', 1) for path in history.unplaced()]
+    return [f'the saved state of {", ".join(paths[:3])} has no place in the data'] if paths else []
+
+
+@contextlib.contextmanager
+def borrowed(history: History, source: Dataset) -> Iterator[Dataset]:
+    """Yield `source` to iterate over, and then restore `history` and the global generators."""
     if isinstance(source, data.DataLoader):
         # Iterate a copy, so that the user's loader keeps its workers and its position.
         source = copy.copy(source)
@@ -40,14 +49,22 @@ def tried(history: History, source: Dataset, use: Callable[[Iterator[Example]], 
     idle = [x for x in skipping.persistent_loaders(source) if not skipping.has_workers(x)]
     before = history.capture()
     with _random.preserved():
-        iterator = iter(source)
+        try:
+            yield source
+        finally:
+            for loader in idle:
+                skipping.drop_workers(loader)
+            history.rewind(before)
+
+
+def tried(history: History, source: Dataset, use: Callable[[Iterator[Example]], T]) -> T:
+    """Return `use(iter(source))`, and then restore `history` and the global generators."""
+    with borrowed(history, source) as lent:
+        iterator = iter(lent)
         try:
             return use(iterator)
         finally:
             del iterator  # Stop the iterator's threads before their generators are restored.
-            for loader in idle:
-                skipping.drop_workers(loader)
-            history.rewind(before)
 
 
 def _digests(examples: Iterable[Example], count: int = SAMPLE) -> list[int]:
@@ -62,7 +79,13 @@ def has_hidden_state(history: History) -> bool:
     """
     iterables = [x for x in history.parts() if search.has(x, '__iter__') and search.is_users(x)]
     counts = [(vars(x), k, v) for x in iterables for k, v in vars(x).items() if type(v) is int]
-    first, second = (tried(history, history.source, _digests) for _ in range(2))
+
+    def beginning() -> list[int]:
+        with borrowed(history, history.source) as source:
+            # A part that was saved at the end of a pass gives an empty pass first.
+            return _digests(source) or _digests(source)
+
+    first, second = beginning(), beginning()
     counts_passes = len(first) > 1 and any(own.get(k) == v + 2 for own, k, v in counts)
     for attributes, name, value in counts:
         attributes[name] = value
@@ -133,12 +156,19 @@ def workers_draw(history: History) -> tuple[set[str], bool]:
     if isinstance(dataset, data.IterableDataset):
         return draws(history, dataset) if search.is_hub_data(dataset) else (set(), False)
 
-    def load() -> Iterator[Example]:
+    def load(keys: list[Example]) -> Iterator[Example]:
         yield None
-        item = dataset[len(dataset) - 1]  # type: ignore[arg-type]
-        yield loader.collate_fn(item if loader.batch_sampler is None else [item])
+        items = [dataset[key] for key in keys]
+        yield loader.collate_fn(items[0] if loader.batch_sampler is None else items)
 
-    return draws(history, load())
+    try:
+        if size := length(dataset):
+            return draws(history, load([size - 1]))
+        if loader.batch_sampler is None:
+            return draws(history, load([tried(history, loader.sampler, next)]))
+        return draws(history, load(tried(history, loader.batch_sampler, next)))
+    except Exception:  # The dataset has other keys, or loads only in a worker. Assume the worst.
+        return set(), True
 
 
 def remembers_draws(history: History) -> bool:

@@ -46,10 +46,16 @@ def attributes_of(value: object) -> dict[str, UserValue]:
 def has_state(source: object) -> bool:
     """Return whether `source` has `state_dict` and `load_state_dict` for its data.
 
-    A StatefulDataLoader does not count, because its state is valid only within one pass.
+    A StatefulDataLoader does not count, because its state is valid only within one pass. Nor does
+    a lhotse sampler: its state lacks that of its cuts, and miscounts the batches after a filter.
     """
     pair = has(source, 'state_dict') and has(source, 'load_state_dict')
-    return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
+    is_other = isinstance(source, (type, torch.nn.Module, DataLoader))
+    return pair and not is_other and not is_lhotse(source, 'CutSampler')
+
+
+def is_lhotse(part: object, name: str) -> bool:
+    return any(k.__name__ == name and k.__module__.startswith('lhotse') for k in type(part).__mro__)
 
 
 def is_data(part: object) -> bool:
@@ -83,14 +89,15 @@ def _items(container: UserValue, all_lengths: bool) -> _Children:
 
 
 def _attributes(value: object) -> _Children:
-    # Skip a DataLoader's `_iterator`, because a resume creates a new one.
-    yield from ((k, v) for k, v in list(attributes_of(value).items()) if k != '_iterator')
+    # Skip what each pass creates anew: a DataLoader's iterator, and lhotse's shuffled cuts.
+    skipped = ('_iterator', '_shuffled_items')
+    yield from ((k, v) for k, v in list(attributes_of(value).items()) if k not in skipped)
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
+def names_in(code: types.CodeType) -> tuple[str, ...]:
     """Return the global and attribute names in `code`, its comprehensions and its lambdas."""
-    inner = [_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    inner = [names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)]
     return tuple(dict.fromkeys(code.co_names + sum(inner, ())))
 
 
@@ -113,7 +120,7 @@ def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
             yield name, cell.cell_contents
         except ValueError:  # The closure's variable has no value yet.
             continue
-    names = _names_in(function.__code__) if thorough else function.__code__.co_names
+    names = names_in(function.__code__) if thorough else function.__code__.co_names
     for name in names:
         other = function.__globals__.get(name)
         home = str(getattr(other if callable(other) else type(other), '__module__', None))
@@ -182,6 +189,17 @@ def reachable(source: Dataset) -> dict[str, UserValue]:
         return iter(()) if is_closed else _children(value, thorough=True)
 
     return {} if type(source) in (list, tuple) else _walk(source, children)
+
+
+def outermost(source: Dataset, kind: type) -> list[UserValue]:
+    """Return the instances of `kind` in `source`, without those inside one or in a DataModule."""
+
+    def children(path: str, value: UserValue) -> _Children:
+        is_closed = isinstance(value, (kind, DataModule, DataLoader))
+        return iter(()) if is_closed else _children(value, thorough=True)
+
+    found = {} if type(source) in (list, tuple) else _walk(source, children, 2000)
+    return [part for part in found.values() if isinstance(part, kind)]
 
 
 def reachable_in_format_1(source: Dataset) -> dict[str, UserValue]:

@@ -84,7 +84,8 @@ class ValidationData:
         if state.get('module') is not None and isinstance(given, DataModule):
             given.load_state_dict(state['module'])
         self._rewind(state)
-        if state and self._kind.is_guessed and (reason := doubt(self._kind, trains=False)):
+        reason = doubt(self._kind, trains=False) if state and self._kind.is_guessed else None
+        if reason := reason or ''.join(probes.unplaced(self._kind.history)):
             warnings.warn(
                 f'The resume is not exact for the validation data: {reason}. The validation '
                 'scores, and so the choice of the best checkpoint, can differ from an '

@@ -1,12 +1,19 @@
 """Checking whether a resume would continue with the right examples."""
 
+import contextlib
+import copy
 import dataclasses
+import itertools
+import warnings
 from collections.abc import Iterator
 
+from padertrainer import _random
 from padertrainer._types import Dataset
+from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data.position import probes
-from padertrainer.data.position.cursor import REMEDY
-from padertrainer.data.position.kinds import Declared, kind_of
+from padertrainer.data.position.cursor import END, REMEDY, Cursor
+from padertrainer.data.position.digest import digest
+from padertrainer.data.position.kinds import Declared, Replayed, kind_of
 from padertrainer.data.position.validation_data import doubt
 
 
@@ -36,4 +43,43 @@ def examine(name: str, source: Dataset, trains: bool) -> DataReport:
     if trains and report.cause is None and kind.is_guessed and kind.replays:
         drawn = probes.draws(kind.history, source)[0]
         report.remembered = drawn if drawn and probes.remembers_draws(kind.history) else set()
+    if trains and report.cause is None:
+        report.cause = _rehearse(kind)
     return report
+
+
+def _rehearse(kind: Replayed) -> str | None:
+    """Save the position after one example, and resume there. Return what went wrong, or None."""
+    before = kind.state_between_passes()
+    with probes.borrowed(kind.history, kind.source) as source, contextlib.ExitStack() as stack:
+        stack.callback(kind.load_between_passes, before)
+        said = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter('always')
+        whole = Cursor(source)
+        stack.callback(whole.finish)
+        try:
+            whole.begin()
+        except ValueError:  # The source is empty, or fails. Its first real use will report that.
+            return None
+        whole.take()
+        whole.fetch(save_rng=True)
+        try:
+            saved, random = decode(encode(copy.deepcopy(whole.state_dict()))), _random.get_state()
+            expected = _rest(whole)
+            resumed = Cursor(source)
+            stack.callback(resumed.finish)
+            resumed.load_state_dict(saved, tick=lambda: None)
+            _random.set_state(random)
+            is_same = _rest(resumed) == expected
+        except Exception as error:
+            return f'a trial resume failed with {error!r}'
+    if not is_same or any(str(x.message).startswith('The resume is not exact') for x in said):
+        return 'a trial resume went on with other examples'
+    return None
+
+
+def _rest(cursor: Cursor) -> list[int]:
+    examples = itertools.takewhile(lambda x: x is not END, (cursor.take() for _ in range(3)))
+    digests = [digest(example) for example in examples]
+    cursor.finish()
+    return digests

@@ -101,8 +101,9 @@ class Examination:
         count = 2 * self.batches_per_update
         with self._opened('train_iterator', 'train', train) as source:
             self.epoch_length = length(source)
-            examples = peek(source, count)
+            # Examine first, because a resume meets a source that has not been read yet.
             self._data_reports = [data_checks.examine('train_iterator', source, trains=True)]
+            examples = peek(source, count)
         if not examples:
             raise ValueError('train_iterator is empty. Check its paths and filters.')
         held_out = []
@@ -243,6 +244,11 @@ class Examination:
         if not finding and (lost := checks.changed(stopped.states[1], resumed.states[1])):
             self.facts.append(
                 f'Not in the checkpoint, but without effect so far: {checks.listed(lost)}'
+            )
+        if not self.trainer.save_frozen:
+            self.facts.append(
+                'Not checked for a resume: that the script builds the same frozen weights again, '
+                'which save_frozen=False leaves out. Load them from a file, or set a seed first.'
             )
         own = [type(hook) for hook in self.trainer.hooks if hook is not self.trainer.model]
         if names := [kind.__name__ for kind in own if not kind.__module__.startswith('pader')]:

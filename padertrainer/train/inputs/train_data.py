@@ -68,7 +68,8 @@ class TrainData:
         finally:
             trainer.iteration, trainer.epoch = now
         check_iterable('train_dataset()', source)
-        self._cursor = Cursor(source, self._cursor.passes)
+        order, self._cursor = self._cursor.order, Cursor(source, self._cursor.passes)
+        self._cursor.order = order
 
     def _needs_a_new_dataset(self) -> bool:
         every = self._module.reload_every_n_epochs if self._module is not None else 0
@@ -198,6 +199,12 @@ class TrainData:
         self._cursor.passes = saved['passes']
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))
+        if 'from_ranks' in saved and self._cursor.takes_over(saved):
+            _console.say('The stream goes on from the state that all ranks had saved.')
+        elif 'from_ranks' in saved:
+            if _ranks.rank() == 0:
+                warn_of_lost_position(saved['from_ranks'], self._trainer.epoch)
+            saved, self._cursor.passes, self.in_epoch = {}, 0, False
         if 'length' in saved and (module is None or self._built is not None):
             count = 0 if replay else int(_ranks.maxima(self._cursor.replay_count(saved))[0])
             self._cursor.load_state_dict(saved, tick, ends_pass=count > 0)
@@ -230,3 +237,15 @@ class TrainData:
             self._build(built)
         if now is not None:
             module.load_state_dict(now)
+
+
+def warn_of_lost_position(ranks: int, epoch: int) -> None:
+    origin, remedy = 'does not say how much of the data was read', ''
+    if ranks:
+        origin = f'is from {ranks} ranks, not {_ranks.world_size()}'
+        remedy = ' A pt.data.Loader would go on at the same batch.'
+    warnings.warn(
+        f'The checkpoint {origin}. Weights, optimizer and counters are restored, but epoch '
+        f'{epoch} starts again from its first example.{remedy}',
+        stacklevel=2,
+    )

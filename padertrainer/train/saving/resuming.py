@@ -4,15 +4,14 @@ The entry has the parts that all ranks share, and under 'ranks' a dict of parts 
 few parts lie under other keys than their names, where checkpoint format 2 has them.
 """
 
-import warnings
-
 import torch
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.encoding import decode, encode
-from padertrainer.data.position.cursor import suits_any_ranks
+from padertrainer.data.position.cursor import for_any_ranks
 from padertrainer.train.core.state import State
+from padertrainer.train.inputs.train_data import warn_of_lost_position
 
 _PRE_STEP_KEYS = ('hooks_to_come', 'next_hook', 'called')
 
@@ -50,30 +49,21 @@ def parts_for_a_resume(
     """Like `parts`, but fitted to this device and this number of ranks, and always with 'feed'."""
     named, size = parts(saved), _ranks.world_size()
     ranks = named.pop('ranks', ())
-    if len(ranks) != size and ranks and suits_any_ranks(ranks[0]['feed']['cursor']):
+    cursors = [rank['feed']['cursor'] for rank in ranks] if len(ranks) != size else []
+    if cursors and (cursor := for_any_ranks(cursors)):
+        data = '' if 'from_ranks' in cursor else 'data goes on at the same batch; the '
         _console.say(
-            f'The checkpoint is from {len(ranks)} ranks, not {size}. The data goes '
-            "on at the same batch; the model's random numbers start from the script's seed."
+            f'The checkpoint is from {len(ranks)} ranks, not {size}. The {data}'
+            "model's random numbers start from the script's seed."
         )
         validation = {uid: x for uid, x in ranks[0]['validation'].items() if 'dealt' in x}
         named = {**ranks[0], **named, 'random': None, 'validation': validation}
+        named['feed'] = {**named['feed'], 'cursor': cursor}
     elif len(ranks) != size:
         if iteration > 0 and _ranks.rank() == 0:
-            _warn_of_lost_position(len(ranks), epoch)
+            warn_of_lost_position(len(ranks), epoch)
         return {**named, 'feed': {'cursor': {'passes': max(epoch, 0)}}, 'create_snapshot': None}
     then = named.get('device', str(device))
     if then != str(device) and then.startswith(device.type):  # another card of the same kind
         return _random.for_other_device(named, then, str(device))
     return named
-
-
-def _warn_of_lost_position(ranks: int, epoch: int) -> None:
-    origin, remedy = 'does not say how much of the data was read', ''
-    if ranks:
-        origin = f'is from {ranks} ranks, not {_ranks.world_size()}'
-        remedy = ' A pt.data.Loader would go on at the same batch.'
-    warnings.warn(
-        f'The checkpoint {origin}. Weights, optimizer and counters are restored, but epoch '
-        f'{epoch} starts again from its first example.{remedy}',
-        stacklevel=2,
-    )
