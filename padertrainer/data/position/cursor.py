@@ -108,14 +108,11 @@ class Cursor:
         self._thread_draws()
         if not self.passes:
             self.order.start(self.source)
-        generators = self.history.generators() if self._just_loaded else {}
         self._open()
         # A source that was saved at the end of a pass gives an empty iterator first, so open a
         # second one.
         if self.pending is END and self._just_loaded:
-            _random.set_state(self._start['random'])
-            if type(self._kind) is Declared:
-                self.history.restore(generators)
+            self._undo_draws()
             self._open()
         self._just_loaded = False
         self.passes += 1
@@ -125,6 +122,12 @@ class Cursor:
         if self._kind.replays:
             self._start['digest'] = digest(self.pending)
         self._check_example_once()
+
+    def _undo_draws(self) -> None:
+        """Put the generators back to where they were before an empty pass."""
+        _random.set_state(self._start['random'])
+        paths = self.history.generators()
+        self.history.restore({k: x for k, x in self._start['history'].items() if k in paths})
 
     def _check_example_once(self) -> None:
         if not (self._has_checked_example or self._kind.refetches or self.pending is END):
@@ -136,7 +139,7 @@ class Cursor:
         self._draws.clear()
         random, threads = _random.get_state(), set(threading.enumerate())
         self._start = {'random': random, 'history': self.history.capture(), 'epoch_is_set': True}
-        if self._must_refetch:
+        if self._must_refetch or skipping.is_stateful_loader(self.source):
             self._start.update(self._kind.state_between_passes())
         iterator = self._kind.begin()
         self.pending = next(iterator, END)
@@ -405,6 +408,7 @@ class Cursor:
         can_try = not isinstance(self.source, Iterator)
         may_remember = bool(self.drawn) and not is_doubted
         may_remember = may_remember and (not can_try or probes.remembers_draws(self.history))
+        self._kind.load_between_passes(copy.deepcopy(self._start))
         self._iterator = iterator = self._kind.begin()
         reasons, draws, example = [], dict(self._draws), END
         interleaved: set[str] = set()  # Generators that the model or a hook drew from too.
@@ -414,6 +418,10 @@ class Cursor:
                 interleaved.add('torch')
                 _random.set_state({'torch': draws[index]})
             example = next(iterator, END)
+            if example is END and index == 0:  # The loaded state was from the end of a pass.
+                self._undo_draws()
+                self._iterator = iterator = self._kind.begin()
+                example = next(iterator, END)
             if example is END:
                 return [self._did_not_come_back()], END
             if index == 0 and self._start.get('digest') not in (None, digest(example)):

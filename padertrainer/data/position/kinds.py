@@ -142,8 +142,15 @@ class Declared(Replayed):
             self.source.load_state_dict(state['source'])
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
+        if 'source' not in rng_before_fetch:
+            return True
+        source = self.source
+        if type(self) is Declared and isinstance(source, DataLoader) and source.num_workers:
+            samplers = (source.sampler, source.batch_sampler)
+            if any(search.has(x, 'state_dict') for x in samplers):
+                return True  # The workers load ahead, so a sampler's state is past the position.
         # Replay if the workers draw random numbers, because the state lacks their generators.
-        return 'source' not in rng_before_fetch or any(probes.workers_draw(self.history))
+        return any(probes.workers_draw(self.history))
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         self.source.load_state_dict(rng_before_fetch['source'])

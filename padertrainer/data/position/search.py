@@ -89,8 +89,8 @@ def _items(container: UserValue, all_lengths: bool) -> _Children:
 
 
 def _attributes(value: object) -> _Children:
-    # Skip what each pass creates anew: a DataLoader's iterator, and lhotse's shuffled cuts.
-    skipped = ('_iterator', '_shuffled_items')
+    # Skip what each pass creates anew: a DataLoader's iterator, and the order of a lhotse sampler.
+    skipped = ['_iterator', '_shuffled_items'] + ['rng'] * is_lhotse(value, 'CutSampler')
     yield from ((k, v) for k, v in list(attributes_of(value).items()) if k not in skipped)
 
 

@@ -100,6 +100,8 @@ class RankData(TrainData):
         self._sure_length = (length(source) or 0) if _keeps_its_length(source) else 0
 
     def _note_resumed(self, saved: Checkpoint) -> None:
+        if 'from_ranks' in saved:  # All ranks have loaded one state, and may now read alike.
+            self._compare_ranks(random=_ranks.rank())
         size = _ranks.world_size()
         dealt, among = saved.get('mark', {}).get('dealt', (0, size))
         # If this epoch began on another number of ranks, `len(source)` does not tell how many

@@ -55,8 +55,9 @@ def _rehearse(kind: Replayed) -> str | None:
         stack.callback(kind.load_between_passes, before)
         said = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter('always')
-        whole = Cursor(source)
+        whole, resumed = Cursor(source), Cursor(source)
         stack.callback(whole.finish)
+        stack.callback(resumed.finish)
         try:
             whole.begin()
         except ValueError:  # The source is empty, or fails. Its first real use will report that.
@@ -66,8 +67,6 @@ def _rehearse(kind: Replayed) -> str | None:
         try:
             saved, random = decode(encode(copy.deepcopy(whole.state_dict()))), _random.get_state()
             expected = _rest(whole)
-            resumed = Cursor(source)
-            stack.callback(resumed.finish)
             resumed.load_state_dict(saved, tick=lambda: None)
             _random.set_state(random)
             is_same = _rest(resumed) == expected
