@@ -301,6 +301,19 @@ def test_an_endless_stream_on_another_number_of_ranks(tmp_path):
     assert train(0, 6) == [([50, 60], False), ([10, 20], True)]
 
 
+def test_a_stream_that_refuses_another_number_of_ranks_starts_again(tmp_path):
+    class Checking(Endless):
+        def load_state_dict(self, state):
+            assert state['ranks'] == self.state['ranks']
+            self.state = state
+
+    all_succeed(2, lambda r: make(tmp_path, stop=2).train(Checking(r, {'step': 0, 'ranks': 2})))
+    stream = Checking(0, {'step': 0, 'ranks': 1})
+    with pytest.warns(UserWarning, match='from 2 ranks, not 1.*starts again'):
+        make(tmp_path, stop=3).train(stream, resume=True)
+    assert stream.state == {'step': 2, 'ranks': 1}
+
+
 # Shuffling
 
 

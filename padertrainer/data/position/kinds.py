@@ -12,6 +12,11 @@ from padertrainer.data.module import length
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.history import History
 
+_PLAIN_LHOTSE = {
+    'SimpleCutSampler', 'DynamicCutSampler', 'DynamicBucketingSampler', 'LazyManifestIterator',
+    'LazyJsonlIterator', '_filter_nothing',
+}  # fmt: skip
+
 
 class Replayed:
     """Any iterable. `History` searches it for state, and a resume loads its examples again."""
@@ -195,16 +200,17 @@ def _has_shuffle_buffer(stage: object) -> bool:
 
 
 def _lhotse_loses_its_place(history: History) -> bool:
-    """Return whether a lhotse sampler's state would lead to other batches than the saved ones.
+    """Return whether a lhotse sampler's state may lead to other batches than the saved ones.
 
     Loading that state samples the epoch again. It counts filtered cuts as batches, and advances the
-    generators and counters of cuts that do more than read a manifest.
+    generators and counters of transforms, of other samplers, and of cuts that are changed lazily.
     """
     samplers = [part for part in history.parts() if search.is_lhotse(part, 'CutSampler')]
     kinds = {type(x) for sampler in samplers for x in search.reachable(sampler).values()}
-    lazy = {k.__name__ for k in kinds if k.__module__.startswith(('lhotse.lazy', 'lhotse.shar'))}
-    filters = {type(vars(sampler)['_filter_fn']).__name__ for sampler in samplers}
-    return not lazy | filters <= {'LazyManifestIterator', 'LazyJsonlIterator', '_filter_nothing'}
+    lazy = {k for k in kinds if k.__module__.startswith(('lhotse.lazy', 'lhotse.shar'))}
+    used = {*lazy, *map(type, samplers), *(type(vars(x)['_filter_fn']) for x in samplers)}
+    is_plain = {kind.__name__ for kind in used} <= _PLAIN_LHOTSE
+    return not is_plain or any(vars(sampler)['_transforms'] for sampler in samplers)
 
 
 def kind_of(source: Dataset) -> Replayed:

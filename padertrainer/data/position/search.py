@@ -50,8 +50,9 @@ def has_state(source: object) -> bool:
     a lhotse sampler: its state lacks that of its cuts, and miscounts the batches after a filter.
     """
     pair = has(source, 'state_dict') and has(source, 'load_state_dict')
-    is_other = isinstance(source, (type, torch.nn.Module, DataLoader))
-    return pair and not is_other and not is_lhotse(source, 'CutSampler')
+    if pair and is_lhotse(source, 'CutSampler'):  # A subclass may have a state of its own.
+        return not inspect.getattr_static(source, 'state_dict').__module__.startswith('lhotse')
+    return pair and not isinstance(source, (type, torch.nn.Module, DataLoader))
 
 
 def is_lhotse(part: object, name: str) -> bool:
