@@ -204,13 +204,14 @@ def _lhotse_loses_its_place(history: History) -> bool:
 
     Loading that state samples the epoch again. It counts filtered cuts as batches, and advances the
     generators and counters of transforms, of other samplers, and of cuts that are changed lazily.
+    A sampler with a `constraint` has no state at all.
     """
     samplers = [part for part in history.parts() if search.is_lhotse(part, 'CutSampler')]
     kinds = {type(x) for sampler in samplers for x in search.reachable(sampler).values()}
     lazy = {k for k in kinds if k.__module__.startswith(('lhotse.lazy', 'lhotse.shar'))}
     used = {*lazy, *map(type, samplers), *(type(vars(x)['_filter_fn']) for x in samplers)}
     is_plain = {kind.__name__ for kind in used} <= _PLAIN_LHOTSE
-    return not is_plain or any(vars(sampler)['_transforms'] for sampler in samplers)
+    return not is_plain or any(x['_transforms'] or x.get('constraint') for x in map(vars, samplers))
 
 
 def kind_of(source: Dataset) -> Replayed:
