@@ -217,7 +217,7 @@ def test_one_failed_write_is_retried(tmp_path, reference, monkeypatch):
     failures, fsync = [OSError(errno.EIO, 'hiccup')], os.fsync
 
     def flaky(descriptor):
-        if failures:
+        if failures and 'ckpt_' in os.readlink(f'/proc/self/fd/{descriptor}'):
             raise failures.pop()
         fsync(descriptor)
 

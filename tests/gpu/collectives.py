@@ -46,7 +46,7 @@ def check_models_with_collectives_or_sparse_tensors(rank):
         assert_as_on_the_cpu(kinds, lambda: Zoo(*kinds.split()), empty=(1, 6))
     if 'fsdp' in MODES:
         assert_as_on_the_cpu('fsdp mean', lambda: Zoo('mean', 'unused'), parallel='fsdp')
-        assert_as_on_the_cpu('fsdp', lambda: Zoo('contrastive'), evaluated=4, parallel='fsdp')
+        assert_as_on_the_cpu('fsdp', lambda: Zoo('contrastive'), parallel='fsdp')
 
 
 class Normed(Net):

@@ -12,6 +12,11 @@ from padertrainer.data.module import length
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.history import History
 
+_PLAIN_LHOTSE = {
+    'SimpleCutSampler', 'DynamicCutSampler', 'DynamicBucketingSampler', 'LazyManifestIterator',
+    'LazyJsonlIterator', '_filter_nothing',
+}  # fmt: skip
+
 
 class Replayed:
     """Any iterable. `History` searches it for state, and a resume loads its examples again."""
@@ -177,7 +182,15 @@ class Declared(Replayed):
             self.source.load_state_dict(state['source'])
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
-        return 'source' not in rng_before_fetch
+        if 'source' not in rng_before_fetch:
+            return True
+        source = self.source
+        if type(self) is Declared and isinstance(source, DataLoader) and source.num_workers:
+            samplers = (source.sampler, source.batch_sampler)
+            if any(search.has(x, 'state_dict') for x in samplers):
+                return True  # The workers load ahead, so a sampler's state is past the position.
+        # Replay if the workers draw random numbers, because the state lacks their generators.
+        return any(probes.workers_draw(self.history))
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         self.source.load_state_dict(rng_before_fetch['source'])
@@ -202,10 +215,6 @@ class DeclaredWithinPass(Declared):
     def load_between_passes(self, state: Checkpoint) -> None:
         pass
 
-    def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
-        # Replay if the workers draw random numbers, because the state lacks their generators.
-        return super().must_replay(rng_before_fetch) or any(probes.workers_draw(self.history))
-
     def note_started(self) -> None:
         # Clear the loaded state, or the stream would start there whenever this epoch comes again.
         if self._stream is not None:
@@ -225,6 +234,21 @@ def _has_shuffle_buffer(stage: object) -> bool:
     return is_buffer or any(_has_shuffle_buffer(x) for x in stages if hasattr(x, '__dict__'))
 
 
+def _lhotse_loses_its_place(history: History) -> bool:
+    """Return whether a lhotse sampler's state may lead to other batches than the saved ones.
+
+    Loading that state samples the epoch again. It counts filtered cuts as batches, and advances the
+    generators and counters of transforms, of other samplers, and of cuts that are changed lazily.
+    A sampler with a `constraint` has no state at all.
+    """
+    samplers = [part for part in history.parts() if search.is_lhotse(part, 'CutSampler')]
+    kinds = {type(x) for sampler in samplers for x in search.reachable(sampler).values()}
+    lazy = {k for k in kinds if k.__module__.startswith(('lhotse.lazy', 'lhotse.shar'))}
+    used = {*lazy, *map(type, samplers), *(type(vars(x)['_filter_fn']) for x in samplers)}
+    is_plain = {kind.__name__ for kind in used} <= _PLAIN_LHOTSE
+    return not is_plain or any(x['_transforms'] or x.get('constraint') for x in map(vars, samplers))
+
+
 def kind_of(source: Dataset) -> Replayed:
     if isinstance(source, Loader):
         return Planned(source)
@@ -233,6 +257,9 @@ def kind_of(source: Dataset) -> Replayed:
         return Declared(source)
     history = History(source)
     saves_position = stream is source or skipping.is_stateful_loader(source)
+    saves_position = saves_position and not _lhotse_loses_its_place(history)
+    if saves_position and stream is None and not hasattr(source, 'next_iter_state'):
+        return Declared(source, history)  # A DataLoader with state, but not torchdata's.
     if saves_position and not (stream is not None and _has_shuffle_buffer(stream)):
         return DeclaredWithinPass(source, history)
     if skipping.can_skip(source) and not history.stateful_parts():

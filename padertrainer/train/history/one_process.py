@@ -11,7 +11,6 @@ import torch
 
 from padertrainer import _random, _tensors
 from padertrainer._types import Batches, Checkpoint, Example, UserOptimizer
-from padertrainer.data.position.cursor import suits_any_ranks
 from padertrainer.train.core.run import Run
 from padertrainer.train.faults.buffers import BufferCopy
 from padertrainer.train.optimizer import unique_parameters
@@ -30,7 +29,8 @@ class AllRanksInOne:
     def take_over(self, checkpoint: Checkpoint, trainer: Trainer, device: torch.device) -> None:
         """Keep each rank's random state, and make `checkpoint` that of one process."""
         parts = checkpoint['run']['ranks']
-        if not suits_any_ranks(parts[0]['feed']['cursor']) or hasattr(trainer.model, 'manual_step'):
+        cursor = parts[0]['feed']['cursor']
+        if 'dealt' not in cursor.get('mark', cursor) or hasattr(trainer.model, 'manual_step'):
             raise ValueError(
                 f'The run had {self._ranks} ranks. One process can stand in for them only with a '
                 'pt.data.Loader, and without manual_step. Start this script with torchrun.'
