@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,7 +28,7 @@ from padertrainer.train.core.stages import Stage, Stages
 from padertrainer.train.core.state import Reason
 from padertrainer.train.core.update import Update
 from padertrainer.train.distributed.meta_model import materialize
-from padertrainer.train.distributed.placement import place
+from padertrainer.train.distributed.placement import Rounding, place
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.distributed.uneven_data import RankData
 from padertrainer.train.evaluation.evaluator import Evaluator
@@ -160,8 +161,9 @@ class Training:
             hook.set_last(trainer.iteration, trainer.epoch)
         seed = state.agree_on_seed()
         settings.of_the_run = lambda: {'seed': seed, **data.settings}
-        rounds_as_ddp = (state.resume_state or {}).get('rounds_as_ddp', False)
-        run.state.add('rounds_as_ddp', lambda: rounds_as_ddp, {})
+        rounding = Rounding.of(state.resume_state)
+        for name in rounding._fields:
+            run.state.add(name, partial(getattr, rounding, name), {})
         preflight.set_train_mode(trainer.model)
 
         def start_and_loop() -> None:
@@ -173,7 +175,7 @@ class Training:
 
         with (
             loader_context.entered(loader_context.LoaderContext(seed)),
-            self._placed(stage, rounds_as_ddp) as stage,
+            self._placed(stage, rounding) as stage,
         ):
             self.features = self._plug_in_features(stage, data, seed)
             starting.add_parts(run, state, self._device)
@@ -228,9 +230,9 @@ class Training:
         return Features(run.update, guard, weighting, validations, rate)
 
     @contextlib.contextmanager
-    def _placed(self, outer: Stage, rounds_as_ddp: bool) -> Iterator[Stage]:
+    def _placed(self, outer: Stage, rounding: Rounding) -> Iterator[Stage]:
         readback = logging.choose_readback(self._device, outer.events)
-        strategy = place(self._trainer, self._device, True, rounds_as_ddp)
+        strategy = place(self._trainer, self._device, True, rounding)
         stage = dataclasses.replace(outer, strategy=strategy, readback=readback)
         with self._stages.within(stage):
             try:

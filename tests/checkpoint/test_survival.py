@@ -124,7 +124,10 @@ def recreate(folder, left):
 def outline(left):
     """The names and the links' targets, without what differs from run to run."""
     return sorted(
-        (re.sub(r'\w+\.tmp$|tfevents.*', '', name), content if isinstance(content, str) else '')
+        (
+            re.sub(r'\w+\.tmp$|tfevents.*|job-\w+', '', name),
+            content if isinstance(content, str) else '',
+        )
         for name, content in left.items()
     )
 

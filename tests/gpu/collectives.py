@@ -23,14 +23,14 @@ from tests.train.test_healing import Picky, on_device
 FOLDER = Path(sys.argv[1])
 
 
-def assert_as_on_the_cpu(name, model, empty=(), hook=list, evaluated=3, **options):
+def assert_as_on_the_cpu(name, model, empty=(), hook=list, **options):
     results = []
     for device in ('cpu', 'cuda'):
         trainer = make(FOLDER / name / device, model, pt.optimizer.SGD(lr=0.05), **options)
         trainer.register_hook(hook())
         data = [{**x, 'empty': empty} for x in examples(8)]
         trainer.train(pt.data.shard(data), device=device, progress_bar=False)
-        score = trainer.evaluate(pt.data.shard(examples(evaluated)))
+        score = trainer.evaluate(pt.data.shard(examples(3)))
         results.append(({k: x.to_dense() for k, x in weights(trainer).items()}, score['loss']))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, msg=lambda x: f'{name}: {x}')
 

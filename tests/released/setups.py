@@ -49,6 +49,8 @@ class Setup:
     records_events: bool = True
     #: Whether the run must stop before its last limit.
     ends_early: bool = False
+    #: Whether only a resumed run must be equal, as a new one sums its gradients otherwise.
+    new_runs_round_otherwise: bool = False
 
 
 SETUPS = {}
@@ -410,6 +412,20 @@ def two_fsdp_ranks(new):
     trainer.register_hook(hooks.WeightAveragingHook(0.5))
     trainer.register_validation_hook(pt.data.Loader(examples(3)))
     return trainer, sources.own_loader()
+
+
+class Layers(Net):
+    def __init__(self):
+        super().__init__(width=40)
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(40, 40) for _ in range(2))
+
+    def forward(self, example):
+        return self.last(self.blocks[1](self.blocks[0](self.first(example['x'])).tanh()))
+
+
+@setup(ranks=2, parallel='fsdp', new_runs_round_otherwise=True)
+def fsdp_that_accumulates_in_bf16(new):
+    return new(Layers, precision='bf16', virtual_minibatch_size=3), pt.data.Loader(examples(24))
 
 
 def plain(value):
