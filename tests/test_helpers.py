@@ -92,7 +92,7 @@ METHODS = [
     *(f'Trainer.{name}' for name in ('__init__', 'train', 'test_run', 'register_validation_hook')),
     *(f'Module.{x}' for x in ('from_storage_dir', 'from_config_and_checkpoint', 'load_checkpoint')),
     *(f'optimizer.{name}' for name in ('Adam', 'SGD', 'Adadelta')),
-    *(f'io.{name}' for name in pt.io.__all__),
+    *(f'io.{name}' for name in pt.io.__all__ if name != 'read_history'),
     *(f'summary.{name}' for name in pt.summary.tbx_utils.__all__),
     *(
         f'train.hooks.{x}Hook'

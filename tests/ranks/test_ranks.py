@@ -107,7 +107,7 @@ def test_ranks_equal_one_process(tmp_path, mode, ranks, options, tolerance):
     assert_equal(results[0], results[-1])
     torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
     assert_equal(load(tmp_path / 'many')['model'], results[0][0])
-    assert len(os.listdir(tmp_path / 'many')) == 3
+    assert len(os.listdir(tmp_path / 'many')) == 4  # checkpoints, history, metrics and events
     seen = curves(tmp_path / 'many')
     for tag, points in curves(tmp_path / 'one').items():
         if 'timings' not in tag:

@@ -37,7 +37,7 @@ def test_provenance(tmp_path, monkeypatch, capsys):
     assert first['git'] == {'commit': git('rev-parse', 'HEAD'), 'changed': False}
     assert train('b', 0.2)['git']['changed'] and first['versions']['torch'] == torch.__version__
     assert b'secret of' not in (tmp_path / 'a/checkpoints/ckpt_latest.pth').read_bytes()
-    assert len(os.listdir(tmp_path / 'a')) == 2
+    assert len(os.listdir(tmp_path / 'a')) == 3  # checkpoints, history and one event file
     capsys.readouterr()
     cli.main(['status', str(tmp_path / 'a')])
     shown = capsys.readouterr().out

@@ -38,7 +38,7 @@ def test_pre_step_sees_the_right_epoch(tmp_path):
     trainer.train(examples(2))
     assert seen == [(0, 0), (1, 0), (2, 1), (3, 1), (4, 2)]
     assert listing(tmp_path) == ['ckpt_0.pth', 'ckpt_2.pth', 'ckpt_4.pth', 'ckpt_latest.pth']
-    assert len(os.listdir(tmp_path)) == 2
+    assert len(os.listdir(tmp_path)) == 3  # checkpoints, history and one event file
     assert {'model', 'optimizer', 'iteration', 'epoch', 'hooks'} < load(tmp_path).keys()
 
 

@@ -100,7 +100,7 @@ def test_any_metric_name_gives_a_link_inside_the_folder(tmp_path, metric):
     trainer.register_validation_hook(examples(1), metric)
     trainer.train(examples(1))
     (best,) = (tmp_path / 'checkpoints').glob('ckpt_best_*')
-    assert (os.readlink(best), len(os.listdir(tmp_path))) == ('ckpt_1.pth', 2)
+    assert (os.readlink(best), len(os.listdir(tmp_path))) == ('ckpt_1.pth', 3)
 
 
 def test_keep_last(tmp_path):

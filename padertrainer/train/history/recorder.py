@@ -23,11 +23,10 @@ from padertrainer.checkpoint import encoding, files
 from padertrainer.data.loader import Loader
 from padertrainer.data.position.digest import digest
 from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION
-from padertrainer.summary.readback import AsyncReadback
-from padertrainer.train.compute import devices
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
 from padertrainer.train.faults.finite_state import NotFinite
+from padertrainer.train.history.numbers import Numbers, Rows
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optim.optimizer_state import saved_groups
 from padertrainer.train.optimizer import by_name
@@ -54,17 +53,13 @@ class Recorder:
         self._norm_keys = [
             f'{x}_grad_norm' if x else 'grad_norm' for x in by_name(trainer.optimizer)
         ]
-        self._is_async = devices.reads_asynchronously(torch.device(trainer.device or 'cpu'))
-        # The stage's readback would lose the last values before a rollback, which hold the spike.
-        self._readback = AsyncReadback()
-        self._readback.UPDATES_PER_BATCH = 1
+        self._numbers = Numbers(torch.device(trainer.device or 'cpu'))
         self._count = self._written = 0  # of rows
         self._has_warned = False
         self._events: list[Checkpoint] = []
         self._events_on_disk: int | None = None
         self._synced = (-1, -1)
-        self._rows: list[tuple[UserValue, ...]] = []
-        self._arrived: list[tuple[UserValue, ...]] = []  # rows whose values have left the GPU
+        self._rows: Rows = []
         self._losses: list[UserValue] = []  # of this update: each batch's loss, and its weight
         self._norms: list[UserValue] = []
         self._rate: UserValue = None
@@ -101,18 +96,19 @@ class Recorder:
     ) -> None:
         if loss is not None:
             value = review.get('scalars', review).get('loss', loss)
-            if type(value) is not float and isinstance(value, torch.Tensor):
-                # The next forward pass overwrites the output of a CUDA graph.
-                value = value.detach().clone() if self._trainer.compile else value.detach()
-            self._losses += value, review.get('weight', 1.0)
+            weight = review.get('weight', 1.0)
+            if type(value) is not float or type(weight) is not float:
+                value, weight = self._numbers.keep(value), self._numbers.keep(weight)
+            self._losses += value, weight
         inner(loss, example, output, review)
 
     def _post_optimize(self, inner: Callable[[Summary], None], summary: Summary) -> None:
-        self._rate = self._optimizer.optimizer.param_groups[0].get('lr')
+        rate = self._optimizer.optimizer.param_groups[0].get('lr')
+        self._rate = rate if type(rate) is float else self._numbers.keep(rate)
         if summary and (scalars := summary.get('scalars')):
             for key in self._norm_keys:
                 if key in scalars:
-                    self._norms.append(scalars[key])
+                    self._norms.append(self._numbers.keep(scalars[key]))
         inner(summary)
 
     def _update(self, inner: Callable[[Batches], None], batches: Batches) -> None:
@@ -121,6 +117,8 @@ class Recorder:
         taken = batches if type(batches) is list else None
         first = taken[0][0] if taken else cursor.position
         self._losses, self._norms, self._rate = [], [], None
+        if not self._rows:
+            self._numbers.begin_rows()
         try:
             inner(batches)
         except NotFinite:  # this is the update that the user will want to see
@@ -133,9 +131,8 @@ class Recorder:
 
     def _add_row(self, first: int, count: int, dropped: bool) -> None:
         rate = self._rate
-        if type(rate) is not float:
-            rate = self._optimizer.optimizer.param_groups[0].get('lr') if rate is None else rate
-            rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
+        if rate is None:
+            rate = self._numbers.keep(self._optimizer.optimizer.param_groups[0].get('lr'))
         position = self._offset + first * self._stride
         place = position, self._data_epoch, self._data_checksum, count, dropped
         self._rows.append((self._losses, self._norms, rate, self._trainer.iteration, place))
@@ -174,13 +171,7 @@ class Recorder:
 
     def _flush(self, waits: bool, alone: bool = False) -> None:
         """Unless it `waits`, a GPU's values are only sent off, and are written the next time."""
-        rows, self._rows = self._rows, []
-        if self._is_async:
-            self._readback.drain()
-            self._readback.put(rows, self._arrived.extend)
-            (self._readback.drain if waits else self._readback.poll)()
-            rows = self._arrived.copy()
-            self._arrived.clear()
+        rows, self._rows = self._numbers.read(self._rows, waits), []
         if rows:
             start, self._written = self._written, self._written + len(rows)
             self._write(start, _table(rows, alone).tobytes())
@@ -261,35 +252,24 @@ def before_rollback(event_number: int) -> str:
     return f'before_rollback_{event_number}.pth'
 
 
-def _number(value: UserValue) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return math.nan
-
-
-def _table(rows: list[tuple[UserValue, ...]], alone: bool) -> np.ndarray:
+def _table(rows: Rows, alone: bool) -> np.ndarray:
     """The loss is the mean over all ranks' batches. `alone`, it is that of this rank's."""
     totals, weights, norms = [], [], []
     for losses, own_norms, *_ in rows:
-        if len(losses) == 2 and len(own_norms) == 1:  # a shortcut for the usual update
-            weight = _number(losses[1])
-            total, norm = _number(losses[0]) * weight, _number(own_norms[0])
+        if len(losses) == 2:  # a shortcut for an update of one batch
+            total, weight = losses[0] * losses[1], losses[1]
         else:
-            pairs = [
-                (_number(x), _number(w)) for x, w in zip(losses[::2], losses[1::2], strict=True)
-            ]
-            total, weight = sum(x * w for x, w in pairs if w), sum(w for _, w in pairs)
-            norm = math.hypot(*map(_number, own_norms)) if own_norms else math.nan
+            pairs = zip(losses[::2], losses[1::2], strict=True)
+            total, weight = sum(x * own for x, own in pairs if own), sum(losses[1::2])
         totals.append(total)
         weights.append(weight)
-        norms.append(norm)
+        norms.append(math.hypot(*own_norms) if own_norms else math.nan)
     sums = np.array([*totals, *weights] if alone else _ranks.sums(*totals, *weights))
     table, (total_loss, total_weight) = np.zeros(len(rows), ROW), sums.reshape(2, -1)
     with np.errstate(all='ignore'):
         table['loss'], table['has_loss'] = total_loss / total_weight, total_weight != 0
     _, _, rates, table['iteration'], places = zip(*rows, strict=True)
-    table['grad_norm'], table['lr'] = norms, list(map(_number, rates))
+    table['grad_norm'], table['lr'] = norms, rates
     table['ranks'] = _ranks.world_size()
     names = ('position', 'data_epoch', 'data_checksum', 'batches', 'dropped')
     for name, column in zip(names, zip(*places, strict=True), strict=True):

@@ -274,7 +274,8 @@ class _Replay:
         inner(example, False)
         if not hasattr(self._trainer.model, 'manual_step'):
             self._note_norm(self._trainer.optimizer)
-            self._trainer.model.zero_grad()
+            if not any(map(_tensors.is_sharded, self._trainer.model.parameters())):
+                self._trainer.model.zero_grad()
         weight = sum(weight for _, weight in self._losses)  # a split example has several losses
         loss = sum(x * own for x, own in self._losses) / weight if weight else math.nan
         self.results.append(
