@@ -169,7 +169,9 @@ def python(*arguments, status=0, fresh=False, **options):
     options.setdefault('env', {**os.environ, 'PYTHONPATH': str(ROOT)})
     command = [sys.executable if fresh else warm.executable(), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
-    assert status is None or result.returncode == status, result.stdout + result.stderr
+    assert status in (None, result.returncode), (
+        f'{result.returncode}: {result.stdout}{result.stderr}'
+    )
     return result
 
 

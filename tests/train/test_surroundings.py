@@ -42,6 +42,9 @@ def test_a_pipe_whose_reader_has_died_with_the_signal(tmp_path, number):
     source = f"""
         import os, signal
         from tests.helpers import *
+        # torch imports it at exit if it can, and an import there makes Python forget the Ctrl-C.
+        with contextlib.suppress(ImportError):
+            import tabulate
         signal.signal(signal.SIGINT, signal.default_int_handler)
         read, write = os.pipe()
         os.dup2(write, 1), os.dup2(write, 2)

@@ -269,12 +269,15 @@ class _Replay:
         self._note_norm(optimizer)
         inner(optimizer)
 
-    def _learn(self, inner: Callable[[Example, bool], None], example: Example, _: bool) -> None:
+    def _learn(
+        self, inner: Callable[[Example, bool], None], example: Example, reduces: bool
+    ) -> None:
         self._losses, self._norms = [], []
-        inner(example, False)
+        is_sharded = any(map(_tensors.is_sharded, self._trainer.model.parameters()))
+        inner(example, reduces and is_sharded)
         if not hasattr(self._trainer.model, 'manual_step'):
             self._note_norm(self._trainer.optimizer)
-            if not any(map(_tensors.is_sharded, self._trainer.model.parameters())):
+            if not is_sharded:
                 self._trainer.model.zero_grad()
         weight = sum(weight for _, weight in self._losses)  # a split example has several losses
         loss = sum(x * own for x, own in self._losses) / weight if weight else math.nan
