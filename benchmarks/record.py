@@ -27,7 +27,7 @@ def cost(rounds):
         seconds = {}
         for records in (True, False)[:: (-1) ** index]:
             with contextlib.nullcontext() if records else mock.patch.object(training, 'Recorder'):
-                seconds[records] = measure(ours, MLP, 300, 'cpu')
+                seconds[records] = measure(ours, MLP, MLP.updates, 'cpu')
         ratios.append(seconds[True] / seconds[False])
     return statistics.median(ratios)
 
@@ -45,7 +45,7 @@ def write(run, updates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--rounds', type=int, default=150)
+    parser.add_argument('--rounds', type=int, default=60)
     parser.add_argument('--updates', type=int, default=10**7)
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -5,7 +5,9 @@
 import atexit
 import contextlib
 import datetime
+import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,6 +23,7 @@ _SECONDS_FOR_TEARDOWN, _SECONDS_FOR_EXIT = 2, 20
 #: Our groups by their purpose, and the default group that they belong to.
 _groups: dict[str, Untyped] = {}
 _world: Untyped = None
+_sockets: list[socket.socket] = []
 _has_failed = False
 _teardown: threading.Thread | None = None
 
@@ -41,10 +44,26 @@ def group(purpose: str = 'decisions') -> Untyped:
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _groups.clear()
+        _close_sockets()
     if purpose not in _groups:
         backend = None if purpose == 'tensors' else 'gloo'
         _groups[purpose] = dist.new_group(backend=backend, timeout=timeout())
     return _groups[purpose]
+
+
+def close_with_groups(one: socket.socket) -> None:
+    """Have a socket to another rank shut down by `disconnect`, and closed with our groups."""
+    _sockets.append(one)
+
+
+def _close_sockets() -> None:
+    while _sockets:
+        _sockets.pop().close()
+
+
+atexit.register(_close_sockets)
+if hasattr(os, 'register_at_fork'):  # or a worker that outlives its rank would hide that it is gone
+    os.register_at_fork(after_in_child=_close_sockets)
 
 
 def require_cpu_backend(setting: str) -> None:
@@ -150,6 +169,9 @@ def note_failure() -> None:
 
 def disconnect() -> None:
     """Make each collective with this rank fail, here and on the other ranks."""
+    for own in list(_sockets):
+        with contextlib.suppress(OSError):
+            own.shutdown(socket.SHUT_RDWR)
     # gloo has no abort, but a receive that times out closes all connections of its group.
     for one in [one for one in _all_groups() if one.size() > 1]:
         with contextlib.suppress(RuntimeError, ValueError):

@@ -1,35 +1,47 @@
-"""The maximum of a few numbers over the ranks, several times faster than gloo's all_reduce.
+"""The maximum of a few numbers over the ranks, which they may need in each update.
 
-The ranks may need one in each update. all_reduce hands its work to another thread, and a rank must
-say that it is ready before its peer sends. Here it says so one call ahead.
+gloo passes each message through another thread. While all cores are busy, that takes longer than
+a small model's update. So ranks on one machine use Unix sockets, which open no port.
 """
 
+import contextlib
+import socket
+import struct
+import tempfile
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from padertrainer import _connection
 from padertrainer._types import Untyped
 
 WIDTH = 8
+_MESSAGE = struct.Struct(f'{WIDTH}d')
 
 
-class Maximum:
+def _peers(group: Untyped) -> list[tuple[int, int]]:
     """In step k, each rank sends its maximum so far to the rank that is 2**k ahead of it."""
+    rank, size = group.rank(), group.size()
+    distances = [2**step for step in range((size - 1).bit_length())]
+    return [((rank + x) % size, (rank - x) % size) for x in distances]
+
+
+class OverGloo:
+    """A rank must say that it is ready before its peer sends. Here it says so one call ahead."""
 
     def __init__(self, group: Untyped) -> None:
-        self.group, rank, size = group, group.rank(), group.size()
-        distances = [2**step for step in range((size - 1).bit_length())]
-        self._peers = [((rank + x) % size, (rank - x) % size) for x in distances]
+        self._group, self._peers = group, _peers(group)
         self._own = torch.zeros(WIDTH, dtype=torch.float64, device='cpu')
         self._values = self._own.numpy()
-        self._inboxes = [[torch.zeros_like(self._own) for _ in distances] for _ in range(2)]
+        self._inboxes = [[torch.zeros_like(self._own) for _ in self._peers] for _ in range(2)]
         self._turn = 0
         self._receiving = self._receive(0)
 
     def _receive(self, turn: int) -> list[Untyped]:
         pairs = zip(self._inboxes[turn], self._peers, strict=True)
-        return [self.group.recv([inbox], source, turn) for inbox, (_, source) in pairs]
+        return [self._group.recv([inbox], source, turn) for inbox, (_, source) in pairs]
 
     def __call__(self, numbers: Sequence[float]) -> list[float]:
         turn, receiving = self._turn, self._receiving
@@ -40,7 +52,61 @@ class Maximum:
         for (target, _), inbox, work in zip(
             self._peers, self._inboxes[turn], receiving, strict=True
         ):
-            self.group.send([self._own], target, turn).wait()
+            self._group.send([self._own], target, turn).wait()
             work.wait()
             np.maximum(self._values, inbox.numpy(), out=self._values)
         return self._values[: len(numbers)].tolist()
+
+
+class OverSockets:
+    """Has two sockets for each step. It raises the errors that gloo would, for the same causes."""
+
+    def __init__(self, steps: list[tuple[socket.socket, socket.socket]]) -> None:
+        self._steps, timeout = steps, _connection.timeout()
+        for pair in steps:
+            for one in pair:
+                one.settimeout(timeout.total_seconds() if timeout else None)
+                _connection.close_with_groups(one)
+
+    def __call__(self, numbers: Sequence[float]) -> list[float]:
+        values = [*numbers, *[0.0] * (WIDTH - len(numbers))]
+        try:
+            for outgoing, incoming in self._steps:
+                outgoing.sendall(_MESSAGE.pack(*values), socket.MSG_NOSIGNAL)
+                theirs = _MESSAGE.unpack(incoming.recv(_MESSAGE.size))
+                values = list(map(max, map(float, values), theirs))
+        except TimeoutError as error:
+            raise RuntimeError('Timed out waiting for another rank') from error
+        except (OSError, struct.error) as error:
+            raise RuntimeError('Connection closed by another rank') from error
+        return values[: len(numbers)]
+
+
+def connect(group: Untyped) -> OverSockets | OverGloo:
+    """Return the function that takes the maximum. All ranks must call it together."""
+    peers = _peers(group)
+    folders: list[str | None] = [None] * group.size()
+    own, listeners, outgoing = None, [], []
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, AttributeError):  # not every system has such sockets
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            for step in range(len(peers)):
+                listeners.append(stack.enter_context(_new_socket()))
+                listeners[-1].bind(f'{folder}/{step}')
+                listeners[-1].listen()
+            own = folder
+        dist.all_gather_object(folders, own, group)
+        with contextlib.suppress(OSError):  # that rank is on another machine
+            for step, (target, _) in enumerate(peers if all(folders) else ()):
+                (one := stack.enter_context(_new_socket())).connect(f'{folders[target]}/{step}')
+                outgoing.append(one)
+        fewest = torch.tensor([len(outgoing)], device='cpu')
+        dist.all_reduce(fewest, dist.ReduceOp.MIN, group)
+        if fewest < len(peers):
+            return OverGloo(group)
+        pairs = zip(outgoing, listeners, strict=True)
+        return OverSockets([(one.dup(), listener.accept()[0]) for one, listener in pairs])
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

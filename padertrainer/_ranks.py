@@ -74,7 +74,7 @@ class _Link:
 
     def __init__(self, group: Any) -> None:
         self.group, self.notes = group, Notes(_connection.store_of(group))
-        self.maximum: _maximum.Maximum | None = None
+        self.maximum: Callable[[Sequence[float]], list[float]] | None = None
         self.notes.watch(self._look, _connection.disconnect)
 
     def _look(self) -> tuple[int, bool, int] | None:
@@ -165,7 +165,7 @@ def maxima(*numbers: float) -> list[float]:
         return _reduced(numbers, 'MAX')
     with talking() as group:
         link = connect()
-        link.maximum = link.maximum or _maximum.Maximum(group)
+        link.maximum = link.maximum or _maximum.connect(group)
         return link.maximum(numbers)
 
 

@@ -1,5 +1,6 @@
 """What trains under torch's DDP trains here, and a model with collectives never hangs."""
 
+import tempfile
 import warnings
 
 import pytest
@@ -252,8 +253,14 @@ def test_buckets_leave_early_and_once_with_unused_and_reused_layers(tmp_path, mo
 
 
 @pytest.mark.parametrize('size', [2, 5])
-def test_maxima(size):
+@pytest.mark.parametrize('kind', ['OverSockets', 'OverGloo'])
+def test_maxima(size, kind, tmp_path):
     def run(rank):
+        if kind == 'OverGloo' and rank == 1:  # no socket can have so long a path
+            (folder := tmp_path / ('long' * 30)).mkdir()
+            tempfile.tempdir = str(folder)
+        _ranks.maxima(0)
+        assert type(_ranks.connect().maximum).__name__ == kind
         return [_ranks.maxima(rank == turn, -rank, turn * rank) for turn in range(size + 1)]
 
     expected = [[turn < size, 0, turn * (size - 1)] for turn in range(size + 1)]

@@ -105,7 +105,7 @@ class Run:
 
     def may_save(self) -> bool:
         """Return whether a save can happen before the next update, as far as that is known."""
-        if self.requests.pending or (self.strategy.has_peers and not self.strategy.can_skip_sync):
+        if self.requests.pending or self.strategy.peer_may_ask:
             return True
         iteration, epoch = self.trainer.iteration, self.trainer.epoch
         for trigger in self._save_and_stop_triggers:  # noqa: SIM110 (faster than any)

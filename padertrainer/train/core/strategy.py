@@ -17,6 +17,8 @@ class SingleDevice:
     needs_lockstep = False
     #: Whether the ranks will not communicate again before the next update.
     can_skip_sync = False
+    #: Whether another rank is expected to request something before the next update.
+    peer_may_ask = False
     #: Whether this rank's gradients of the current update have been averaged with the others'.
     has_reduced = False
 

@@ -61,16 +61,19 @@ class Agreement:
 
     def pack(self, wants_to_sync: bool) -> tuple[float, float]:
         """Return the numbers that this rank sends with its gradients. `unpack` gets their sums."""
-        has_request = bool(wants_to_sync or self._requests.pending or self._signals.received)
+        has_request = bool(self._requests.pending or self._signals.received)
+        wants_to_sync = wants_to_sync or not self._data.is_sure_of_more()
         self._clock.hold()
-        return has_request or not self._data.is_sure_of_more(), self._is_first * self._clock.read()
+        # The sums of the two flags can be told apart.
+        flags = wants_to_sync + has_request * (_ranks.world_size() + 1)
+        return flags, self._is_first * self._clock.read()
 
-    def unpack(self, any_wants_to_sync: bool, seconds: float) -> bool:
-        """Return whether the ranks can do without a collective until the next update."""
+    def unpack(self, flags: float, seconds: float) -> tuple[bool, bool]:
+        """Return whether no collective is needed before the next update, and if any rank asks."""
         self._clock.hold(seconds)
-        if not any_wants_to_sync:
+        if not flags:
             self._data.note_all_are_sure()
-        return not (any_wants_to_sync or self._in_update)
+        return not (flags or self._in_update), flags > _ranks.world_size()
 
     def all_have_more(self, has_more: bool, can_skip_sync: bool) -> bool:
         has_more = can_skip_sync or self.agree(has_more)

@@ -42,7 +42,7 @@ def is_shareable(tensor: torch.Tensor | None) -> bool:
 class Distributed(SingleDevice):
     """Each update averages the gradients once. Its counts travel in the same message."""
 
-    has_peers = True
+    has_peers = peer_may_ask = True
 
     def __init__(self, model: UserModel) -> None:
         self._model = model
@@ -115,7 +115,7 @@ class Distributed(SingleDevice):
             parts = _ranks.gather(counts)
             for name in sorted({name for part in parts for name in part} - set(names[:_PLAIN])):
                 self._sums[name] = sum(part.get(name, 0) for part in parts)
-        self.can_skip_sync = self._agreement.unpack(bool(wanting), seconds)
+        self.can_skip_sync, self.peer_may_ask = self._agreement.unpack(wanting, seconds)
         return bool(any_after_backward)
 
     def _message_size(self) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,18 +18,16 @@ import torch
 from padertrainer import _ranks
 from padertrainer._checks import is_number
 from padertrainer._nested import leaves
-from padertrainer._types import Batches, Checkpoint, Example, Output, Review, Summary, UserValue
+from padertrainer._types import Checkpoint, Example, UserValue
 from padertrainer.checkpoint import encoding, files
 from padertrainer.data.loader import Loader
 from padertrainer.data.position.digest import digest
 from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
-from padertrainer.train.faults.finite_state import NotFinite
-from padertrainer.train.history.numbers import Numbers, Rows
+from padertrainer.train.history.rows import Rows
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optim.optimizer_state import saved_groups
-from padertrainer.train.optimizer import by_name
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -49,116 +47,52 @@ class Recorder:
     def __init__(self, trainer: Trainer, run: Run, seed: int) -> None:
         self._trainer, self._run, self._seed = trainer, run, seed
         self._folder = trainer.storage_dir / FOLDER
-        self._optimizer = next(iter(by_name(trainer.optimizer).values()))
-        self._norm_keys = [
-            f'{x}_grad_norm' if x else 'grad_norm' for x in by_name(trainer.optimizer)
-        ]
-        self._numbers = Numbers(torch.device(trainer.device or 'cpu'))
-        self._count = self._written = 0  # of rows
-        self._has_warned = False
+        self._rows = Rows(trainer, run, _ROWS_PER_WRITE, self._write_full_rows)
+        self._taken = self._written = 0  # rows; on a GPU, some are on their way between the two
         self._events: list[Checkpoint] = []
         self._events_on_disk: int | None = None
-        self._synced = (-1, -1)
-        self._rows: Rows = []
-        self._losses: list[UserValue] = []  # of this update: each batch's loss, and its weight
-        self._norms: list[UserValue] = []
-        self._rate: UserValue = None
-        self._data_epoch = self._data_checksum = self._offset = 0
-        self._stride = 1
+        self._synced, self._last_write, self._has_warned = (-1, -1), monotonic(), False
         self._loaded: Checkpoint = {}
 
         loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
         run.state.add('record', self._state, loaders)
-        update, events = run.update, run.events
-        update.report = partial(self._report, update.report)
-        update.run = partial(self._update, update.run)
-        events.post_optimize = partial(self._post_optimize, events.post_optimize)
+        events = run.events
         events.on_load_checkpoint = partial(self._note_loaded, events.on_load_checkpoint)
         run.seek = partial(self._seek, run.seek)
         run.begin_epoch = partial(self._begin_epoch, run.begin_epoch)
         run.settle = partial(self._settle, run.settle)
         run.close = partial(self._close, run.close)
 
+    @property
+    def _count(self) -> int:
+        return self._taken + len(self._rows)
+
     def add_event(self, kind: str, **facts: UserValue) -> None:
         """Note something that happens before the next update."""
         place = {'row': self._count, 'iteration': self._trainer.iteration}
         self._events.append({'kind': kind, **place, **facts})
 
-    # Each update
-
-    def _report(
-        self,
-        inner: Callable[[UserValue, Example, Output, Review], None],
-        loss: UserValue,
-        example: Example,
-        output: Output,
-        review: Review,
-    ) -> None:
-        if loss is not None:
-            value = review.get('scalars', review).get('loss', loss)
-            weight = review.get('weight', 1.0)
-            if type(value) is not float or type(weight) is not float:
-                value, weight = self._numbers.keep(value), self._numbers.keep(weight)
-            self._losses += value, weight
-        inner(loss, example, output, review)
-
-    def _post_optimize(self, inner: Callable[[Summary], None], summary: Summary) -> None:
-        rate = self._optimizer.optimizer.param_groups[0].get('lr')
-        self._rate = rate if type(rate) is float else self._numbers.keep(rate)
-        if summary and (scalars := summary.get('scalars')):
-            for key in self._norm_keys:
-                if key in scalars:
-                    self._norms.append(self._numbers.keep(scalars[key]))
-        inner(summary)
-
-    def _update(self, inner: Callable[[Batches], None], batches: Batches) -> None:
-        cursor = self._run.data.cursor
-        # A list has been taken from the data already. An iterator takes its batches later.
-        taken = batches if type(batches) is list else None
-        first = taken[0][0] if taken else cursor.position
-        self._losses, self._norms, self._rate = [], [], None
-        if not self._rows:
-            self._numbers.begin_rows()
-        try:
-            inner(batches)
-        except NotFinite:  # this is the update that the user will want to see
-            self._add_row(first, len(taken) if taken else cursor.position - first, True)
-            raise
-        count = len(taken) if taken else cursor.position - first
-        self._add_row(first, count, self._run.update.was_dropped)
-        if len(self._rows) == _ROWS_PER_WRITE:
-            self._flush(waits=False)
-
-    def _add_row(self, first: int, count: int, dropped: bool) -> None:
-        rate = self._rate
-        if rate is None:
-            rate = self._numbers.keep(self._optimizer.optimizer.param_groups[0].get('lr'))
-        position = self._offset + first * self._stride
-        place = position, self._data_epoch, self._data_checksum, count, dropped
-        self._rows.append((self._losses, self._norms, rate, self._trainer.iteration, place))
-        self._count += 1
-
     # The place in the data
 
     def _seek(self, inner: Callable[[], bool]) -> bool:
         goes_on = inner()
-        if self._run.data.in_epoch and self._note_data() and self._data_checksum:
-            self._data_checksum = _checksum(self._run.data.cursor.pending)
+        if self._run.data.in_epoch and self._note_data() and self._rows.data_checksum:
+            self._rows.data_checksum = _checksum(self._run.data.cursor.pending)
         return goes_on
 
     def _begin_epoch(self, inner: Callable[[], None]) -> None:
         inner()
         self._note_data()
-        self._data_checksum = _checksum(self._run.data.cursor.pending)
+        self._rows.data_checksum = _checksum(self._run.data.cursor.pending)
 
     def _note_data(self) -> bool:
         """Return whether a Loader has other arguments than the last event says, and add one."""
-        cursor = self._run.data.cursor
-        self._data_epoch, self._offset, self._stride, facts = cursor.passes - 1, 0, 1, None
+        cursor, rows, facts = self._run.data.cursor, self._rows, None
+        rows.data_epoch, rows.offset, rows.stride = cursor.passes - 1, 0, 1
         if planned := cursor.planned():
             loader: Loader = planned.source
-            self._data_epoch = loader.seed_and_epoch()[1]
-            self._offset, self._stride = planned.offset, _ranks.world_size()
+            rows.data_epoch = loader.seed_and_epoch()[1]
+            rows.offset, rows.stride = planned.offset, _ranks.world_size()
             sizes = [[first, list(sizes)] for first, sizes in planned.changes]
             is_pure = not planned.always_saves_rng
             facts = {'checksum': loader.checksum(), 'sizes': sizes, 'is_pure': is_pure}
@@ -169,12 +103,18 @@ class Recorder:
 
     # Writing
 
+    def _write_full_rows(self) -> None:
+        self._flush(waits=False)
+        if _ranks.world_size() == 1 and torch.device(self._trainer.device or 'cpu').type == 'cpu':
+            # A write takes as long as several updates of a small model, so make it rarer for those.
+            seconds, self._last_write = monotonic() - self._last_write, monotonic()
+            self._rows.limit = _ROWS_PER_WRITE * (10 if seconds < self._rows.limit / 500 else 1)
+
     def _flush(self, waits: bool, alone: bool = False) -> None:
-        """Unless it `waits`, a GPU's values are only sent off, and are written the next time."""
-        rows, self._rows = self._numbers.read(self._rows, waits), []
-        if rows:
-            start, self._written = self._written, self._written + len(rows)
-            self._write(start, _table(rows, alone).tobytes())
+        self._taken += len(self._rows)
+        if len(table := self._rows.take(waits, alone)):
+            start, self._written = self._written, self._written + len(table)
+            self._write(start, table.tobytes())
 
     def _write(self, start: int, content: bytes, syncs: bool = False) -> None:
         """Write from row `start` on, and cut off the rest. Rows that were lost stay zeros."""
@@ -226,12 +166,12 @@ class Recorder:
 
     def _state(self) -> Checkpoint:
         place = {'rows': self._count, 'events': list(self._events)}
-        return {**place, 'data_checksum': self._data_checksum}
+        return {**place, 'data_checksum': self._rows.data_checksum}
 
     def _resume(self, state: Checkpoint | None) -> None:
         if state is not None:
-            self._count = self._written = state['rows']
-            self._events, self._data_checksum = list(state['events']), state['data_checksum']
+            self._taken = self._written = state['rows']
+            self._events, self._rows.data_checksum = list(state['events']), state['data_checksum']
         self._write(self._written, b'')
 
     def _note_loaded(self, inner: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
@@ -250,31 +190,6 @@ class Recorder:
 
 def before_rollback(event_number: int) -> str:
     return f'before_rollback_{event_number}.pth'
-
-
-def _table(rows: Rows, alone: bool) -> np.ndarray:
-    """The loss is the mean over all ranks' batches. `alone`, it is that of this rank's."""
-    totals, weights, norms = [], [], []
-    for losses, own_norms, *_ in rows:
-        if len(losses) == 2:  # a shortcut for an update of one batch
-            total, weight = losses[0] * losses[1], losses[1]
-        else:
-            pairs = zip(losses[::2], losses[1::2], strict=True)
-            total, weight = sum(x * own for x, own in pairs if own), sum(losses[1::2])
-        totals.append(total)
-        weights.append(weight)
-        norms.append(math.hypot(*own_norms) if own_norms else math.nan)
-    sums = np.array([*totals, *weights] if alone else _ranks.sums(*totals, *weights))
-    table, (total_loss, total_weight) = np.zeros(len(rows), ROW), sums.reshape(2, -1)
-    with np.errstate(all='ignore'):
-        table['loss'], table['has_loss'] = total_loss / total_weight, total_weight != 0
-    _, _, rates, table['iteration'], places = zip(*rows, strict=True)
-    table['grad_norm'], table['lr'] = norms, rates
-    table['ranks'] = _ranks.world_size()
-    names = ('position', 'data_epoch', 'data_checksum', 'batches', 'dropped')
-    for name, column in zip(names, zip(*places, strict=True), strict=True):
-        table[name] = column
-    return table
 
 
 def _checksum(example: Example) -> int:
