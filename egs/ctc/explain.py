@@ -12,8 +12,8 @@ def main():
     train, validation = (data.loader(options.recordings, x) for x in ('train', 'validation'))
     trainer = build(options.storage_dir, options.hours, validation)
     for result in trainer.revisit(train, options.iteration):
-        print(f'A batch with the loss {result["loss"]:.3g}:')
         batch, model = result['example'], trainer.model.eval()
+        print(f'A batch with the loss {result["loss"]:.3g} and the size {len(batch["id"])}')
         with torch.no_grad():
             heard = model.decode(*model(model.example_to_device(batch, trainer.device)))
         for name, text, hypothesis in zip(batch['id'], batch['text'], heard, strict=True):
