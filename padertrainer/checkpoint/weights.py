@@ -54,7 +54,7 @@ def set_weights(
         elif key in weights and _is_meta(value) and not _is_meta(weights[key]):
             raise ValueError(
                 f'{key} is on the meta device, and has no memory to load into. Build the model '
-                'on the CPU, or load the weights in its init_weights(), which a Trainer calls.'
+                'on the CPU, or load the weights with trainer.init_from.'
             )
         elif key in weights:
             weights[key] = sharded_like(with_live_parts(weights[key], value), value)

@@ -37,6 +37,7 @@ def test_a_cooldown_branch_equals_a_run_with_that_schedule(tmp_path, kind, capsy
     before, start = contents(parent), parent / 'checkpoints/ckpt_12.pth'
     cooling(branch, kind, 15, seed=3).train(loader(), resume='auto', branch_from=start)
     assert contents(parent) == before
+    assert 'changed from' not in ''.join(capsys.readouterr())  # its script differs on purpose
     assert command(capsys, 'diff', parent, branch)['first_difference'] == 13
     shutil.rmtree(parent)
     (trainer := cooling(branch, kind, seed=4)).train(loader(), resume='auto', branch_from=start)

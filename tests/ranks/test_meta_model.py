@@ -171,6 +171,43 @@ def test_nothing_is_whole_from_the_start_to_the_last_test(tmp_path, monkeypatch)
 
 
 @needs_fsdp
+def test_second_stages_and_a_branch_stay_sharded(tmp_path, monkeypatch):
+    def runs(folder, build):
+        def new(name, stop):
+            return make(
+                folder / name, build(), stop=stop, parallel='fsdp', sharded_checkpoints=True
+            )
+
+        data, first = pt.data.Loader(examples(20)), folder / 'first'
+        new('first', 2).train(data)
+        trainers = [new('weights', 2), new('moments', 2), new('pretrained', 2)]
+        trainers[0].init_from(first)
+        trainers[1].init_from(first, optimizer=True)
+        trainers[2].init_from(tmp_path / 'pretrained.pth')
+        for trainer in trainers:
+            trainer.train(data)
+        (branch := new('branch', 4)).train(data, branch_from=first)
+        return [*trainers, branch]
+
+    def both(rank):
+        def own_rows(reader, key, span):
+            assert span.stop - span.start <= (reader.shape(key)[0] + 1) // 2
+            return rows(reader, key, span)
+
+        expected = list(map(weights, runs(tmp_path / 'cpu', from_the_cpu)))
+        rows = parts._Reader.rows
+        with monkeypatch.context() as patch:
+            patch.setattr(parts._Reader, 'rows', own_rows)
+            trainers = runs(tmp_path / 'meta', lambda: on_meta(WithOwnValues))
+        assert_equal(list(map(whole, trainers)), expected)
+
+    torch.save(
+        {k: x / 2 for k, x in from_the_cpu().state_dict().items()}, tmp_path / 'pretrained.pth'
+    )
+    all_succeed(2, both)
+
+
+@needs_fsdp
 def test_a_model_of_transformers_trains_and_generates(tmp_path):
     transformers = pytest.importorskip('transformers')
     sizes = {'hidden_size': 8, 'intermediate_size': 8, 'num_attention_heads': 2, 'vocab_size': 16}

@@ -41,9 +41,12 @@ class State:
     ) -> None:
         """Register a part. It is loaded only for the reasons in `loaders`.
 
-        A loader gets what `save` returned, or None if the checkpoint has no entry `name`. A part
-        that saves nothing can use that to hear of a load.
+        A branch uses the loader for a resume, unless it has one of its own. A loader gets what
+        `save` returned, or None if the checkpoint has no entry `name`. A part that saves nothing
+        can use that to hear of a load.
         """
+        if Reason.RESUME in loaders:
+            loaders = {Reason.BRANCH: loaders[Reason.RESUME], **loaders}
         self._parts[name] = _Part(save, loaders, per_rank)
 
     def collect(self, per_rank: bool) -> Checkpoint:

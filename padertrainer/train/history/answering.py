@@ -39,7 +39,8 @@ class AskedRate:
         self._trainer, self._run, self._recorder = trainer, run, recorder
         self._product = 1.0
         loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
-        run.state.add('asked_rate', lambda: self._product, loaders)
+        anew = {Reason.BRANCH: lambda _: None}  # its rates are its script's
+        run.state.add('asked_rate', lambda: self._product, {**loaders, **anew})
 
     def multiply(self, factor: float) -> None:
         self._product *= factor

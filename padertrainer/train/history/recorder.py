@@ -55,6 +55,7 @@ class Recorder:
         self._loaded: Checkpoint = {}
 
         loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
+        loaders[Reason.BRANCH] = lambda _: self._resume(None)  # its record starts empty
         run.state.add('record', self._state, loaders)
         events = run.events
         events.on_load_checkpoint = partial(self._note_loaded, events.on_load_checkpoint)

@@ -10,13 +10,14 @@ import torch
 
 from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, PathLike
-from padertrainer.checkpoint import encoding, files, formats, weight_files
+from padertrainer.checkpoint import encoding, formats, weight_files
 from padertrainer.checkpoint.loading import load_into
 from padertrainer.checkpoint.store import Store
 from padertrainer.train.core.events import Events
 from padertrainer.train.core.requests import Save
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.listeners import by_uid, roles_of
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optimizer import by_name, param_groups
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 _SCHEDULED = {
     'lr', 'initial_lr', 'max_lr', 'min_lr', 'betas', 'momentum', 'base_momentum', 'max_momentum',
 }  # fmt: skip
-#: The parts of a run's state that describe its own folder or its own rates.
-_OF_THE_PARENT = ('record', 'asked_rate')
 
 
 def _check_path(argument: str, path: object) -> None:
@@ -62,7 +61,8 @@ class Branch:
                 'branch_from needs the rates and schedules that your script starts with, but this '
                 'trainer has already trained or loaded a state. Build a new Trainer for the branch.'
             )
-        if path.suffix != '.pth' or not _is_whole(content := files.load(path)):
+        content = meta_model.read_for_training(trainer, path) if path.suffix == '.pth' else {}
+        if not _is_whole(content):
             raise ValueError(
                 f'branch_from={str(self._given)!r} is no checkpoint of a run. To start from its '
                 'weights at iteration 0, call trainer.init_from with it.'
@@ -89,8 +89,6 @@ class Branch:
         checkpoint['hooks'] = of_kept(checkpoint.get('hooks', {}))
         if saved := checkpoint.get('run'):
             saved['triggers'] = of_kept(saved.get('triggers', {}))
-            for name in _OF_THE_PARENT:
-                saved.pop(name, None)
             # Undo the parent's final validation, but not by bringing back its rates or its files.
             for part in (saved, *saved['ranks']):
                 if notes := part.get('provisional'):
@@ -122,7 +120,9 @@ def start_stage(
     if is_under_way and not Path(checkpoint).expanduser().exists():
         return  # the stage will resume, so it no longer needs the file
     path = weight_files.file_at(checkpoint).resolve()
-    content, whole = weight_files.read(path), None
+    meta_model.materialize(trainer)
+    join = meta_model.joiner(trainer.model, without='' if with_optimizer else 'optimizer')
+    content, whole = weight_files.read(path, join=join), None
     if with_optimizer:
         if not _is_whole(content):
             raise ValueError(

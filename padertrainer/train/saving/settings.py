@@ -27,7 +27,7 @@ _OPTIONS = (
 #: By a trigger's key in a checkpoint: the Trainer's argument, and the class that a tuple becomes.
 _TRIGGER_ARGUMENTS = {
     'the stop trigger': ('stop_trigger', 'EndTrigger'),
-    'the saving trigger': ('checkpoint_trigger or a validation trigger', 'IntervalTrigger'),
+    'the saving trigger': ("checkpoint_trigger or a hook's trigger that saves", 'IntervalTrigger'),
 }
 # A resume reports the rates in a line of its own, and each process chooses its own kernel.
 _NO_SETTINGS = {'params', 'lr', 'initial_lr', 'max_lr', 'min_lr', 'fused', 'foreach', 'param_names'}
@@ -133,10 +133,10 @@ class RunSettings:
     def is_like(self, record: Checkpoint) -> bool:
         return set(self._built) == set(record['script']['built'])
 
-    def note_resumed(self, record: Checkpoint) -> None:
+    def note_resumed(self, record: Checkpoint, reports: bool) -> None:
         self._resumed, then = record, record['script']['settings']
         for key, value in self._settings.items():
-            if then.get(key, value) != value:
+            if reports and then.get(key, value) != value:
                 _console.say(_describe_change(key, then[key], value))
 
     def note_saved_optimizers(self, trainer: Trainer, saved: Checkpoint | None) -> None:

@@ -94,7 +94,7 @@ def load_parts(run: Run, state: TrainerState, device: torch.device) -> None:
     parts = resuming.parts_for_a_resume(
         state.resume_state, device, trainer.iteration, trainer.epoch
     )
-    run.state.load(parts, Reason.RESUME)
+    run.state.load(parts, state.reason or Reason.RESUME)
     if trainer.iteration < 0:  # the checkpoint was saved before any training
         trainer.iteration = trainer.epoch = 0
 

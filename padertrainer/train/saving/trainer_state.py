@@ -179,7 +179,7 @@ class TrainerState:
         if settings is None or self.reason is None:  # outside a run, the user decides what trains
             return True
         if self.reason is not Reason.ROLLBACK:
-            settings.note_resumed(record)
+            settings.note_resumed(record, reports=self.reason is Reason.RESUME)
         else:
             settings.restore_trainable(model, record)
         layouts = optimizer_state.layouts(self._trainer.optimizer, model)
