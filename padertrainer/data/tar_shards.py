@@ -28,8 +28,8 @@ class TarShards:
     The first use of a shard reads its headers, and caches an index in `~/.cache/padertrainer`, or
     under `$XDG_CACHE_HOME`. A shard that has changed since is indexed again.
 
-    :param paths: A list of tar files, a folder of them, or a pattern such as 'train-*.tar' or
-        'train-{000..127}.tar'.
+    :param paths: A list of tar files, a folder of them, or a pattern such as ``'train-*.tar'``
+        or ``'train-{000..127}.tar'``.
     :param decode: Called with that dict whenever an item is read. Its result is the item.
     :param open_shards: A :class:`Loader` shuffles the shards, and then the items of this many
         shards at a time. More shuffle better, and fewer are kinder to a network disk.
