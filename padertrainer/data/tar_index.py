@@ -102,7 +102,9 @@ def _members(path: Path, file: BinaryIO) -> tuple[list[tarfile.TarInfo], int]:
         if len(tail) >= tarfile.BLOCKSIZE and not tail.strip(b'\0'):
             return members, archive.offset
     file.seek(0)
-    if b'\0' * 8 in file.read(100) or not path.stat().st_size:  # tar pads the first name with zeros
+    head = file.read(tarfile.BLOCKSIZE)
+    # A tar file has the mark 'ustar', and pads its first name with zeros.
+    if not head or head[257:262] == b'ustar' or b'\0' * 8 in head[:100]:
         raise ValueError(f'The shard {path} is cut off or damaged. Copy or write it again.')
     raise ValueError(
         f'The shard {path} is compressed, or no tar file. Only a plain tar file can be read in any '

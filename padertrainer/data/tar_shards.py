@@ -8,7 +8,7 @@ import os
 import re
 import tarfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from padertrainer import _console, _ranks
@@ -66,6 +66,10 @@ class TarShards:
     def __len__(self) -> int:
         return self.bounds[-1]
 
+    def __iter__(self) -> Iterator[UserValue]:
+        # Without this method, an IndexError in `decode` would silently end a loop over the items.
+        return (self[index] for index in range(len(self)))
+
     def checksums(self) -> list[int]:
         return [shard.checksum for shard in self._shards]
 
@@ -75,7 +79,18 @@ class TarShards:
         place = index - self.bounds[number]
         start, stop = self._shards[number].offsets[place : place + 2].tolist()
         item = _unpack(self._file(number).read(start, stop))
-        return item if self.decode is None else self.decode(item)
+        if self.decode is None:
+            return item
+        key, suffixes = item['__key__'], list(item)[1:9]  # `decode` may change the dict
+        try:
+            return self.decode(item)
+        except Exception as error:  # It keeps its type, as a user may catch it to skip the item.
+            note = (
+                f'decode has failed on the item {key!r} of the shard {self._shards[number].path}. '
+                f"Its files have the suffixes {suffixes}, which begin at each name's first dot."
+            )
+            vars(error).setdefault('__notes__', []).append(note)  # Python 3.10 has no `add_note`
+            raise
 
     def _file(self, number: int) -> '_OpenFile':
         """Keep the last files open, as opening one costs a round trip on a network disk."""
@@ -110,6 +125,8 @@ def _unpack(content: bytes) -> dict[str, UserValue]:
             if parts := tar_index.key_and_suffix(member):
                 item['__key__'], suffix = parts
                 item[suffix] = content[member.offset_data : member.offset_data + member.size]
+                if member.issparse() and (file := archive.extractfile(member)):
+                    item[suffix] = file.read()  # tar --sparse has left out the runs of zeros
     return item
 
 
@@ -134,8 +151,14 @@ def _expand(path: str) -> list[Path]:
         numbers = range(int(first), int(last) + 1)
         return [file for n in numbers for file in _expand(f'{head}{n:0{len(first)}}{tail}')]
     pattern = os.path.join(glob.escape(path), '*.tar') if os.path.isdir(path) else path
-    if not (found := sorted(glob.glob(pattern))):
+    found = glob.glob(pattern)
+    if pattern.endswith('.tar'):
+        # Include the shards that are still compressed, so that they get an error and are not lost.
+        for ending in ('.tar.gz', '.tgz', '.tar.bz2', '.tar.xz', '.tar.zst'):
+            packed = glob.glob(pattern.removesuffix('.tar') + ending)
+            found += [x for x in packed if not os.path.exists(x.removesuffix(ending) + '.tar')]
+    if not found:
         raise FileNotFoundError(
             f'The shard {pattern} is missing. Copy it there, or take it out of paths.'
         )
-    return [Path(file) for file in found]
+    return [Path(file) for file in sorted(found)]

@@ -2,6 +2,7 @@ import gzip
 import os
 import pickle
 import subprocess
+import tarfile
 
 import numpy as np
 import pytest
@@ -64,6 +65,35 @@ def test_shards_made_with_tar(tmp_path):
         items('README')
 
 
+@pytest.mark.parametrize('kind', ['gnu', 'pax'])
+def test_a_sparse_file_has_its_zeros(tmp_path, kind):
+    with open(tmp_path / 'a.raw', 'wb') as file:
+        file.seek(2**20)
+        file.write(b'end')
+    (tmp_path / 'b.raw').write_text('b')
+    command = ['tar', 'cf', 'x.tar', '--sparse', f'--format={kind}', 'a.raw', 'b.raw']
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert [x['raw'] for x in TarShards(tmp_path / 'x.tar')] == [bytes(2**20) + b'end', b'b']
+
+
+def test_an_error_in_decode_ends_no_loop_and_names_the_item(tmp_path):
+    with pytest.raises(IndexError) as caught:
+        list(TarShards(write(tmp_path, 2, 2), lambda item: 'abc'[int(item.pop('txt'))]))
+    [note] = caught.value.__notes__
+    assert f"'part/größe_3' of the shard {tmp_path}/part-001.tar" in note
+    assert "['left.wav', 'txt']" in note
+
+
+def test_a_shard_that_is_still_compressed_is_not_passed_over(tmp_path):
+    paths = write(tmp_path, 2, 2)
+    paths[1].with_suffix('.tar.gz').write_bytes(gzip.compress(paths[1].read_bytes()))
+    assert len(TarShards(tmp_path)) == 4
+    paths[1].unlink()
+    for given in (tmp_path, tmp_path / 'part-*.tar', paths):
+        with pytest.raises(ValueError, match=r'part-001.tar.gz is compressed'):
+            TarShards(given)
+
+
 def test_the_index_is_built_once_and_again_after_a_change(tmp_path, own_cache, monkeypatch):
     paths, scans, scan = write(tmp_path / 'corpus', 3), [], tar_index._scan
     monkeypatch.setattr(tar_index, '_scan', lambda path: scans.append(path) or scan(path))
@@ -87,7 +117,8 @@ def test_a_cut_missing_or_compressed_shard_is_named(tmp_path):
     paths = write(tmp_path, 2)
     content, end = paths[1].read_bytes(), int(tar_index.index(paths[1]).offsets[-1])
     damaged = content[:4096] + b'x' * 2048 + content[6144:]
-    for cut in (*(content[:size] for size in (100, 512, 700, 4096, end)), damaged, content * 2):
+    cuts = [content[:size] for size in (0, 100, 512, 700, 4096, end)]
+    for cut in (*cuts, damaged, content * 2, tarfile.TarInfo('a' * 95 + '.wav').tobuf()):
         paths[1].write_bytes(cut)
         with pytest.raises(ValueError, match=r'part-001.tar is cut off or damaged. Copy'):
             TarShards(paths)
