@@ -210,7 +210,7 @@ class Training:
         guard = NonFiniteGuard(trainer, run, precision, lambda: weighting.advice())
         recorder = Recorder(trainer, run, seed)
         weighting = LossWeighting(run, trainer.accumulation == 'mean', precision, manual is None)
-        counting = Counting(run, self._state.totals, sends_apart=manual is not None)
+        counting = Counting(run, self._state.totals, is_manual=manual is not None)
         if manual is None:
             EmptyBatches(run, statistics)
         elif trainer.max_skipped_updates:

@@ -210,6 +210,12 @@ class Recogniser(Net):
         trainer.log('late', [1, 2], reduce='sum')
 
 
+@pytest.mark.parametrize('bases', [(Recogniser,), (Recogniser, Manual)])
+def test_the_ratio_of_an_example_with_the_weight_0_is_used_once(tmp_path, bases):
+    make(tmp_path, type('Model', bases, {}), stop=3).train(examples(3))
+    assert curves(tmp_path)['training/wer'] == [(3, pytest.approx(0.1))]
+
+
 def scores(folder):
     trainer = make(folder, Recogniser, stop=1)
     trainer.register_validation_hook(data := pt.data.shard(examples(3)), 'wer')

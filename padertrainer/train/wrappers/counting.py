@@ -15,12 +15,12 @@ from padertrainer.train.units import PREFIX, Totals
 class Counting:
     """Adds each update's counts to `totals`. They reach the other ranks with the gradients.
 
-    A manual step has exchanged its gradients before it returns its review, so it `sends_apart`.
+    A manual step has exchanged its gradients before it returns its review, so it sends them apart.
     """
 
-    def __init__(self, run: Run, totals: Totals, sends_apart: bool) -> None:
+    def __init__(self, run: Run, totals: Totals, is_manual: bool) -> None:
         self._run, self._update, self._totals = run, run.update, totals
-        self._sends_apart = sends_apart and run.strategy.has_peers
+        self._is_manual = is_manual
         self._is_first = True
         run.update.forward = partial(self._forward, run.update.forward)
 
@@ -43,7 +43,8 @@ class Counting:
         if not is_skipped(review):
             for name, count in review.get('counts', {}).items():
                 counts[PREFIX + name] = counts.get(PREFIX + name, 0) + count
-        elif 'ratios' in review and not stage.is_repeating:  # no hook gets this review
+        elif 'ratios' in review and not (stage.is_repeating or self._is_manual):
+            # Only in a manual step do hooks get a review with the weight 0.
             for collector in stage.events.roles.summaries:
                 stage.readback.put_review({'ratios': review['ratios']}, collector.update_summary)
 
@@ -55,7 +56,7 @@ class Counting:
 
     def _add(self, counts: Counts) -> None:
         totals, trainer = self._totals, self._run.trainer
-        if self._sends_apart:
+        if self._is_manual and self._run.strategy.has_peers:
             counts = self._of_all_ranks(counts)
         for key, count in counts.items():
             name = key.removeprefix(PREFIX)
