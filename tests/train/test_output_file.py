@@ -118,6 +118,7 @@ def test_values_become_json(tmp_path):
         (Hypothesis(('a', text), Path('a/b')), {'words': ['a', text], 'path': 'a/b'}),
         ((np.int64(1), np.eye(1), torch.ones(1).bfloat16()), [1, [[1.0]], [1.0]]),
         ({'x': torch.tensor([-np.inf, np.nan, 1]), 'y': 'NaN'}, {'x': [None, None, 1], 'y': 'NaN'}),
+        ({np.int64(7): {np.bool_(True): np.float32('nan')}}, {'7': {'true': None}}),
         (None, None),
     ]
     decode(tmp_path, [[], [value for value, _ in values]], Echo)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import pickle
 import re
@@ -32,17 +33,30 @@ def _plain(value: UserValue) -> UserValue:
     raise TypeError(f'it holds a value of type {type(value).__name__}')
 
 
+def _strict(value: UserValue) -> UserValue:
+    """Convert what `json` does not pass to `_plain`: NumPy's keys, and NaN and infinity to None."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_strict(x) for x in value]
+    if isinstance(value, dict):
+        return {k.item() if isinstance(k, np.generic) else k: _strict(x) for k, x in value.items()}
+    return _strict(_plain(value))
+
+
 def _line(output: Output) -> str:
     try:
         return json.dumps(output, ensure_ascii=False, allow_nan=False, default=_plain) + '\n'
-    except ValueError:  # JSON has neither NaN nor infinity, so write null
-        return _line(json.loads(json.dumps(output, default=_plain), parse_constant=lambda _: None))
+    except (TypeError, ValueError):
+        return json.dumps(_strict(output), ensure_ascii=False) + '\n'
 
 
 def json_lines(outputs: list[Output]) -> bytes:
     try:
         text = ''.join(map(_line, outputs))
-    except (TypeError, ValueError) as error:
+    except (TypeError, RecursionError) as error:
         raise TypeError(
             f"predict cannot write the model's output as JSON: {error}. Return strings, numbers, "
             'tensors, arrays or paths, alone or in dicts, lists, tuples or dataclasses.'
