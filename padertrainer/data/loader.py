@@ -38,7 +38,7 @@ class Loader:
 
     Under torchrun, rank 0 gets the first batch, rank 1 the second, and so on. Training leaves out
     the last batches of an epoch if there are not enough for every rank. An evaluation gets each
-    item exactly once.
+    item exactly once, or one epoch of a mixture.
 
     :param dataset: Anything with a length and integer indices, or the result of :func:`mix`.
     :param batch_size: Items per batch, or their upper limit with `max_padded_length`. Without
@@ -209,6 +209,8 @@ class Loader:
                 f'{self._count_items()}. Build a new Loader whenever the dataset changes, for '
                 'example in the train_dataset() of a DataModule.'
             )
+        if isinstance(self.dataset, Mixture) and loader_context.current().is_evaluation:
+            self.dataset.warn_unless_whole()
         seed, epoch = self.seed_and_epoch()
         batches = _Batches(self.items, plan or self.plan(), self._collate, f'{seed} {epoch}')
         if not self.workers or not numbers:

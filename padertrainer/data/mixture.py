@@ -1,6 +1,7 @@
 """Several datasets, mixed by weight."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import NoReturn
@@ -33,6 +34,15 @@ class Mixture:
             for name, count in self.per_epoch.items()
         ]
         return f'An epoch of the mixture sees {", ".join(shares)}.'
+
+    def warn_unless_whole(self) -> None:
+        """Called in an evaluation, of which a user expects that it sees each item once."""
+        if any(count not in (0, len(self.datasets[x])) for x, count in self.per_epoch.items()):
+            warnings.warn(
+                f'This evaluation repeats or leaves out items. {self.describe()} To see each item '
+                'once, evaluate each dataset by itself, or join them in a ConcatDataset.',
+                stacklevel=1,
+            )
 
 
 def mix(

@@ -1,4 +1,5 @@
 import collections
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 import padertrainer as pt
 from padertrainer.data import Loader, mix
 from tests.data.test_loader import epoch_of
-from tests.helpers import assert_equal, examples, make, weights
+from tests.helpers import assert_equal, examples, make, on, weights
 
 
 def named(**sizes):
@@ -93,6 +94,23 @@ def test_a_run_describes_its_mixture_once_and_resumes_exactly(tmp_path, capsys):
     for stop in (3, 10, 17):
         run(tmp_path / 'parts', stop)
     assert_equal(run(tmp_path / 'parts', 25), whole)
+
+
+@pytest.mark.parametrize('to', [None, 'hyp.jsonl'])
+def test_an_evaluation_that_repeats_or_leaves_out_items_draws_a_warning(tmp_path, to):
+    def run(weight):
+        loader = Loader(mix({'a': examples(4), 'b': examples(2, 4)}, {'a': weight, 'b': 1}), seed=0)
+        trainer = make(tmp_path)
+        trainer.register_hook(on(on_evaluation_batch_start=lambda _, x: seen.append(x['id'])))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter('always')
+            trainer.predict(loader, to=tmp_path / to) if to else trainer.evaluate(loader)
+        return [str(warning.message) for warning in caught]
+
+    seen = []
+    assert run(2) == [] and sorted(seen) == list(range(6))
+    [message] = run(1)
+    assert 'leaves out items. An epoch of the mixture sees a 0.75 times' in message
 
 
 def test_other_weights_on_resume_draw_a_warning(tmp_path):
