@@ -170,6 +170,16 @@ def test_a_rollback_takes_the_totals_back(tmp_path):
     assert seen == [(0, 0), (1, 1), (2, 3), (2, 3), (3, 7)]
 
 
+@pytest.mark.parametrize('resumes', [False, True])
+def test_only_a_resume_says_that_a_total_starts_late(tmp_path, capsys, resumes):
+    if resumes:
+        make(tmp_path, stop=1).train(examples(3))
+    model = Counts()
+    model.extra = lambda example: {'weight': example['id'], 'counts': {'items': 1}}
+    make(tmp_path, model, stop=3).train(examples(3), resume=resumes)
+    assert ('The checkpoint has no total of items' in capsys.readouterr().out) == resumes
+
+
 def test_split_and_empty_examples(tmp_path):
     class Splits(Counts):
         def split_example(self, example):

@@ -22,6 +22,7 @@ class Counting:
         self._run, self._update, self._totals = run, run.update, totals
         self._is_manual = is_manual
         self._is_first = True
+        self._first_iteration: int | None = None
         run.update.forward = partial(self._forward, run.update.forward)
 
     def add_up_updates(self) -> None:
@@ -56,12 +57,14 @@ class Counting:
 
     def _add(self, counts: Counts) -> None:
         totals, trainer = self._totals, self._run.trainer
+        if self._first_iteration is None:
+            self._first_iteration = trainer.iteration
         if self._is_manual and self._run.strategy.has_peers:
             counts = self._of_all_ranks(counts)
         for key, count in counts.items():
             name = key.removeprefix(PREFIX)
             if name not in totals:
-                if self._is_first and trainer.iteration > 0:
+                if self._is_first and self._first_iteration > 0:
                     _console.say(f'The checkpoint has no total of {name}, so it starts at 0 here.')
                 self._update.add_count(key)
             totals[name] = totals.get(name, 0) + count
