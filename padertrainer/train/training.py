@@ -123,7 +123,7 @@ class Training:
                 kind = RankData if trainer.world_size > 1 else TrainData
                 train_data = kind(data, trainer, run.signals, self._request_stop, replay)
                 resources.callback(train_data.close)
-                self._train(stage, train_data, own_hooks, resumes, None if resumes else start)
+                self._train(stage, train_data, own_hooks, resumes, start)
             run.poll_signal()
             run.serve_after_the_end()  # what `teardown` has requested
         run.poll_signal()
@@ -151,7 +151,7 @@ class Training:
         for hook in events.listeners:
             triggers.use_clock(getattr(hook, 'trigger', None), run.progress.clock)
         if resumes:
-            starting.load_newest(trainer, run, state)
+            starting.load_newest(trainer, run, state, start)
         elif start is not None:
             start.load(run, state, events, self._device)
         else:
@@ -181,7 +181,7 @@ class Training:
             starting.add_parts(run, state, self._device)
             if has_loaded:
                 starting.load_parts(run, state, self._device)
-            if start is not None:
+            if start is not None and not resumes:
                 start.plug_in(run)
             with self._writing(trainer.iteration + 1 if resumes else 0):
                 run.train(start_and_loop)

@@ -101,8 +101,8 @@ def test_mistakes_with_a_branch(tmp_path):
     with pytest.raises(FileNotFoundError, match='There is no checkpoint'):
         make(tmp_path / 'a').train(loader(), branch_from=tmp_path / 'typo.pth')
     (trainer := make(tmp_path / 'a')).train(loader())
-    with pytest.raises(FileExistsError):
-        make(tmp_path / 'a').train(loader(), branch_from=tmp_path / 'a')
+    with pytest.raises(FileExistsError, match='already holds checkpoints'):
+        make(tmp_path / 'a').train(loader(), branch_from=tmp_path / 'weights.pth')
     trainer.storage_dir = tmp_path / 'b'
     with pytest.raises(ValueError, match='Build a new Trainer'):
         trainer.train(loader(), branch_from=tmp_path / 'a')
@@ -150,3 +150,21 @@ def test_milestones_outlive_rotation_and_resumes(tmp_path):
     iterations = {int(name[5:-4]) for name in listing(tmp_path) if name[5].isdigit()}
     assert iterations == {0, 8, 16, 24, 25}
     assert np.array_equal(read_history(tmp_path)['iteration'], range(25))
+
+
+def test_the_new_run_needs_a_folder_of_its_own(tmp_path):
+    make(parent := tmp_path / 'parent').train(loader())
+    before = contents(parent)
+    for start in (parent, parent / 'checkpoints/ckpt_latest.pth'):
+        with pytest.raises(FileExistsError, match=r'branch_from=.* own storage_dir'):
+            make(parent, stop=8).train(loader(), resume='auto', branch_from=start)
+        with pytest.raises(FileExistsError, match=r'checkpoint=.* own storage_dir'):
+            make(parent, stop=8).init_from(start)
+    assert contents(parent) == before
+
+    make(other := tmp_path / 'other', stop=0).train(loader())
+    with pytest.warns(UserWarning, match='branch_from has no effect'):
+        make(other, stop=1).train(loader(), resume='auto', branch_from=parent)
+    (trainer := make(other, stop=2)).init_from(parent)
+    with pytest.warns(UserWarning, match='init_from has no effect'):
+        trainer.train(loader(), resume='auto')

@@ -34,9 +34,16 @@ _SCHEDULED = {
 _OF_THE_PARENT = ('record', 'asked_rate')
 
 
-def _check_path(argument: str, path: object) -> None:
+def _check_path(argument: str, path: object, trainer: Trainer) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f'{argument}={path!r} is no path. Give a checkpoint file.')
+    given, own = Path(path).expanduser().resolve(), Path(trainer.storage_dir, 'checkpoints')
+    # A resume would ignore the argument, and train that run further with the new script.
+    if own.is_dir() and own.resolve() in (given.parent, (given / own.name).resolve()):
+        raise FileExistsError(
+            f"{argument}={str(path)!r} belongs to the run in this trainer's own storage_dir. Give "
+            'the new run a new storage_dir. To go on with that run, only pass resume=True.'
+        )
 
 
 def _is_whole(content: Checkpoint) -> bool:
@@ -47,7 +54,7 @@ class Branch:
     """Loads the parent's checkpoint as a resume would, after taking out what must start anew."""
 
     def __init__(self, trainer: Trainer, checkpoint: PathLike) -> None:
-        _check_path('branch_from', checkpoint)
+        _check_path('branch_from', checkpoint, trainer)
         self._trainer, self._given = trainer, Path(checkpoint).expanduser()
 
     def _locate(self) -> Path:
@@ -117,7 +124,7 @@ class Branch:
 def start_stage(
     trainer: Trainer, state: TrainerState, checkpoint: PathLike, with_optimizer: bool
 ) -> None:
-    _check_path('checkpoint', checkpoint)
+    _check_path('checkpoint', checkpoint, trainer)
     is_under_way = Store(trainer.storage_dir / 'checkpoints').holds_progress()
     if is_under_way and not Path(checkpoint).expanduser().exists():
         return  # the stage will resume, so it no longer needs the file

@@ -43,10 +43,18 @@ def start_anew(trainer: Trainer, state: TrainerState, saver: Saver, events: Even
     trainer.iteration = trainer.epoch = 0
 
 
-def load_newest(trainer: Trainer, run: Run, state: TrainerState) -> None:
+def load_newest(trainer: Trainer, run: Run, state: TrainerState, start: Start | None) -> None:
+    expects_origin = start is not None or state.origin is not None
     state.resume_state = None  # an override of `load_checkpoint` may not set it
     asked = _rates(trainer.optimizer)
     trainer.load_checkpoint()  # through the instance, so that an override is called
+    if expects_origin and state.origin is None and _ranks.rank() == 0:
+        warnings.warn(
+            f'{"init_from" if start is None else "branch_from"} has no effect: the run in '
+            f'{trainer.storage_dir} began without it, and is resumed at iteration '
+            f'{trainer.iteration}. To start from that checkpoint, choose a new storage_dir.',
+            stacklevel=2,
+        )
     rates = _rates(trainer.optimizer)
     _console.say(
         f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the saved '
