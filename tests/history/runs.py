@@ -8,7 +8,7 @@ import torch
 import padertrainer as pt
 from padertrainer import cli
 from padertrainer.train import hooks
-from tests.helpers import every, make, weights
+from tests.helpers import every, make, on, weights
 
 
 class Noisy:
@@ -82,3 +82,18 @@ def command(capsys, *arguments):
 
 def contents(folder):
     return {x: (x.stat().st_mtime_ns, x.is_file() and x.read_bytes()) for x in folder.rglob('*')}
+
+
+def unfreezing(folder, extra=(), stop=12):
+    """The first layer becomes trainable at iteration 3, in a group of its own."""
+
+    def unfreeze(trainer):
+        if trainer.iteration == 3:
+            group = {'params': list(model.first.requires_grad_().parameters()), 'lr': 0.003}
+            trainer.optimizer.optimizer.add_param_group(group)
+
+    trainer = make(folder, stop=stop, checkpoint_trigger=every(7))
+    (model := trainer.model).first.requires_grad_(False)
+    trainer.optimizer.set_parameters([x for x in model.parameters() if x.requires_grad])
+    trainer.register_hook([on(pre_step=unfreeze), *extra])
+    return trainer

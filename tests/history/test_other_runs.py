@@ -12,7 +12,7 @@ from padertrainer import cli
 from padertrainer.io import read_history
 from padertrainer.train import hooks
 from tests.helpers import MODES, Net, assert_equal, every, examples, listing, load, make, weights
-from tests.history.runs import GoBack, command, contents, loader, scheduled
+from tests.history.runs import GoBack, command, contents, loader, scheduled, unfreezing
 from tests.ranks.launch import all_succeed
 
 
@@ -162,9 +162,44 @@ def test_the_new_run_needs_a_folder_of_its_own(tmp_path):
             make(parent, stop=8).init_from(start)
     assert contents(parent) == before
 
-    make(other := tmp_path / 'other', stop=0).train(loader())
+    make(other := tmp_path / 'other', stop=1).train(loader())
     with pytest.warns(UserWarning, match='branch_from has no effect'):
-        make(other, stop=1).train(loader(), resume='auto', branch_from=parent)
-    (trainer := make(other, stop=2)).init_from(parent)
+        make(other, stop=2).train(loader(), resume='auto', branch_from=parent)
+    (trainer := make(other, stop=3)).init_from(parent)
     with pytest.warns(UserWarning, match='init_from has no effect'):
         trainer.train(loader(), resume='auto')
+
+
+@pytest.mark.parametrize(
+    'schedules',
+    [
+        lambda optimizer: [lr_scheduler.StepLR(optimizer, 2, 0.5)],
+        lambda optimizer: [lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))],
+        lambda optimizer: [lr_scheduler.StepLR(optimizer, n, 0.5) for n in (2, 3)],
+        lambda optimizer: [hooks.LRAnnealingHook(every(1), [(20, 0)], 'iteration')],
+        lambda optimizer: [hooks.LRAnnealingHook((1, 'epoch'), [(20, 0)], 'iteration')],
+    ],
+    ids=['relative', 'absolute', 'two', 'annealing', 'other_unit'],
+)
+def test_with_the_same_schedules_and_an_added_group_a_branch_equals_its_parent(tmp_path, schedules):
+    def run(name, **options):
+        trainer = unfreezing(tmp_path / name, stop=9)
+        for x in schedules(trainer.optimizer.optimizer):
+            trainer.register_hook(
+                x if isinstance(x, hooks.Hook) else hooks.LRSchedulerHook(x, every(1))
+            )
+        trainer.train(loader(20), **options)
+        return weights(trainer)
+
+    parent = run('parent')
+    assert_equal(run('branch', branch_from=tmp_path / 'parent/checkpoints/ckpt_7.pth'), parent)
+
+
+def test_the_scripts_weight_decay_holds_though_the_parent_has_ignored_it(tmp_path):
+    def run(name, stop, decay, **options):
+        trainer = make(tmp_path / name, Net, pt.optimizer.Adam(weight_decay=decay), stop)
+        trainer.train(loader(), resume='auto', **options)
+        return trainer.optimizer.optimizer.param_groups[0]['weight_decay']
+
+    assert run('parent', 1, 0.1) == run('parent', 2, 0.2) == 0.1
+    assert run('branch', 3, 0.2, branch_from=tmp_path / 'parent') == 0.2

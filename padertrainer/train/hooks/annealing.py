@@ -16,7 +16,7 @@ from padertrainer._types import (
 )
 from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook
-from padertrainer.train.hooks.roles import Roles, Schedule
+from padertrainer.train.hooks.roles import Roles, Schedule, state_in_parent
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, IntervalTrigger, describe, parse_unit
 
@@ -110,9 +110,12 @@ class AnnealingHook(TriggeredHook):
         self.scale, self._position = state_dict['scale'], state_dict['position']
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        base = self.scale
+        base, parent = self.scale, state_in_parent(state)
+        state = state if parent is None else None
         super().restore_hook_state(trainer, state)
-        if state is None:
+        if parent and parent.get('position') is not None:
+            self._apply(trainer, parent['position'])
+        elif state is None:
             counter, trigger = max(self._counter(trainer), 0), self.trigger
             if type(trigger) is IntervalTrigger and trigger.unit == self.unit in COUNTERS:
                 counter -= counter % trigger.period  # where it would last have fired
@@ -204,6 +207,12 @@ class LRAnnealingHook(AnnealingHook):
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         super().load_state_dict(state_dict)
         self._ratios = state_dict['ratios']
+
+    def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
+        # The present rate of a group that the parent has added is annealed already.
+        ratios = (state_in_parent(state) or {}).get('ratios', [])
+        self._ratios = self._ratios + ratios[len(self._ratios) :]
+        super().restore_hook_state(trainer, state)
 
     def _set_again(self, trainer: Trainer, value: UserValue) -> None:
         """Do nothing, because loading the optimizer has restored the rates."""

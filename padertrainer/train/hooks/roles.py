@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from padertrainer._types import Review, Summary, UserHook, UserTrigger
+from padertrainer._types import Checkpoint, Review, Summary, UserHook, UserTrigger
 from padertrainer.checkpoint.ranking import Ranker
 from padertrainer.data.position.validation_data import HasData
 
@@ -117,3 +117,12 @@ class Roles:
     checks: list[Callable[[Trainer], None]] = dataclasses.field(default_factory=list)
     #: Functions that are called when a trainer that has run before starts again at iteration 0.
     restarts: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+
+#: A branch gives a built-in schedule a dict with only this key, in place of a state to load.
+IN_PARENT = '__parent__'
+
+
+def state_in_parent(state: object) -> Checkpoint | None:
+    """Return what a schedule may take over from a branch's parent, and None at other loads."""
+    return state.get(IN_PARENT) if isinstance(state, dict) else None

@@ -23,7 +23,7 @@ from padertrainer.checkpoint.live_parts import with_live_parts, without_live_par
 from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook
-from padertrainer.train.hooks.roles import Roles, Schedule
+from padertrainer.train.hooks.roles import Roles, Schedule, state_in_parent
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
@@ -59,6 +59,7 @@ class LRSchedulerHook(TriggeredHook):
     _steps = _group_count = 0
     _one_cycle: Sequence[Mapping[str, UserValue]] = ()
     _has_state = False  # True during `set_last` if a saved state is about to be loaded
+    _is_branching = False  # True during `set_last` if the groups have kept the script's rates
     #: The scheduler's settings in this script, and in the script that its state comes from.
     _built: scheduler_settings.Settings | None = None
     _script: scheduler_settings.Settings | None = None
@@ -182,6 +183,8 @@ class LRSchedulerHook(TriggeredHook):
         self._group_count = 0
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
+        self._is_branching = state_in_parent(state) is not None
+        state = None if self._is_branching else state
         own, kind_of = self.state_dict(), scheduler_settings.kind_of
         if state is not None and own is not None and kind_of(own) != kind_of(state):
             parts = [type(part).__name__ for part in with_inner(self.lr_scheduler)]
@@ -198,7 +201,7 @@ class LRSchedulerHook(TriggeredHook):
                 group.update(copy.deepcopy(built))
         self._has_state = state is not None
         self.set_last(trainer.iteration, trainer.epoch)
-        self._has_state = False
+        self._has_state = self._is_branching = False
         if state is not None:
             asked = scheduler_settings.asked_for(self._built or {}, self.lr_scheduler)
             self.load_state_dict(state)
@@ -224,15 +227,23 @@ class LRSchedulerHook(TriggeredHook):
         steps = units.multiples(counter, self.trigger.period) - getattr(
             self.lr_scheduler, 'last_epoch', self._steps
         )
+        added = []
         if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):
             # Go back to the scheduler's own last rate first. Most schedulers scale the current
             # rate, and the checkpoint has just replaced that with a rate that is already scaled.
-            groups = self.lr_scheduler.optimizer.param_groups
-            for group, rate in zip(groups, self.lr_scheduler.get_last_lr(), strict=True):
-                group['lr'] = rate
+            # In a branch it has not, and another scheduler may have been stepped forward already.
+            groups, rates = _groups_of(self.lr_scheduler), self.lr_scheduler.get_last_lr()
+            for group, rate in zip(groups, rates, strict=False):
+                if not self._is_branching:
+                    group['lr'] = rate
                 group.setdefault('initial_lr', rate)
+            # A group that a hook has added has not existed for all steps that scale its rate.
+            if not schedule_of(self.lr_scheduler).overwrites:
+                added = [(group, copy.copy(group['lr'])) for group in groups[len(rates) :]]
         for _ in range(steps):
             self._step()
+        for group, rate in added:
+            group['lr'] = rate
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         for scheduler in with_inner(self.lr_scheduler):

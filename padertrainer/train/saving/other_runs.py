@@ -17,10 +17,12 @@ from padertrainer.train.core.events import Events
 from padertrainer.train.core.requests import Save
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook
+from padertrainer.train.hooks.roles import IN_PARENT
 from padertrainer.train.listeners import by_uid, roles_of
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optimizer import by_name, param_groups
-from padertrainer.train.saving.settings import group_settings
+from padertrainer.train.saving.settings import group_settings, optimizer_label
 from padertrainer.train.saving.trainer_state import TrainerState
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ _SCHEDULED = {
     'lr', 'initial_lr', 'max_lr', 'min_lr', 'betas', 'momentum', 'base_momentum', 'max_momentum',
 }  # fmt: skip
 #: The parts of a run's state that describe its own folder or its own rates.
-_OF_THE_PARENT = ('record', 'asked_rate')
+_NOT_INHERITED = ('record', 'asked_rate')
 
 
 def _check_path(argument: str, path: object, trainer: Trainer) -> None:
@@ -48,6 +50,10 @@ def _check_path(argument: str, path: object, trainer: Trainer) -> None:
 
 def _is_whole(content: Checkpoint) -> bool:
     return {'model', 'optimizer', 'iteration', 'epoch'} <= content.keys()
+
+
+def _settings_in(checkpoint: Checkpoint) -> Checkpoint:
+    return (checkpoint.get('provenance') or {}).get('settings', {})
 
 
 class Branch:
@@ -93,10 +99,22 @@ class Branch:
         def of_kept(by_hook: Checkpoint) -> Checkpoint:
             return {uid: x for uid, x in by_hook.items() if uid in kept}
 
-        checkpoint['hooks'] = of_kept(checkpoint.get('hooks', {}))
+        then, now = _settings_in(checkpoint), state.provenance()['settings']
+        states, fires_alike = checkpoint.get('hooks', {}), set()
+        checkpoint['hooks'] = of_kept(states)
+        for uid, hook in hooks.items():
+            if isinstance(hook, AnnealingHook) and isinstance(states.get(uid), dict):
+                # Only the parent knows at which count a trigger in another unit has last fired.
+                if all(now.get(x) == then.get(x) for x in (f'{uid}.trigger', f'{uid}.unit')):
+                    fires_alike.add(uid)
+                position = states[uid].get('position') if uid in fires_alike else None
+                checkpoint['hooks'][uid] = {IN_PARENT: {**states[uid], 'position': position}}
+            elif isinstance(hook, LRSchedulerHook):
+                checkpoint['hooks'][uid] = {IN_PARENT: {}}
         if saved := checkpoint.get('run'):
-            saved['triggers'] = of_kept(saved.get('triggers', {}))
-            for name in _OF_THE_PARENT:
+            triggers = saved.get('triggers', {})
+            saved['triggers'] = {k: x for k, x in triggers.items() if k in kept | fires_alike}
+            for name in _NOT_INHERITED:
                 saved.pop(name, None)
             # Undo the parent's final validation, but not by bringing back its rates or its files.
             for part in (saved, *saved['ranks']):
@@ -108,14 +126,18 @@ class Branch:
 
     def _use_own_settings(self, checkpoint: Checkpoint) -> None:
         """Put the script's settings into the saved groups. Some optimizers keep state there too."""
-        saved = optimizer_state.saved_groups(checkpoint)
-        at_start = checkpoint.get('training', {}).get('script', {}).get('groups', {})
+        saved, then = optimizer_state.saved_groups(checkpoint), _settings_in(checkpoint)
         for name, wrapper in by_name(self._trainer.optimizer).items():
-            own, then = wrapper.optimizer.param_groups, at_start.get(name, ())
+            own, label = wrapper.optimizer.param_groups, optimizer_label(name)
             for index, (ours, theirs) in enumerate(zip(own, saved.get(name, ()), strict=False)):
-                [now] = group_settings([theirs])
-                first = then[index] if index < len(then) else now
-                settings = {key for key in now if now[key] == first.get(key)} & ours.keys()
+                asked, now = group_settings([ours, theirs])
+                settings = set()
+                for key in asked.keys() & now.keys():
+                    first = then.get(f'{label}.{key}', now[key])
+                    first = then.get(f'{label}.group_{index}.{key}', first)
+                    # A value that both scripts give alike and that the run has changed is state.
+                    if not asked[key] == first != now[key]:
+                        settings.add(key)
                 for key in _SCHEDULED - ours.keys():
                     theirs.pop(key, None)
                 theirs.update({key: ours[key] for key in settings | (_SCHEDULED & ours.keys())})
