@@ -7,7 +7,16 @@ import padertrainer as pt
 from padertrainer.io import read_history
 from padertrainer.train import hooks
 from tests.helpers import MODES, Net, assert_equal, every, examples, make, on, weights
-from tests.history.runs import GoBack, Noisy, Witness, contents, loader, scheduled, witnessed
+from tests.history.runs import (
+    GoBack,
+    Noisy,
+    Witness,
+    contents,
+    loader,
+    scheduled,
+    unfreezing,
+    witnessed,
+)
 from tests.ranks.launch import all_succeed
 
 
@@ -189,3 +198,25 @@ def test_a_run_of_two_ranks_on_two_ranks_and_in_one_process(tmp_path, parallel):
         del result['grad_norm']
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(weights(trainer), then)
+
+
+def test_with_the_trainer_of_a_run_that_has_unfrozen_a_layer(tmp_path):
+    data = DataLoader(Noisy(), 4, shuffle=True)
+    (whole := unfreezing(tmp_path / 'whole', stop=9)).train(data)
+    (trainer := unfreezing(tmp_path / 'run', [witness := Witness()], 8)).train(data)
+    updates = list(witness.updates)
+    assert_equal(trainer.examples_at(data, 1), updates[1]['examples'])
+    assert trainer.model.first.weight.requires_grad
+    trainer.save_checkpoint()
+    for iteration in (5, 7, 2):
+        trainer.revisit(data, iteration)
+        assert_equal(weights(trainer), updates[iteration]['weights'])
+    (resumed := unfreezing(tmp_path / 'run', stop=9)).train(data, resume=True)
+    assert_equal(weights(resumed), weights(whole))
+
+
+def test_another_rate_is_named(tmp_path):
+    scheduled(tmp_path, 6).train(loader())
+    halve = on(on_train_start=lambda t: t.optimizer.optimizer.param_groups[0].update(lr=0.005))
+    with pytest.warns(UserWarning, match='learning rate at iteration 0 is 0.005, and was 0.01'):
+        scheduled(tmp_path, 6, [halve]).revisit(loader(), 2)

@@ -17,6 +17,8 @@ from padertrainer.data.module import DataModule, check_iterable, prepare_once
 from padertrainer.history.record import Record
 from padertrainer.train.evaluation.checkpoint_weights import host_copy
 from padertrainer.train.history import revisiting
+from padertrainer.train.saving.settings import set_trainable, trainable
+from padertrainer.train.services import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -71,9 +73,12 @@ def _train_dataset(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
 
 @contextlib.contextmanager
 def _state_preserved(trainer: Trainer) -> Iterator[None]:
-    state = encoding.encode(trainer.state_dict(), host_copy)
+    state, own = encoding.encode(trainer.state_dict(), host_copy), internals_of(trainer).state
+    kept, names = (own.resume_state, own.seed, own.settings, own.origin), trainable(trainer.model)
     try:
         with _random.preserved():
             yield
     finally:
+        set_trainable(trainer.model, names)
         trainer.load_state_dict(encoding.decode(state))
+        own.resume_state, own.seed, own.settings, own.origin = kept

@@ -42,6 +42,7 @@ from padertrainer.train.history.recorder import before_rollback
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.optimizer_state import saved_groups
 from padertrainer.train.optimizer import unique_parameters
+from padertrainer.train.saving.settings import set_trainable
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.services import internals_of
 from padertrainer.train.signals.handlers import Interrupted
@@ -69,6 +70,9 @@ def revisit(
         f'{replay.path.name}.'
     )
     data, services = as_in_the_run(data, record, row), internals_of(trainer)
+    if (settings := services.state.settings) is not None:
+        # What hooks have unfrozen in this trainer's last run must not pass for the script's choice.
+        set_trainable(trainer.model, settings.state_dict()['built'])
     with tempfile.TemporaryDirectory() as folder, _in_folder(trainer, Path(folder)):
         with _console.silenced():
             services.train(data, [services.state.frozen], False, True, device, replay)
@@ -111,14 +115,18 @@ def _in_folder(trainer: Trainer, folder: Path) -> Iterator[None]:
 
 
 def _compare(recorded: np.ndarray, now: np.ndarray) -> None:
-    then, again = recorded['loss'][: len(now)], now['loss']
-    is_close = np.isclose(again, then, rtol=_TOLERANCE, atol=1e-8, equal_nan=True)
-    if not is_close.all():
+    then = recorded[: len(now)]
+    losses = np.isclose(now['loss'], then['loss'], rtol=_TOLERANCE, atol=1e-8, equal_nan=True)
+    rates = np.isclose(now['lr'], then['lr'], rtol=_TOLERANCE, atol=1e-12, equal_nan=True)
+    rates[-1:] = True  # the last update makes no step
+    if not (is_close := losses & rates).all():
         first = int(is_close.argmin())
+        name, label = ('lr', 'learning rate') if losses[first] else ('loss', 'loss')
         warnings.warn(
-            f'The revisit does not match the record: the loss at iteration '
-            f'{now["iteration"][first]} is {again[first]:.6g}, and was {then[first]:.6g}. Use the '
-            'script, the data and the kind of device that the run had.',
+            f'The revisit does not match the record: the {label} at iteration '
+            f'{now["iteration"][first]} is {now[name][first]:.6g}, and was '
+            f'{then[name][first]:.6g}. Use the script, the data and the kind of device that the '
+            'run had.',
             stacklevel=4,
         )
 
@@ -160,7 +168,8 @@ class _Replay:
         find = partial(_start_for, trainer.storage_dir, record, row)
         self.path, self._earlier, self._first = _ranks.on_first(find)
         self._target = int(record.rows['iteration'][row])
-        self.rows = record.rows[max(row - (self._target - self._first), 0) : row + 1]
+        # A copy, as a resume of the run may cut the file meanwhile.
+        self.rows = record.rows[max(row - (self._target - self._first), 0) : row + 1].copy()
         if self.rows['iteration'].tolist() != list(range(self._first, self._target + 1)):
             raise ValueError(
                 f'The record in {record.folder} lacks some of the updates from {self._first} to '

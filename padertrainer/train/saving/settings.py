@@ -41,6 +41,12 @@ def trainable(model: torch.nn.Module) -> list[str]:
     return [name for name, p in parameters_by_name(model).items() if p.requires_grad]
 
 
+def set_trainable(model: torch.nn.Module, names: list[str]) -> None:
+    wanted = set(names)
+    for name, parameter in parameters_by_name(model).items():
+        parameter.requires_grad_(name in wanted)
+
+
 def _plain(value: UserValue) -> UserValue:
     """Return a setting in a form that compares alike after JSON, YAML or a checkpoint."""
     value = plain(value)
@@ -179,9 +185,7 @@ class RunSettings:
         """Restore what was trainable, unless the script now starts otherwise. Say if it did."""
         if set(self._started) != set(record['script']['started']):
             return False
-        wanted = set(record['trainable'])
-        for name, parameter in parameters_by_name(model).items():
-            parameter.requires_grad_(name in wanted)
+        set_trainable(model, record['trainable'])
         return True
 
 
