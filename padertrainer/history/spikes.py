@@ -22,6 +22,9 @@ def worst(record: Record, count: int) -> list[Checkpoint]:
     (scores, usual), (of_norms, _) = _scores(losses), _scores(norms)
     scores = np.maximum(scores, of_norms)
     scores[(rows['has_loss'] & ~np.isfinite(losses)) | np.isinf(norms)] = np.inf
+    # The row of a dropped update has no norm. With fp16 such updates are usual, so they come last.
+    dropped = rows['dropped'] & rows['has_loss']
+    scores[dropped] = np.maximum(scores[dropped], _THRESHOLD)
     found = np.flatnonzero(scores >= _THRESHOLD)
     found = found[np.argsort(-scores[found], kind='stable')[:count]]
     abandoned = np.flatnonzero(record.abandoned())

@@ -184,3 +184,26 @@ def test_several_optimizers_in_a_manual_step(tmp_path):
     history = read_history(tmp_path)
     np.testing.assert_allclose(history['grad_norm'], norms, rtol=1e-6)
     assert np.isnan(history['loss']).all() and set(history['lr']) == {0.1}
+
+
+def test_a_checkpoint_that_does_not_count_the_rows_keeps_the_earlier_ones(tmp_path):
+    scheduled(tmp_path, 14, [GoBack((3, 0))]).train(loader())
+    before = read_history(tmp_path)['loss'].tolist()
+    for name in ('ckpt_14.pth', 'ckpt_latest.pth'):
+        (tmp_path / 'checkpoints' / name).unlink()
+    checkpoint = torch.load(path := tmp_path / 'checkpoints/ckpt_10.pth')
+    del checkpoint['run']['record']
+    torch.save(checkpoint, path)
+    scheduled(tmp_path, 14).train(loader(), resume=True)
+    assert read_history(tmp_path)['loss'].tolist() == before
+    assert read_history(tmp_path, abandoned=True)['iteration'].tolist() == [0, 1, 2, 3]
+
+
+def test_a_gradient_that_is_not_finite_is_a_spike_though_the_loss_is_usual(tmp_path, capsys):
+    def spoil(trainer):
+        if trainer.iteration == 8:
+            trainer.model.last.bias.grad *= np.nan
+
+    with pytest.raises(RuntimeError, match='not finite'):
+        scheduled(tmp_path, 9, [on(on_after_backward=spoil)]).train(loader())
+    assert [x['iteration'] for x in command(capsys, 'spikes', tmp_path) if x['dropped']] == [8]

@@ -20,9 +20,10 @@ from padertrainer._checks import is_number
 from padertrainer._nested import leaves
 from padertrainer._types import Checkpoint, Example, UserValue
 from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint.retention import file_name
 from padertrainer.data.loader import Loader
 from padertrainer.data.position.digest import digest
-from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION
+from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION, Record
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
 from padertrainer.train.history.rows import Rows
@@ -172,7 +173,22 @@ class Recorder:
         if state is not None:
             self._taken = self._written = state['rows']
             self._events, self._rows.data_checksum = list(state['events']), state['data_checksum']
+        elif _ranks.rank() == 0:
+            self._keep_earlier_rows()
         self._write(self._written, b'')
+
+    def _keep_earlier_rows(self) -> None:
+        """A checkpoint may not count the rows, as when an older release has saved it."""
+        iteration, run = self._trainer.iteration, self._trainer.storage_dir
+        if not (run / 'checkpoints' / file_name(iteration)).exists():  # a branch is beginning
+            return
+        with contextlib.suppress(OSError, ValueError):
+            record = Record(run)
+            earlier = np.flatnonzero((record.rows['iteration'] < iteration) & ~record.abandoned())
+            if len(earlier) and record.seed == self._seed:  # a Loader's batches depend on the seed
+                self._taken = self._written = count = int(earlier[-1]) + 1
+                self._events = [x for x in record.events if x['row'] < count]
+                self._write(0, record.rows[:count].tobytes())
 
     def _note_loaded(self, inner: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
         self._loaded = {key: checkpoint[key] for key in _REPLACED if key in checkpoint}
