@@ -220,3 +220,14 @@ def test_another_rate_is_named(tmp_path):
     halve = on(on_train_start=lambda t: t.optimizer.optimizer.param_groups[0].update(lr=0.005))
     with pytest.warns(UserWarning, match='learning rate at iteration 0 is 0.005, and was 0.01'):
         scheduled(tmp_path, 6, [halve]).revisit(loader(), 2)
+
+
+def test_an_example_is_returned_as_it_was_before_the_model_changed_it(tmp_path):
+    class InPlace(Net):
+        def forward(self, example):
+            example['x'] *= 2
+            return super().forward(example)
+
+    make(tmp_path, InPlace).train(loader())
+    [result] = make(tmp_path, InPlace).revisit(loader(), 2)
+    assert_equal([result['example']], make(tmp_path).examples_at(loader(), 2))

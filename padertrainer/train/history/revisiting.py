@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from padertrainer import _console, _ranks, _tensors
+from padertrainer._nested import map_nested
 from padertrainer._types import (
     Batches,
     Checkpoint,
@@ -30,6 +31,7 @@ from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import check_iterable
+from padertrainer.data.position.digest import digest
 from padertrainer.history.record import Record
 from padertrainer.summary.output import SilentWriter
 from padertrainer.train import hooks
@@ -160,6 +162,12 @@ def _start_for(run: Path, record: Record, row: int) -> tuple[Path, Path | None, 
     )
 
 
+def _copy_of(leaf: UserValue) -> UserValue:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 class _Replay:
     """Resumes in another folder, repeats the recorded updates, and takes the last one apart."""
 
@@ -283,7 +291,10 @@ class _Replay:
     ) -> None:
         self._losses, self._norms = [], []
         is_sharded = any(map(_tensors.is_sharded, self._trainer.model.parameters()))
+        before, checksum = map_nested(_copy_of, example), digest(example)
         inner(example, reduces and is_sharded)
+        if digest(example) != checksum:  # the model has changed it in place
+            example = before
         if not hasattr(self._trainer.model, 'manual_step'):
             self._note_norm(self._trainer.optimizer)
             if not is_sharded:

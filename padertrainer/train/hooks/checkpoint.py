@@ -48,7 +48,8 @@ class MilestoneHook(TriggeredHook):
     """Saves a checkpoint on `trigger` that neither `keep_last` nor a validation hook deletes.
 
     It also keeps the checkpoint that a rollback has gone back to. The rollback deletes the later
-    milestones, as the run makes these updates anew.
+    milestones, as the run makes these updates anew. Keep the hook when you resume, or its files
+    are deleted like any others.
     """
 
     def __init__(self, trigger: UserTrigger) -> None:
