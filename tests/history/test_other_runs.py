@@ -203,3 +203,12 @@ def test_the_scripts_weight_decay_holds_though_the_parent_has_ignored_it(tmp_pat
 
     assert run('parent', 1, 0.1) == run('parent', 2, 0.2) == 0.1
     assert run('branch', 3, 0.2, branch_from=tmp_path / 'parent') == 0.2
+
+
+def test_a_stage_with_a_model_from_the_meta_device(tmp_path):
+    (first := make(tmp_path / 'first')).train(loader())
+    with torch.device('meta'):
+        model = Net()
+    (trainer := make(tmp_path / 'second', model)).init_from(tmp_path / 'first', optimizer=True)
+    assert_equal(weights(trainer), weights(first))
+    assert trainer.optimizer.optimizer.state[model.last.bias]['step'] == 4

@@ -231,3 +231,12 @@ def test_an_example_is_returned_as_it_was_before_the_model_changed_it(tmp_path):
     make(tmp_path, InPlace).train(loader())
     [result] = make(tmp_path, InPlace).revisit(loader(), 2)
     assert_equal([result['example']], make(tmp_path).examples_at(loader(), 2))
+
+
+def test_examples_with_a_lazy_model(tmp_path):
+    def lazy():
+        (model := Net()).first = torch.nn.LazyLinear(6)
+        return model
+
+    make(tmp_path, lazy).train(examples(5))
+    assert_equal(make(tmp_path, lazy).examples_at(examples(5), 2), examples(1, 2))

@@ -11,6 +11,7 @@ import torch
 from padertrainer import _random
 from padertrainer._types import Dataset, Example
 from padertrainer.checkpoint import encoding
+from padertrainer.checkpoint.weights import get_weights
 from padertrainer.data import loader_context
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, prepare_once
@@ -80,5 +81,8 @@ def _state_preserved(trainer: Trainer) -> Iterator[None]:
             yield
     finally:
         set_trainable(trainer.model, names)
-        trainer.load_state_dict(encoding.decode(state))
+        state = encoding.decode(state)
+        for key, value in get_weights(trainer.model).items():
+            state['model'].setdefault(key, value)  # a lazy layer had no weights before
+        trainer.load_state_dict(state)
         own.resume_state, own.seed, own.settings, own.origin = kept

@@ -17,6 +17,7 @@ from padertrainer.train.core.events import Events
 from padertrainer.train.core.requests import Save
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
+from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook
 from padertrainer.train.hooks.roles import IN_PARENT
 from padertrainer.train.listeners import by_uid, roles_of
@@ -159,6 +160,7 @@ def start_stage(
                 'of one. Give a file ckpt_<iteration>.pth, or leave out optimizer=True.'
             )
         whole = formats.migrated(encoding.decode(content))
+    materialize(trainer)
     optimizer_state.start_stage(trainer.optimizer, trainer.model, whole)
     load_into(trainer.model, content, path)
     state.origin = f'a second stage of {path}'
