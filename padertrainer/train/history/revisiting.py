@@ -72,7 +72,7 @@ def revisit(
         f'{replay.path.name}.'
     )
     data, services = as_in_the_run(data, record, row), internals_of(trainer)
-    if (settings := services.state.settings) is not None:
+    if (settings := services.state.settings) is not None and trainer.iteration >= 0:
         # What hooks have unfrozen in this trainer's last run must not pass for the script's choice.
         set_trainable(trainer.model, settings.state_dict()['built'])
     with tempfile.TemporaryDirectory() as folder, _in_folder(trainer, Path(folder)):
