@@ -11,12 +11,15 @@ import torch
 from padertrainer import _random
 from padertrainer._types import Dataset, Example
 from padertrainer.checkpoint import encoding
+from padertrainer.checkpoint.weights import get_weights
 from padertrainer.data import loader_context
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, prepare_once
 from padertrainer.history.record import Record
 from padertrainer.train.evaluation.checkpoint_weights import host_copy
 from padertrainer.train.history import revisiting
+from padertrainer.train.saving.settings import set_trainable, trainable
+from padertrainer.train.services import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -71,9 +74,15 @@ def _train_dataset(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
 
 @contextlib.contextmanager
 def _state_preserved(trainer: Trainer) -> Iterator[None]:
-    state = encoding.encode(trainer.state_dict(), host_copy)
+    state, own = encoding.encode(trainer.state_dict(), host_copy), internals_of(trainer).state
+    kept, names = (own.resume_state, own.seed, own.settings, own.origin), trainable(trainer.model)
     try:
         with _random.preserved():
             yield
     finally:
-        trainer.load_state_dict(encoding.decode(state))
+        set_trainable(trainer.model, names)
+        state = encoding.decode(state)
+        for key, value in get_weights(trainer.model).items():
+            state['model'].setdefault(key, value)  # a lazy layer had no weights before
+        trainer.load_state_dict(state)
+        own.resume_state, own.seed, own.settings, own.origin = kept

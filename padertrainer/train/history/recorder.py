@@ -22,7 +22,7 @@ from padertrainer._types import Checkpoint, Example, UserValue
 from padertrainer.checkpoint import encoding, files
 from padertrainer.data.loader import Loader
 from padertrainer.data.position.digest import digest
-from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION
+from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION, Record
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
 from padertrainer.train.history.rows import Rows
@@ -55,7 +55,7 @@ class Recorder:
         self._loaded: Checkpoint = {}
 
         loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
-        loaders[Reason.BRANCH] = lambda _: self._resume(None)  # its record starts empty
+        loaders[Reason.BRANCH] = lambda _: self._write(0, b'')  # its record starts empty
         run.state.add('record', self._state, loaders)
         events = run.events
         events.on_load_checkpoint = partial(self._note_loaded, events.on_load_checkpoint)
@@ -173,7 +173,20 @@ class Recorder:
         if state is not None:
             self._taken = self._written = state['rows']
             self._events, self._rows.data_checksum = list(state['events']), state['data_checksum']
+        elif _ranks.rank() == 0:
+            self._keep_earlier_rows()
         self._write(self._written, b'')
+
+    def _keep_earlier_rows(self) -> None:
+        """A checkpoint may not count the rows, as when an older release has saved it."""
+        iteration, run = self._trainer.iteration, self._trainer.storage_dir
+        with contextlib.suppress(OSError, ValueError):
+            record = Record(run)
+            earlier = np.flatnonzero((record.rows['iteration'] < iteration) & ~record.abandoned())
+            if len(earlier) and record.seed == self._seed:  # a Loader's batches depend on the seed
+                self._taken = self._written = count = int(earlier[-1]) + 1
+                self._events = [x for x in record.events if x['row'] < count]
+                self._write(0, record.rows[:count].tobytes())
 
     def _note_loaded(self, inner: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
         self._loaded = {key: checkpoint[key] for key in _REPLACED if key in checkpoint}

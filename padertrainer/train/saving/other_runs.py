@@ -18,10 +18,12 @@ from padertrainer.train.core.requests import Save
 from padertrainer.train.core.run import Run
 from padertrainer.train.core.state import Reason
 from padertrainer.train.distributed import meta_model
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook
+from padertrainer.train.hooks.roles import IN_PARENT
 from padertrainer.train.listeners import by_uid, roles_of
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optimizer import by_name, param_groups
-from padertrainer.train.saving.settings import group_settings
+from padertrainer.train.saving.settings import group_settings, optimizer_label
 from padertrainer.train.saving.trainer_state import TrainerState
 
 if TYPE_CHECKING:
@@ -33,20 +35,31 @@ _SCHEDULED = {
 }  # fmt: skip
 
 
-def _check_path(argument: str, path: object) -> None:
+def _check_path(argument: str, path: object, trainer: Trainer) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f'{argument}={path!r} is no path. Give a checkpoint file.')
+    given, own = Path(path).expanduser().resolve(), Path(trainer.storage_dir, 'checkpoints')
+    # A resume would ignore the argument, and train that run further with the new script.
+    if own.is_dir() and own.resolve() in (given.parent, (given / own.name).resolve()):
+        raise FileExistsError(
+            f"{argument}={str(path)!r} belongs to the run in this trainer's own storage_dir. Give "
+            'the new run a new storage_dir. To go on with that run, only pass resume=True.'
+        )
 
 
 def _is_whole(content: Checkpoint) -> bool:
     return {'model', 'optimizer', 'iteration', 'epoch'} <= content.keys()
 
 
+def _settings_in(checkpoint: Checkpoint) -> Checkpoint:
+    return (checkpoint.get('provenance') or {}).get('settings', {})
+
+
 class Branch:
     """Loads the parent's checkpoint as a resume would, after taking out what must start anew."""
 
     def __init__(self, trainer: Trainer, checkpoint: PathLike) -> None:
-        _check_path('branch_from', checkpoint)
+        _check_path('branch_from', checkpoint, trainer)
         self._trainer, self._given = trainer, Path(checkpoint).expanduser()
 
     def _locate(self) -> Path:
@@ -86,9 +99,21 @@ class Branch:
         def of_kept(by_hook: Checkpoint) -> Checkpoint:
             return {uid: x for uid, x in by_hook.items() if uid in kept}
 
-        checkpoint['hooks'] = of_kept(checkpoint.get('hooks', {}))
+        then, now = _settings_in(checkpoint), state.provenance()['settings']
+        states, fires_alike = checkpoint.get('hooks', {}), set()
+        checkpoint['hooks'] = of_kept(states)
+        for uid, hook in hooks.items():
+            if isinstance(hook, AnnealingHook) and isinstance(states.get(uid), dict):
+                # Only the parent knows at which count a trigger in another unit has last fired.
+                if all(now.get(x) == then.get(x) for x in (f'{uid}.trigger', f'{uid}.unit')):
+                    fires_alike.add(uid)
+                position = states[uid].get('position') if uid in fires_alike else None
+                checkpoint['hooks'][uid] = {IN_PARENT: {**states[uid], 'position': position}}
+            elif isinstance(hook, LRSchedulerHook):
+                checkpoint['hooks'][uid] = {IN_PARENT: {}}
         if saved := checkpoint.get('run'):
-            saved['triggers'] = of_kept(saved.get('triggers', {}))
+            triggers = saved.get('triggers', {})
+            saved['triggers'] = {k: x for k, x in triggers.items() if k in kept | fires_alike}
             # Undo the parent's final validation, but not by bringing back its rates or its files.
             for part in (saved, *saved['ranks']):
                 if notes := part.get('provisional'):
@@ -99,14 +124,18 @@ class Branch:
 
     def _use_own_settings(self, checkpoint: Checkpoint) -> None:
         """Put the script's settings into the saved groups. Some optimizers keep state there too."""
-        saved = optimizer_state.saved_groups(checkpoint)
-        at_start = checkpoint.get('training', {}).get('script', {}).get('groups', {})
+        saved, then = optimizer_state.saved_groups(checkpoint), _settings_in(checkpoint)
         for name, wrapper in by_name(self._trainer.optimizer).items():
-            own, then = wrapper.optimizer.param_groups, at_start.get(name, ())
+            own, label = wrapper.optimizer.param_groups, optimizer_label(name)
             for index, (ours, theirs) in enumerate(zip(own, saved.get(name, ()), strict=False)):
-                [now] = group_settings([theirs])
-                first = then[index] if index < len(then) else now
-                settings = {key for key in now if now[key] == first.get(key)} & ours.keys()
+                asked, now = group_settings([ours, theirs])
+                settings = set()
+                for key in asked.keys() & now.keys():
+                    first = then.get(f'{label}.{key}', now[key])
+                    first = then.get(f'{label}.group_{index}.{key}', first)
+                    # A value that both scripts give alike and that the run has changed is state.
+                    if not asked[key] == first != now[key]:
+                        settings.add(key)
                 for key in _SCHEDULED - ours.keys():
                     theirs.pop(key, None)
                 theirs.update({key: ours[key] for key in settings | (_SCHEDULED & ours.keys())})
@@ -115,7 +144,7 @@ class Branch:
 def start_stage(
     trainer: Trainer, state: TrainerState, checkpoint: PathLike, with_optimizer: bool
 ) -> None:
-    _check_path('checkpoint', checkpoint)
+    _check_path('checkpoint', checkpoint, trainer)
     is_under_way = Store(trainer.storage_dir / 'checkpoints').holds_progress()
     if is_under_way and not Path(checkpoint).expanduser().exists():
         return  # the stage will resume, so it no longer needs the file
