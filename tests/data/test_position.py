@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padertrainer as pt
 from tests import sources
-from tests.helpers import Net, every, example, examples, load, make, on, stop_at
+from tests.helpers import Net, assert_equal, every, example, examples, load, make, on, stop_at
 from tests.ranks.launch import all_succeed
 from tests.sources import Items, noisy
 from tests.train.test_resume import assert_same_run
@@ -392,3 +392,17 @@ def test_ranks_that_would_augment_alike_are_told_once(tmp_path, workers):
         return counts
 
     assert all_succeed(2, train) == [[1, 0, 0], [0, 0, 0]]
+
+
+def test_a_list_that_shuffles_itself_is_iterated_once_per_epoch(tmp_path):
+    class Shuffling(list):
+        def __iter__(self):
+            passes.append(self)
+            return iter(random.sample(self[:], len(self)))
+
+    passes = []
+    make(tmp_path / 'whole', stop=13).train(Shuffling(examples(5)))
+    assert len(passes) == 3
+    for stop in (7, 13):
+        make(tmp_path / 'parts', stop=stop).train(Shuffling(examples(5)), resume='auto')
+    assert_equal(load(tmp_path / 'parts')['model'], load(tmp_path / 'whole')['model'])

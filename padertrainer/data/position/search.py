@@ -83,10 +83,14 @@ def _is_machinery(item: object) -> bool:
 
 
 def _items(container: UserValue, all_lengths: bool) -> _Children:
-    items = container.items() if isinstance(container, dict) else enumerate(container)
-    first = next(iter(container.values() if isinstance(container, dict) else container), None)
-    if len(container) <= _SHORT_CONTAINER or (all_lengths and _is_machinery(first)):
-        yield from ((str(key), item) for key, item in items)
+    # Pass over the methods of a subclass: its `__iter__` may shuffle, or load files.
+    kind = list if isinstance(container, list) else tuple
+    is_dict = isinstance(container, dict)
+    items = iter(dict.items(container)) if is_dict else enumerate(kind.__iter__(container))
+    if (first := next(items, None)) is None:
+        return
+    if len(container) <= _SHORT_CONTAINER or (all_lengths and _is_machinery(first[1])):
+        yield from ((str(key), item) for key, item in (first, *items))
 
 
 def _attributes(value: object) -> _Children:
