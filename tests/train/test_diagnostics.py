@@ -188,12 +188,14 @@ def test_emissions_with_the_real_codecarbon(tmp_path, monkeypatch):
     assert 'DEU' in (tmp_path / 'emissions.csv').read_text()
 
 
-@pytest.mark.parametrize(('delay', 'advice'), [(0.02, 1), (0, 0)])
-def test_slow_loading_is_named_once(tmp_path, capsys, delay, advice):
+@pytest.mark.parametrize(('delays', 'advice'), [([0.02] * 45, 1), ([], 0), ([0, 0, 0, 0.3], 0)])
+def test_slow_loading_is_named_once(tmp_path, capsys, delays, advice):
+    delays = iter(delays)
+
     class Slow(list):
         def __iter__(self):
             for example in super().__iter__():
-                time.sleep(delay)
+                time.sleep(next(delays, 0))
                 yield example
 
     make(tmp_path, stop=45).train(Slow(examples(15)))

@@ -53,7 +53,7 @@ class TrainData:
         self._saved: Checkpoint | None = None  # the loaded state, until `seek` has applied it
         self._source_has_stopped = self._source_has_failed = False
         self.in_epoch = self.must_seek = False
-        self._update_began = self._loading = self._training = 0.0  # seconds
+        self._update_began = self._loading = self._longest_fetch = self._training = 0.0  # seconds
         self._updates, self._has_advised = 0, False
 
     def updates_per_epoch(self) -> int | None:
@@ -151,7 +151,7 @@ class TrainData:
         self._training += perf_counter() - self._update_began
         self._updates += 1
         if self._updates == 1:  # the first update also starts workers and fills caches
-            self._loading = self._training = 0.0
+            self._loading = self._longest_fetch = self._training = 0.0
         elif self._loading > self._training / 3 and not self._has_advised:
             self._advise_of_slow_loading()
         return self.cursor.pending is not END
@@ -171,10 +171,13 @@ class TrainData:
             self._request_stop(self._signals.received * self._source_has_failed)
         duration = perf_counter() - start
         self._loading += duration
+        if duration > self._longest_fetch:
+            self._longest_fetch = duration
         self._trainer.train_timer.timings['time_per_data_loading'].append(duration)
 
     def _advise_of_slow_loading(self) -> None:
-        if self._updates > 5 and self._loading > max(0.25, 0.001 * self._updates):
+        usual = self._loading - self._longest_fetch  # one pause may be the garbage collector's
+        if self._updates > 5 and usual > max(0.25, 0.001 * self._updates):
             self._has_advised = True
             _console.say(
                 f'Loading data takes {self._loading / self._training:.0%} of the training time. '
