@@ -57,6 +57,7 @@ def constant_buffer():
         (lambda: Net(norm=False), list, [], {'max_skipped_updates': 1}, 2),
     ],
 )
+@pytest.mark.usefixtures('gloo_only')
 def test_collectives_per_update(tmp_path, model, source, events, options, expected):
     def train(rank):
         def switch(trainer, example):

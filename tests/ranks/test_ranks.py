@@ -114,6 +114,7 @@ def test_ranks_equal_one_process(tmp_path, mode, ranks, options, tolerance):
             torch.testing.assert_close(seen[tag], points, rtol=tolerance, atol=tolerance, msg=tag)
 
 
+@pytest.mark.usefixtures('gloo_only')
 def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(tmp_path, mode):
     def train(rank):
         trainer = make(
