@@ -47,7 +47,7 @@ class Forgiving:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f'Output to {self._name} is lost: {error}. The run goes on.', stacklevel=3
+                f'Output to {self._name} is lost: {error!r}. The run goes on.', stacklevel=3
             )
 
     def discard_output(self) -> None:
