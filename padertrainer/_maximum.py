@@ -5,10 +5,12 @@ a small model's update. So ranks on one machine use Unix sockets, which open no 
 """
 
 import contextlib
+import select
 import socket
 import struct
 import tempfile
 from collections.abc import Sequence
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from padertrainer._types import Untyped
 
 WIDTH = 8
 _MESSAGE = struct.Struct(f'{WIDTH}d')
+_SPIN_SECONDS = 0.0005
 
 
 def _peers(group: Untyped) -> list[tuple[int, int]]:
@@ -73,6 +76,7 @@ class OverSockets:
         try:
             for outgoing, incoming in self._steps:
                 outgoing.sendall(_MESSAGE.pack(*values), socket.MSG_NOSIGNAL)
+                _spin_until_readable(incoming)
                 theirs = _MESSAGE.unpack(incoming.recv(_MESSAGE.size))
                 values = list(map(max, map(float, values), theirs))
         except TimeoutError as error:
@@ -80,6 +84,14 @@ class OverSockets:
         except (OSError, struct.error) as error:
             raise RuntimeError('Connection closed by another rank') from error
         return values[: len(numbers)]
+
+
+def _spin_until_readable(incoming: socket.socket) -> None:
+    """A peer usually answers sooner than a sleeping core wakes up, so stay awake for a moment."""
+    poller, end = select.poll(), perf_counter() + _SPIN_SECONDS
+    poller.register(incoming, select.POLLIN)
+    while not poller.poll(0) and perf_counter() < end:
+        pass
 
 
 def connect(group: Untyped) -> OverSockets | OverGloo:
