@@ -270,4 +270,6 @@ def _load(path: Path, map_location: Any, weights_only: bool) -> Any:
             ) from error
         if _is_out_of_reach(error) or _torch.is_out_of_memory(error):
             raise
+        if map_location == 'meta':  # Some tensors, such as sparse ones, cannot be loaded there.
+            return _load(path, 'cpu', weights_only)
         raise DamagedCheckpoint(f'{path} is damaged: {error}'.splitlines()[0]) from error

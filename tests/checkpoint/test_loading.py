@@ -335,3 +335,19 @@ def test_the_averaged_weights_are_evaluated_without_their_hook(tmp_path):
     for which in ('best', 'latest', 'average'):
         expected = trainer.predict(examples(1), checkpoint=which)
         assert_equal(make(tmp_path).predict(examples(1), checkpoint=which), expected)
+
+
+@pytest.mark.filterwarnings('ignore:Sparse .* tensor support is in beta')
+@pytest.mark.parametrize('layout', [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_checkpoint_with_a_sparse_buffer_is_not_called_damaged(tmp_path, capsys, layout):
+    def model():
+        net = Net()
+        net.register_buffer('graph', torch.eye(3).to_sparse(layout=layout))
+        return net
+
+    trainer = make(tmp_path, model)
+    trainer.train(examples(4))
+    found = make(tmp_path, model).predict(examples(1), checkpoint='latest')
+    assert_equal(found, trainer.predict(examples(1), checkpoint=None))
+    assert not cli.main(['status', '--verify', str(tmp_path)])
+    assert 'damaged' not in capsys.readouterr().out
