@@ -11,8 +11,9 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
-from tests.helpers import ROOT, forked
+from tests.helpers import MODES, ROOT, forked
 from tests.ranks.launch import all_succeed
 
 PAGES = [ROOT / 'README.rst', *sorted((ROOT / 'docs').rglob('*.rst'))]
@@ -44,6 +45,10 @@ def test_a_script_runs_by_itself(tmp_path, source, ranks):
         sys.argv = ['train.py']
         runpy.run_path('train.py', run_name='__main__')
 
+    if ranks > 1 and "'fsdp'" in source and 'fsdp' not in MODES:
+        pytest.skip('this torch is too old for FSDP')
+    if 'optim.Muon' in source and not hasattr(torch.optim, 'Muon'):
+        pytest.skip('this torch has no Muon')
     (tmp_path / 'train.py').write_text(source)
     if ranks == 1:
         assert forked(run) == 0
