@@ -40,8 +40,9 @@ def on_ranks(size, function, timeout=90):
             time.sleep(0.02)
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-        assert all(path.exists() for path in paths), 'a rank hangs'
+        codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+        missing = {rank: codes[rank] for rank, path in enumerate(paths) if not path.exists()}
+        assert not missing, f'ranks without a result, and their exit codes (-9: hung): {missing}'
         return [pickle.loads(path.read_bytes()) for path in paths]
 
 
