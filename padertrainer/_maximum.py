@@ -40,17 +40,23 @@ class OverGloo:
         self._values = self._own.numpy()
         self._inboxes = [[torch.zeros_like(self._own) for _ in self._peers] for _ in range(2)]
         self._turn = 0
-        self._receiving = self._receive(0)
+        self._receiving = self._receive_ahead(0)
 
     def _receive(self, turn: int) -> list[Untyped]:
         pairs = zip(self._inboxes[turn], self._peers, strict=True)
         return [self._group.recv([inbox], source, turn) for inbox, (_, source) in pairs]
 
+    def _receive_ahead(self, turn: int) -> list[Untyped]:
+        # torch writes to freed memory if a receive starts under its profiler and ends after it.
+        profiling = torch.autograd.profiler._is_profiler_enabled  # noqa: SLF001 (no public way)
+        return [] if profiling else self._receive(turn)
+
     def __call__(self, numbers: Sequence[float]) -> list[float]:
-        turn, receiving = self._turn, self._receiving
+        turn = self._turn
+        receiving = self._receiving or self._receive(turn)
         # Ask for the next call's messages now. After this call, a peer may already have exited.
         self._turn = 1 - turn
-        self._receiving = self._receive(self._turn)
+        self._receiving = self._receive_ahead(self._turn)
         self._values[: len(numbers)] = numbers
         for (target, _), inbox, work in zip(
             self._peers, self._inboxes[turn], receiving, strict=True

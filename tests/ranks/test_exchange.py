@@ -2,6 +2,7 @@
 
 import datetime
 import fcntl
+import json
 import os
 import re
 import threading
@@ -78,6 +79,23 @@ def test_collectives_per_update(tmp_path, model, source, events, options, expect
         return sum(bool(re.match('c10d::(?!recv)', event.name)) for event in profile.events())
 
     assert all_succeed(2, train) == [4 * expected] * 2
+
+
+@pytest.mark.parametrize('size', [2, 3])
+@pytest.mark.usefixtures('gloo_only')
+def test_no_message_outlives_the_profiler(tmp_path, size):
+    """torch would note the end of such a message in memory that the profiler has freed."""
+
+    def train(rank):
+        trainer = make(tmp_path, stop=8)
+        trainer.register_hook(hooks.ProfilerHook(start=2, updates=3))
+        trainer.train(Unsized(examples(20, 100 * rank)))
+        trace = json.loads((tmp_path / f'profile/trace_2_rank_{rank}.json').read_text())
+        names = [event.get('name') for event in trace['traceEvents']]
+        return names.count('c10d::recv_'), names.count('c10d::send')
+
+    for receives, sends in all_succeed(size, train):
+        assert 0 < receives < sends  # the first receives began before the trace, and none is ahead
 
 
 class Demanding(Awkward):
