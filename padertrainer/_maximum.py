@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from padertrainer import _connection
+from padertrainer import _connection, _torch
 from padertrainer._types import Untyped
 
 WIDTH = 8
@@ -48,8 +48,8 @@ class OverGloo:
 
     def _receive_ahead(self, turn: int) -> list[Untyped]:
         # torch writes to freed memory if a receive starts under its profiler and ends after it.
-        profiling = torch.autograd.profiler._is_profiler_enabled  # noqa: SLF001 (no public way)
-        return [] if profiling else self._receive(turn)
+        # So while the profiler runs, each call starts its own receives.
+        return [] if _torch.is_profiling() else self._receive(turn)
 
     def __call__(self, numbers: Sequence[float]) -> list[float]:
         turn = self._turn

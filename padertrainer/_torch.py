@@ -39,6 +39,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_candidate and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
+def is_profiling() -> bool:
+    """Return whether torch's profiler is running, for this thread or for all threads."""
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """Return the live table of a module's buffers; `named_buffers` is too slow for each update."""
     return module._buffers

@@ -84,7 +84,7 @@ def test_collectives_per_update(tmp_path, model, source, events, options, expect
 @pytest.mark.parametrize('size', [2, 3])
 @pytest.mark.usefixtures('gloo_only')
 def test_no_message_outlives_the_profiler(tmp_path, size):
-    """torch would note the end of such a message in memory that the profiler has freed."""
+    """If a receive ends after the profiler has stopped, torch writes to freed memory."""
 
     def train(rank):
         trainer = make(tmp_path, stop=8)
@@ -94,8 +94,10 @@ def test_no_message_outlives_the_profiler(tmp_path, size):
         names = [event.get('name') for event in trace['traceEvents']]
         return names.count('c10d::recv_'), names.count('c10d::send')
 
+    # The first receives start before the trace does. So equal counts would mean that later ones
+    # were still open when the trace ended.
     for receives, sends in all_succeed(size, train):
-        assert 0 < receives < sends  # the first receives began before the trace, and none is ahead
+        assert 0 < receives < sends
 
 
 class Demanding(Awkward):

@@ -152,7 +152,7 @@ def _is_watched(optimizer: Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd._profiler_enabled()
+        or _torch.is_profiling()
     )
 
 
