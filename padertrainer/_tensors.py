@@ -110,10 +110,13 @@ def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None =
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """Return the 2-norm of all elements, in one pass over them."""
-    if tensors and all([type(t) is Tensor and t.dtype is torch.float32 for t in tensors]):
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.dtype is not torch.float32:
+            break
+    else:
         try:
             return torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(tensors)))
-        except RuntimeError:  # The tensors are sparse, or on several devices.
+        except RuntimeError:  # There are none, or they are sparse, or on several devices.
             pass
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
     return torch.linalg.vector_norm(norms(tensors, dtype=torch.float32 if halves else None))

@@ -1,8 +1,6 @@
 """Refusing changes to a trainer that would take effect only in part once a run has begun."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 
 from padertrainer._types import Untyped, UserHook
 from padertrainer.train.core.run import Run
@@ -67,17 +65,14 @@ class FixedHooks:
     def __init__(self, run: Run) -> None:
         self._trainer = run.trainer
         self._hooks, self._last_seen = list(run.trainer.hooks), list(run.trainer.hooks)
-        run.poll = partial(self._poll, run.poll)
+        run.polls.append(self._poll)
 
     def __call__(self) -> list[UserHook]:
         return self._hooks
 
-    def _poll(self, inner: Callable[[], None]) -> None:
-        if self._trainer.hooks != self._last_seen:
-            self._warn()
-        inner()
-
-    def _warn(self) -> None:
+    def _poll(self) -> None:
+        if self._trainer.hooks == self._last_seen:
+            return
         before, now = self._last_seen, list(self._trainer.hooks)
         self._last_seen = now
         for verb, hooks, others in (('added to', now, before), ('removed from', before, now)):

@@ -35,6 +35,7 @@ END: Example = object()
 _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
+_StateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
 REMEDY = (
     'Use pt.data.Loader, which resumes exactly even if the dataset draws from the global random '
     'generators. Or keep a seeded generator in the dataset, and draw from it outside of '
@@ -54,7 +55,7 @@ def warn_inexact(reason: str) -> None:
 def _torch_state() -> bytes:
     """Return the state of torch's generator. This runs twice per fetch, and NumPy is slower."""
     state = torch.default_generator.get_state()
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return _StateBytes.from_address(state.data_ptr()).raw
 
 
 class Cursor:

@@ -33,7 +33,8 @@ def advance(run: Run) -> None:
     run.count_update()
     has_more = data.fetch(run.may_save())  # only a fetch shows that the epoch is over
     run.trainer.train_timer.timings['time_per_iteration'].append(perf_counter() - start)
-    run.poll()
+    for poll in run.polls:
+        poll()
     if not run.strategy.all_have_more(has_more):
         run.end_epoch()
 

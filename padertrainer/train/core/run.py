@@ -24,7 +24,7 @@ class Run:
     """Owns the phase, and holds the parts that the loop drives.
 
     A feature changes what a run does by wrapping one of the calls that `__init__` lists:
-    ``run.poll = functools.partial(wrapper, run.poll)``. The wrapper gets the inner call as its
+    ``run.serve = functools.partial(wrapper, run.serve)``. The wrapper gets the inner call as its
     first argument, and may skip it, repeat it or do something around it. `Update` has such calls
     too. A feature that is off wraps nothing, and so costs nothing.
     """
@@ -39,8 +39,8 @@ class Run:
         self.seek: Callable[[], bool] = self._seek
         self.begin_epoch: Callable[[], None] = self._begin_epoch
         self.end_epoch: Callable[[], None] = self._end_epoch
-        #: Called after each update, to collect what has finished in the background.
-        self.poll: Callable[[], None] = self._poll
+        #: Each is called after each update, to look at what has happened in the background.
+        self.polls: list[Callable[[], None]] = []
         #: Wait for all that is going on in the background.
         self.settle: Callable[[], None] = self._settle
         #: Called between updates, once the ranks agree on the requests. Return whether to go on.
@@ -112,9 +112,6 @@ class Run:
             if triggers.may_fire(trigger, iteration, epoch):
                 return True
         return False
-
-    def _poll(self) -> None:
-        """Do nothing. Features that work in the background wrap this call."""
 
     def _settle(self) -> None:
         self.stage.readback.drain()

@@ -93,13 +93,12 @@ class Answering:
         self._saver, self._rate, self._final = saver, rate, final
         self._name: str | None = None  # of the request that awaits its answer
         self._next_look = 0.0
-        if mailbox is not None:
-            run.poll = partial(self._poll, run.poll, mailbox)
+        run.polls.append(self._poll)
         run.serve = partial(self._serve, run.serve)
 
-    def _poll(self, inner: Callable[[], None], mailbox: Mailbox) -> None:
-        inner()
-        if monotonic() < self._next_look or self._name is not None:
+    def _poll(self) -> None:
+        mailbox = self._mailbox
+        if monotonic() < self._next_look or self._name is not None or mailbox is None:
             return
         self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
         if taken := mailbox.take():

@@ -77,7 +77,7 @@ class Saver:
         self._saved_at, self._cause = -1, Cause.REGULAR
         run.requests.handle(Save, self._serve)
         run.requests.handle(_CheckOwnPaths, _CheckOwnPaths.check)
-        run.poll = partial(self._poll, run.poll)
+        run.polls.append(self._poll)
         run.settle = partial(self._settle, run.settle)
         run.close = partial(self._close, run.close)
 
@@ -164,9 +164,8 @@ class Saver:
         with self._run.in_phase(Phase.CHECKPOINTING):
             self._stages.current.events.on_checkpoint_saved(path)
 
-    def _poll(self, inner: Callable[[], None]) -> None:
+    def _poll(self) -> None:
         """If the checkpoints are gone, save soon and do not wait for the trigger."""
-        inner()
         checkpointer, now = self.checkpointer, self._run.progress.clock.read()
         checkpointer.poll()
         if now > self._next_look or checkpointer.has_lost_a_write:

@@ -34,15 +34,13 @@ def log_totals(run: Run) -> None:
 
 def collect_after_updates(run: Run) -> None:
     readback, totals = run.stage.readback, run.progress.totals
-    inner_poll = run.poll
 
     def poll() -> None:
         # With a rollback pending, do not read values from the GPU. A NaN among them belongs to
         # weights that are about to be discarded.
         if readback.is_async and Rollback not in run.requests.pending:
             readback.poll()
-        inner_poll()
         if totals:
             log_totals(run)
 
-    run.poll = poll
+    run.polls.append(poll)

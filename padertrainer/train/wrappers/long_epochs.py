@@ -65,16 +65,14 @@ class LongEpochs:
     """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._roles, self._inner = run, run.events.roles, run.poll
-        self._is_first, self._is_done = True, False
+        self._run, self._roles, self._is_first = run, run.events.roles, True
         if _ranks.rank() == 0 and _waiting_for_epochs(self._roles):
-            run.poll = self._poll
+            run.polls.append(self._poll)
 
     def _poll(self) -> None:
-        self._inner()
-        self._is_done = self._is_done or self._run.trainer.epoch > 0 or not self._watch()
-        if self._is_done and self._run.poll == self._poll:  # so that later updates pay nothing
-            self._run.poll = self._inner
+        run = self._run
+        if run.trainer.epoch > 0 or not self._watch():  # later updates pay nothing
+            run.polls = [poll for poll in run.polls if poll != self._poll]
 
     def _watch(self) -> bool:
         """Say what is due, and return whether to go on watching."""
