@@ -1,12 +1,15 @@
 """Operations on many tensors at once. They also work for FSDP's sharded tensors."""
 
 import cmath
+import functools
 import math
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from padertrainer import _torch
 
@@ -115,11 +118,28 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
             break
     else:
         try:
-            return torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(tensors)))
+            return vector_norm(_float_norms(tensors))
         except RuntimeError:  # There are none, or they are sparse, or on several devices.
             pass
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
-    return torch.linalg.vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
+    return vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
+
+
+def _float_norms(tensors: list[Tensor]) -> Tensor:
+    """Return the 2-norm of each tensor, in a vector that the next call may overwrite."""
+    if not (tensors and tensors[0].is_cpu):
+        return torch.stack(_torch.foreach_norm(tensors))
+    # On the CPU, `stack` would take half as long as the norms of a small model.
+    vector, elements = _scratch(len(tensors), threading.get_ident())
+    for tensor, element in zip(tensors, elements, strict=True):
+        vector_norm(tensor, out=element)
+    return vector
+
+
+@functools.lru_cache(maxsize=16)
+def _scratch(length: int, thread: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+    vector = torch.empty(length, dtype=torch.float32, device='cpu')
+    return vector, vector.unbind()
 
 
 def read(numbers: Sequence[Tensor]) -> list[float]:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 
 import torch
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import has_torch_function_unary
 
 # One kernel for a whole list of tensors. torch's own optimizers are built on these.
 foreach_add = torch._foreach_add
@@ -21,6 +23,12 @@ foreach_norm = torch._foreach_norm
 #: small kernel.
 set_grad_enabled = torch._C._set_grad_enabled
 
+#: It lacks a function that was patched before this import.
+_TORCHS_BACKWARD = tuple(
+    function
+    for function in (torch.Tensor.backward, torch.autograd.backward)
+    if getattr(function, '__globals__', {}).get('__name__') in ('torch._tensor', 'torch.autograd')
+)
 _OUT_OF_MEMORY = re.compile(
     'out of memory'  # MPS, the CUDA and HIP runtimes, and TorchScript, which loses the class
     "|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
@@ -56,6 +64,21 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
 def version(tensor: torch.Tensor) -> int:
     """Return a counter that increases with each in-place operation on `tensor`."""
     return tensor._version
+
+
+def backward(loss: torch.Tensor) -> None:
+    """Do what `loss.backward()` does, but skip the handling of arguments that it is not given.
+
+    That handling takes about 15 µs. It is not skipped for an unusual loss, or if a torch function
+    mode or a patch wants to see the call.
+    """
+    is_plain = type(loss) is torch.Tensor and not has_torch_function_unary(loss)
+    is_patched = (torch.Tensor.backward, torch.autograd.backward) != _TORCHS_BACKWARD
+    if not is_plain or is_patched or loss.ndim or not loss.is_floating_point():
+        return loss.backward()
+    # The flags are `retain_graph` and `create_graph`, and no `inputs` stands for all leaves.
+    arguments = (loss,), (torch.ones_like(loss),), False, False, ()
+    _engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
 
 
 def call_after_backward(function: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _torch
 from padertrainer._checks import (
     flag,
     is_flag,
@@ -585,7 +585,7 @@ class Trainer(Configurable):
 
     def backward(self, loss: torch.Tensor) -> None:
         """Called for each training example with its unscaled loss, or by a `manual_step`."""
-        loss.backward()
+        _torch.backward(loss)
 
     def optimizer_step(self) -> Summary:
         """Called once per update: clip, step and zero the gradients; returns what to log."""

@@ -91,7 +91,7 @@ class OrderWatch:
     def note(self, passes: int, position: int, example: Example) -> None:
         """Called for each example. It looks at the first 8, and then at 4 for each doubling."""
         first = self._first
-        if first is None or position % (1 << max(position.bit_length() - 3, 0)):
+        if first is None or position % (1 << (position >> 3).bit_length()):
             return
         now: list[int | None] = [digest(example), _identity(example)]
         if passes == 1:

@@ -175,8 +175,10 @@ class SummaryHook(TriggeredHook):
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        services = services_of(trainer)
-        receiver = self.update_summary if services.phase is Phase.IDLE else self._add_if_finite
+        services, receiver = services_of(trainer), self.update_summary
+        loss = review.get('scalars', review).get('loss')
+        if not (type(loss) is float and math.isfinite(loss)) and services.phase is not Phase.IDLE:
+            receiver = self._add_if_finite
         services.readback.put_review(review, receiver)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False

@@ -187,7 +187,7 @@ def step_adam_directly(optimizer: Untyped) -> bool:
                 found_inf=None if halted is None else halted.to(arguments[0][0].device),
             )
     finally:
-        _torch.swap_grad_mode(grad_was_enabled)
+        _torch.set_grad_enabled(grad_was_enabled)
     _torch.note_step(optimizer)
     return True
 
