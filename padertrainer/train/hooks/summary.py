@@ -175,10 +175,9 @@ class SummaryHook(TriggeredHook):
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        services, receiver = services_of(trainer), self.update_summary
-        loss = review.get('scalars', review).get('loss')
-        if not (type(loss) is float and math.isfinite(loss)) and services.phase is not Phase.IDLE:
-            receiver = self._add_if_finite
+        services, loss = services_of(trainer), review.get('scalars', review).get('loss')
+        is_wanted = (type(loss) is float and math.isfinite(loss)) or services.phase is Phase.IDLE
+        receiver = self.update_summary if is_wanted else self._add_if_finite
         services.readback.put_review(review, receiver)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False
