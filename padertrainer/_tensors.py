@@ -119,8 +119,8 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     else:
         try:
             return vector_norm(_float_norms(tensors))
-        except RuntimeError:  # There are none, or they are sparse, or on several devices.
-            pass
+        except RuntimeError:
+            pass  # The list is empty, or a tensor is sparse, on another device or requires grad.
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
     return vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
 
@@ -138,6 +138,7 @@ def _float_norms(tensors: list[Tensor]) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _scratch(length: int, thread: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Return a vector and views of its elements. `thread` gives each thread its own vector."""
     vector = torch.empty(length, dtype=torch.float32, device='cpu')
     return vector, vector.unbind()
 

@@ -23,7 +23,8 @@ foreach_norm = torch._foreach_norm
 #: small kernel.
 set_grad_enabled = torch._C._set_grad_enabled
 
-#: It lacks a function that was patched before this import.
+#: torch's own two `backward` functions. One that another library has already replaced is left
+#: out, so that `backward` below notices that patch too.
 _TORCHS_BACKWARD = tuple(
     function
     for function in (torch.Tensor.backward, torch.autograd.backward)

@@ -35,6 +35,7 @@ END: Example = object()
 _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
+#: A byte array as long as the state of torch's generator.
 _StateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
 REMEDY = (
     'Use pt.data.Loader, which resumes exactly even if the dataset draws from the global random '

@@ -93,12 +93,12 @@ class Answering:
         self._saver, self._rate, self._final = saver, rate, final
         self._name: str | None = None  # of the request that awaits its answer
         self._next_look = 0.0
-        run.polls.append(self._poll)
+        if mailbox is not None:
+            run.polls.append(partial(self._poll, mailbox))
         run.serve = partial(self._serve, run.serve)
 
-    def _poll(self) -> None:
-        mailbox = self._mailbox
-        if monotonic() < self._next_look or self._name is not None or mailbox is None:
+    def _poll(self, mailbox: Mailbox) -> None:
+        if monotonic() < self._next_look or self._name is not None:
             return
         self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
         if taken := mailbox.take():

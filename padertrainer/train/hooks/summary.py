@@ -175,9 +175,8 @@ class SummaryHook(TriggeredHook):
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        services, loss = services_of(trainer), review.get('scalars', review).get('loss')
-        is_wanted = (type(loss) is float and math.isfinite(loss)) or services.phase is Phase.IDLE
-        receiver = self.update_summary if is_wanted else self._add_if_finite
+        services = services_of(trainer)
+        receiver = self.update_summary if services.phase is Phase.IDLE else self._add_if_finite
         services.readback.put_review(review, receiver)
         if self.create_snapshot:
             trainer.model.create_snapshot = self.create_snapshot = False
