@@ -94,6 +94,18 @@ def test_dropped_updates_and_the_one_that_fails_are_recorded(tmp_path, capsys):
     assert [(x['iteration'], x['loss']) for x in found] == [(3, None), (6, None), (7, None)]
 
 
+@pytest.mark.any_device
+def test_a_dropped_update_has_no_numbers_of_an_earlier_one(tmp_path):
+    data = examples(230)
+    for index in (105, 210):
+        data[index]['y'] = data[index]['y'] * np.nan
+    make(tmp_path, stop=230, max_skipped_updates=1).train(data)
+    history = read_history(tmp_path)
+    for column in ('loss', 'grad_norm'):
+        assert np.flatnonzero(np.isnan(history[column])).tolist() == [105, 210]
+    assert set(history['lr']) == {history['lr'][0]} and history['lr'][0] > 0
+
+
 def test_a_failing_record_ends_no_run(tmp_path):
     def block(trainer):
         if trainer.iteration == 12:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from padertrainer import _ranks
 from padertrainer._types import Batches, Example, Output, Review, Summary, UserValue
@@ -25,10 +27,7 @@ _COLUMNS = (
     'total_loss', 'weight', 'grad_norm', 'lr', 'iteration', 'position', 'data_epoch',
     'data_checksum', 'batches', 'dropped',
 )  # fmt: skip
-
-
-class _Slot(int):
-    """Stands for the number at this index of the buffer on the GPU."""
+_ROW_OF_DOUBLES = struct.Struct(f'{len(_COLUMNS)}d')
 
 
 class Rows:
@@ -39,26 +38,29 @@ class Rows:
         #: A batch with the index `i` has the position `offset + i * stride` in its epoch.
         self.offset, self.stride = 0, 1
         self.data_epoch = self.data_checksum = 0
-        self._values: list[UserValue] = []
-        self._buffer: torch.Tensor | None = None
+        self._packed = bytearray()
+        #: The first four columns on the GPU. Each number is either here or packed, and the other
+        #: of its two places holds NaN.
+        self._buffer: Tensor | None = None
         if devices.reads_asynchronously(device := torch.device(trainer.device or 'cpu')):
-            self._buffer = torch.zeros(4 * limit, dtype=torch.float32, device=device)
+            self._buffer = torch.full((4 * limit,), math.nan, dtype=torch.float32, device=device)
         # The stage's readback would lose the last values before a rollback, which hold the spike.
         self._readback = AsyncReadback()
         self._readback.UPDATES_PER_BATCH = 1
-        self._arrived: list[float] = []
+        self._arrived = bytearray()
         self._wrap(trainer, run, on_full)
 
     def __len__(self) -> int:
         """The number of rows since the last `take`."""
-        return len(self._values) // len(_COLUMNS)
+        return len(self._packed) // _ROW_OF_DOUBLES.size
 
     def _wrap(self, trainer: Trainer, run: Run, on_full: Callable[[], None]) -> None:
         """These are closures, since methods would cost a small model a hundredth of its time."""
-        update, events, data, values = run.update, run.events, run.data, self._values
+        update, events, data, packed = run.update, run.events, run.data, self._packed
         inner_report, inner_run = update.report, update.run
         inner_post_optimize, wrappers = events.post_optimize, by_name(trainer.optimizer)
-        width, is_async = len(_COLUMNS), self._buffer is not None
+        pack, row_size = _ROW_OF_DOUBLES.pack, _ROW_OF_DOUBLES.size
+        is_async = self._buffer is not None
         keys = [f'{name}_grad_norm' if name else 'grad_norm' for name in wrappers]
         wrapper = next(iter(wrappers.values()))
         total: UserValue = 0.0
@@ -70,7 +72,7 @@ class Rows:
             nonlocal total, weight
             if loss is not None:
                 value = review.get('scalars', review).get('loss', loss)
-                if type(value) is not float and isinstance(value, torch.Tensor):
+                if type(value) is not float and isinstance(value, Tensor):
                     value = value.detach().float()
                 own = review.get('weight', 1.0)
                 total, weight = total + value * own, weight + own
@@ -79,7 +81,7 @@ class Rows:
         def post_optimize(summary: Summary) -> None:
             nonlocal norm, rate
             rate = wrapper.optimizer.param_groups[0].get('lr')
-            if type(rate) is not float and isinstance(rate, torch.Tensor):
+            if type(rate) is not float and isinstance(rate, Tensor):
                 rate = rate.clone()
             scalars: UserValue = summary.get('scalars', ()) if summary else ()
             for key in keys:
@@ -97,13 +99,13 @@ class Rows:
                 inner_run(batches)
             except NotFinite as error:  # this is the update that the user will want to see
                 failure = error
-            if not is_async and type(norm) is torch.Tensor:
+            if not is_async and type(norm) is Tensor:
                 norm = norm.item()
             if not type(total) is type(weight) is type(norm) is type(rate) is float:
                 rate = wrapper.optimizer.param_groups[0].get('lr') if rate is None else rate
                 total, weight, norm, rate = map(self._keep, (total, weight, norm, rate), range(4))
-            values.extend(
-                (
+            packed.extend(
+                pack(
                     total, weight, norm, rate, trainer.iteration, self.offset + first * self.stride,
                     self.data_epoch, self.data_checksum,
                     len(taken) if taken else cursor.position - first,
@@ -112,16 +114,15 @@ class Rows:
             )  # fmt: skip
             if failure is not None:
                 raise failure
-            if len(values) >= width * self.limit:
+            if len(packed) >= row_size * self.limit:
                 on_full()
 
         update.report, events.post_optimize, update.run = report, post_optimize, run_update
 
     def _keep(self, value: UserValue, column: int) -> float:
-        if isinstance(value, torch.Tensor) and self._buffer is not None and not value.is_cpu:
-            slot = _Slot(4 * len(self) + column)
-            self._buffer[slot].copy_(value.detach().reshape(()))
-            return slot
+        if isinstance(value, Tensor) and self._buffer is not None and not value.is_cpu:
+            self._buffer[4 * len(self) + column].copy_(value.detach().reshape(()))
+            return math.nan
         return float(value) if hasattr(value, '__float__') else math.nan
 
     def take(self, waits: bool, alone: bool) -> np.ndarray:
@@ -129,14 +130,14 @@ class Rows:
 
         The loss is the mean over all ranks, which must all make this call, unless it is `alone`.
         """
-        values = self._values.copy()
-        self._values.clear()
+        packed = self._packed.copy()
+        self._packed.clear()
         if self._buffer is not None:
-            values = self._read(values, waits)
-        table = np.zeros(len(values) // len(_COLUMNS), ROW)
-        if not values:
+            packed = self._read(self._buffer, packed, waits)
+        table = np.zeros(len(packed) // _ROW_OF_DOUBLES.size, ROW)
+        if not packed:
             return table
-        matrix = np.fromiter(values, np.float64, len(values)).reshape(len(table), -1).T
+        matrix = np.frombuffer(packed).reshape(len(table), -1).T
         for name, column in zip(_COLUMNS[2:], matrix[2:], strict=True):
             table[name] = column
         total, weight = matrix[:2]
@@ -147,13 +148,17 @@ class Rows:
         table['ranks'] = _ranks.world_size()
         return table
 
-    def _read(self, values: list[UserValue], waits: bool) -> list[float]:
+    def _read(self, buffer: Tensor, packed: bytearray, waits: bool) -> bytearray:
         def receive(numbers: list[float]) -> None:
-            self._arrived += [numbers[x] if type(x) is _Slot else x for x in values]
+            columns = np.frombuffer(packed).reshape(-1, len(_COLUMNS))[:, :4]
+            from_gpu = np.reshape(numbers, (-1, 4))[: len(columns)]
+            np.copyto(columns, from_gpu, where=np.isnan(columns))
+            self._arrived += packed
 
         self._readback.drain()
-        if values:
-            self._readback.put(self._buffer, receive)
+        if packed:
+            self._readback.put(buffer, receive)
+            buffer.fill_(math.nan)
             (self._readback.drain if waits else self._readback.poll)()
-        arrived, self._arrived = self._arrived, []
+        arrived, self._arrived = self._arrived, bytearray()
         return arrived
