@@ -67,7 +67,6 @@ from padertrainer.train.optimizer import (
 from padertrainer.train.saving.other_runs import Branch, start_stage
 from padertrainer.train.services import TrainerServices
 from padertrainer.train.wrappers.manual_step import ManualUpdate
-from padertrainer.train.wrappers.routing import route_backward
 
 __all__ = ['ContextTimerDict', 'Trainer']
 
@@ -170,10 +169,6 @@ class Trainer(Configurable):
         self._summary_trigger = summary_trigger
         self._checkpoint_trigger = checkpoint_trigger
         self._stop_trigger = stop_trigger
-
-    def __init_subclass__(cls, **options: object) -> None:
-        super().__init_subclass__(**options)
-        route_backward(cls)
 
     def __copy__(self) -> 'Trainer':
         """A shallow copy shares the model, optimizers and hooks, but not the current run."""
@@ -736,7 +731,6 @@ class Trainer(Configurable):
         self.to('cuda' if device is None else device)
 
 
-route_backward(Trainer)
 changes.fix_options(Trainer)
 _MISSING: Untyped = object()
 # As a default argument it means the current stdout, which sacred and pytest replace.

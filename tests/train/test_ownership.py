@@ -192,6 +192,53 @@ def test_any_override_of_backward_gets_events_and_the_loss_scale(tmp_path, kind)
     assert_equal(*results)
 
 
+def test_a_patch_of_the_class_gets_events_in_a_manual_step(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(pt.Trainer, 'backward', lambda _, x: (calls.append('patch'), x.backward()))
+    trainer = alternating(tmp_path)
+    trainer.register_hook(on(on_before_backward=lambda *_: calls.append('event')))
+    trainer.train(examples(2))
+    assert calls == ['event', 'patch'] * 4
+
+
+@pytest.mark.parametrize('where', ['on_before_backward', 'manual_step'])
+def test_a_backward_that_is_assigned_within_a_manual_step_stays(tmp_path, where):
+    def own(loss):
+        calls.append('own')
+        loss.backward()
+
+    def assign(trainer, *_):
+        trainer.backward = own
+
+    trainer, calls = alternating(tmp_path), []
+    trainer.register_hook(on(on_before_backward=lambda *_: calls.append('event')))
+    if where == 'manual_step':
+        step = trainer.model.manual_step
+        trainer.model.manual_step = lambda *args: (assign(*args), step(*args))[1]
+    else:
+        trainer.register_hook(on(on_before_backward=assign))
+    trainer.train(examples(2))
+    assert calls == ['event', 'own'] * 4 and trainer.backward is own
+
+
+def test_a_manual_step_of_a_base_class_changes_no_other_trainer(tmp_path):
+    class Base(pt.Trainer):
+        pass
+
+    class Overriding(Base):
+        def backward(self, loss):
+            calls.append('override')
+            super().backward(loss)
+
+    calls = []
+    assigned = make(tmp_path / 'a', cls=type('Plain', (Base,), {}), stop=1)
+    assigned.backward = lambda loss: (calls.append('assigned'), loss.backward())
+    alternating(tmp_path / 'b', cls=Base).train(examples(2))
+    for trainer in assigned, make(tmp_path / 'c', cls=Overriding, stop=1):
+        trainer.train(examples(1))
+    assert calls == ['assigned', 'override'] and Base.backward is pt.Trainer.backward
+
+
 def test_a_subclass_may_use_common_names_and_copies_are_independent(tmp_path):
     class Own(pt.Trainer):
         def run(self):

@@ -24,7 +24,7 @@ from padertrainer.train.faults.finite_state import NotFinite
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.optimizer import by_name, unique_parameters, with_rates
 from padertrainer.train.wrappers.leaks import LeakWatch
-from padertrainer.train.wrappers.routing import Routing
+from padertrainer.train.wrappers.routing import Routing, route_backward
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -40,6 +40,7 @@ class ManualUpdate(Update):
     ) -> None:
         super().__init__(trainer, stage, precision)
         self._precision, self._routing = precision, routing
+        route_backward(type(trainer))
         self._ddp = stage.strategy if isinstance(stage.strategy, DDP) else None
         self.forward = precision.wrap(self._forward, trainer.device, cache=False)
         self._update_has_stepped = self._has_warned = False

@@ -38,7 +38,9 @@ class Routing:
 
 
 def route_backward(trainer_class: Untyped) -> None:
-    trainer_class.backward = _RoutedBackward(trainer_class)
+    """Called before a run with a manual step, so that other runs do not pay for the lookup."""
+    if not isinstance(vars(trainer_class).get('backward'), _RoutedBackward):
+        trainer_class.backward = _RoutedBackward(trainer_class)
 
 
 class _RoutedBackward:
@@ -48,8 +50,8 @@ class _RoutedBackward:
         self._owner, self._method = owner, vars(owner).get('backward')
 
     def __get__(self, trainer: Untyped, kind: type | None = None) -> Untyped:
-        is_outermost = type(trainer) is self._owner  # else it was reached through `super`
-        if is_outermost:
+        outermost = next((x for x in type(trainer).__mro__ if 'backward' in vars(x)), None)
+        if outermost is self._owner:  # else it was reached through `super` or the class
             routing = getattr(services_of(trainer), 'routing', None)
             if routing is not None and routing.backward is not None:
                 return routing.backward
