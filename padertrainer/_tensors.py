@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch.linalg import vector_norm
 
 from padertrainer import _torch
@@ -114,7 +114,7 @@ def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None =
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """Return the 2-norm of all elements, in one pass over them."""
     for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.dtype is not torch.float32:
+        if type(tensor) is not Tensor or tensor.dtype is not float32:
             break
     else:
         try:
@@ -122,7 +122,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
         except RuntimeError:
             pass  # The list is empty, or a tensor is sparse, on another device or requires grad.
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
-    return vector_norm(norms(tensors, dtype=torch.float32 if halves else None))
+    return vector_norm(norms(tensors, dtype=float32 if halves else None))
 
 
 def _float_norms(tensors: list[Tensor]) -> Tensor:
@@ -131,15 +131,15 @@ def _float_norms(tensors: list[Tensor]) -> Tensor:
         return torch.stack(_torch.foreach_norm(tensors))
     # On the CPU, `stack` would take half as long as the norms of a small model.
     vector, elements = _scratch(len(tensors), threading.get_ident())
-    for tensor, element in zip(tensors, elements, strict=True):
-        vector_norm(tensor, out=element)
+    for index, tensor in enumerate(tensors):
+        vector_norm(tensor, out=elements[index])
     return vector
 
 
 @functools.lru_cache(maxsize=16)
 def _scratch(length: int, thread: int) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Return a vector and views of its elements. `thread` gives each thread its own vector."""
-    vector = torch.empty(length, dtype=torch.float32, device='cpu')
+    vector = torch.empty(length, dtype=float32, device='cpu')
     return vector, vector.unbind()
 
 

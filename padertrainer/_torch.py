@@ -6,6 +6,10 @@ import re
 from collections.abc import Callable
 
 import torch
+
+# Python cannot cache a lookup such as `torch.Tensor`, because torch has a module `__getattr__`.
+# So code that runs in each update imports its names.
+from torch import Tensor, autograd, is_grad_enabled, ones_like
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import has_torch_function_unary
 
@@ -18,6 +22,8 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
 
 #: Used in each update, because `torch.no_grad` and `torch.set_grad_enabled` cost as much time as a
 #: small kernel.
@@ -27,7 +33,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 #: out, so that `backward` below notices that patch too.
 _TORCHS_BACKWARD = tuple(
     function
-    for function in (torch.Tensor.backward, torch.autograd.backward)
+    for function in (Tensor.backward, autograd.backward)
     if getattr(function, '__globals__', {}).get('__name__') in ('torch._tensor', 'torch.autograd')
 )
 _OUT_OF_MEMORY = re.compile(
@@ -50,10 +56,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_profiling() -> bool:
     """Return whether torch's profiler is running, for this thread or for all threads."""
-    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+    return autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """Return the live table of a module's buffers; `named_buffers` is too slow for each update."""
     return module._buffers
 
@@ -62,29 +68,30 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
-def version(tensor: torch.Tensor) -> int:
+def version(tensor: Tensor) -> int:
     """Return a counter that increases with each in-place operation on `tensor`."""
     return tensor._version
 
 
-def backward(loss: torch.Tensor) -> None:
+def backward(loss: Tensor) -> None:
     """Do what `loss.backward()` does, but skip the handling of arguments that it is not given.
 
     That handling takes about 15 µs. It is not skipped for an unusual loss, or if a torch function
     mode or a patch wants to see the call.
     """
-    is_plain = type(loss) is torch.Tensor and not has_torch_function_unary(loss)
-    is_patched = (torch.Tensor.backward, torch.autograd.backward) != _TORCHS_BACKWARD
+    is_plain = type(loss) is Tensor and not has_torch_function_unary(loss)
+    is_patched = (Tensor.backward, autograd.backward) != _TORCHS_BACKWARD
     if not is_plain or is_patched or loss.ndim or not loss.is_floating_point():
         return loss.backward()
     # The flags are `retain_graph` and `create_graph`, and no `inputs` stands for all leaves.
-    arguments = (loss,), (torch.ones_like(loss),), False, False, ()
-    _engine_run_backward(*arguments, allow_unreachable=True, accumulate_grad=True)
+    _engine_run_backward(
+        (loss,), (ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def call_after_backward(function: Callable[[], None]) -> None:
     """From within a backward pass: call `function` at its end, before it returns."""
-    torch.autograd.Variable._execution_engine.queue_callback(function)
+    autograd.Variable._execution_engine.queue_callback(function)
 
 
 def note_step(optimizer: object) -> None:
@@ -94,6 +101,6 @@ def note_step(optimizer: object) -> None:
 
 def swap_grad_mode(enabled: bool) -> bool:
     """Enable or disable gradients, and return the previous setting."""
-    before = torch.is_grad_enabled()
+    before = is_grad_enabled()
     set_grad_enabled(enabled)
     return before

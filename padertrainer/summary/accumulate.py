@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from padertrainer._checks import suggestion
 from padertrainer._nested import detach
@@ -37,7 +37,7 @@ def check_keys(review: Mapping[str, Any]) -> None:
 
 def flat(value: Any, key: str) -> list[Any]:
     """Return every element of `value` as a Python number, in order."""
-    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return value.reshape(-1).tolist() if value.ndim else [value.item()]
     if isinstance(value, (int, float, str, complex)):  # Users pass labels as strings.
         return [value]
@@ -86,7 +86,7 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                     if weight is None and len(values) <= _LONGEST_UNFOLDED:
                         continue
                     count = 1
-                elif type(value) is torch.Tensor and not value.ndim:
+                elif type(value) is Tensor and not value.ndim:
                     values.append(value.item())
                     count = 1
                 else:

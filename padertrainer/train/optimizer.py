@@ -12,9 +12,11 @@ matches, and later entries win. The Trainer builds the groups.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
+from torch import optim
 
 from padertrainer import _tensors
 from padertrainer._checks import flag, is_number, plain
@@ -91,7 +93,7 @@ class Optimizer:
         # On the CPU, read the norm and scale only if it is above the limit. On a GPU, reading it
         # would make the host wait, so always scale unless there is no limit.
         waits = devices.reads_asynchronously(norm)
-        if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < float('inf'):
+        if limit < _NO_LIMIT if waits else limit < norm.item() + 1e-6 < math.inf:
             _tensors.scale_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
@@ -110,7 +112,7 @@ class Optimizer:
     def zero_grad(self) -> None:
         """Set the gradients of all parameters to None."""
         self.check_if_set()
-        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+        if type(self.optimizer).zero_grad is not optim.Optimizer.zero_grad:
             return self.optimizer.zero_grad()
         # Do what torch's `zero_grad` does, without the overhead of its profiler label.
         for group in self.optimizer.param_groups:
@@ -149,7 +151,7 @@ class Optimizer:
 class Adam(Optimizer):
     """Wraps :class:`torch.optim.Adam`."""
 
-    optimizer_cls: Untyped = torch.optim.Adam
+    optimizer_cls: Untyped = optim.Adam
 
     def __init__(
         self,
@@ -169,7 +171,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Wraps :class:`torch.optim.AdamW`."""
 
-    optimizer_cls = torch.optim.AdamW
+    optimizer_cls = optim.AdamW
 
     def __init__(
         self,
@@ -188,7 +190,7 @@ class AdamW(Adam):
 class SGD(Optimizer):
     """Wraps :class:`torch.optim.SGD`."""
 
-    optimizer_cls = torch.optim.SGD
+    optimizer_cls = optim.SGD
 
     def __init__(
         self,
@@ -210,7 +212,7 @@ class SGD(Optimizer):
 class Adadelta(Optimizer):
     """Wraps :class:`torch.optim.Adadelta`, which has no fused form."""
 
-    optimizer_cls = torch.optim.Adadelta
+    optimizer_cls = optim.Adadelta
 
     def __init__(
         self,

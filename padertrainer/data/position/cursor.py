@@ -21,7 +21,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 
-import torch
+from torch import default_generator
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
@@ -36,7 +36,7 @@ _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
 #: A byte array as long as the state of torch's generator.
-_StateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
+_StateBytes = ctypes.c_char * default_generator.get_state().numel()
 REMEDY = (
     'Use pt.data.Loader, which resumes exactly even if the dataset draws from the global random '
     'generators. Or keep a seeded generator in the dataset, and draw from it outside of '
@@ -55,7 +55,7 @@ def warn_inexact(reason: str) -> None:
 
 def _torch_state() -> bytes:
     """Return the state of torch's generator. This runs twice per fetch, and NumPy is slower."""
-    state = torch.default_generator.get_state()
+    state = default_generator.get_state()
     return _StateBytes.from_address(state.data_ptr()).raw
 
 

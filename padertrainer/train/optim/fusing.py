@@ -4,13 +4,16 @@ The fused kernels treat parameter, gradient and state as flat memory. With a str
 gradient or state in another layout, they silently update the wrong elements.
 """
 
-# ruff: noqa: SLF001 (torch has no public way to its fused kernels, nor to the hooks on a step)
+# ruff: noqa: SLF001 (torch has no public way to the hooks on a step)
 
-import ctypes
 import dataclasses
 import weakref
+from ctypes import c_float
 
 import torch
+from torch import Tensor, float32, strided
+from torch.nn import Parameter
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -22,19 +25,19 @@ from padertrainer._tensors import is_sharded
 from padertrainer._types import Untyped
 from padertrainer.train.optim import state_placement
 
-FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+FUSABLE = (Adam, AdamW, SGD)
 _Group = dict[str, Untyped]
-_FULL = (torch.float32, torch.float64)
+_FULL = (float32, torch.float64)
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_dense(tensor: Tensor) -> bool:
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 
 
-def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return b.layout is torch.strided and (
+def _same_layout(a: Tensor, b: Tensor) -> bool:
+    return b.layout is strided and (
         a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
     )
 
@@ -46,7 +49,7 @@ class _Notes:
     #: For each parameter's id, the strides with which it was found fit for the fused kernel.
     checked: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     #: A tensor on the device. While it is 1, the fused kernel changes nothing.
-    halted: torch.Tensor | None = None
+    halted: Tensor | None = None
 
 
 _notes: 'weakref.WeakKeyDictionary[Optimizer, _Notes]' = weakref.WeakKeyDictionary()
@@ -61,7 +64,7 @@ def forget(optimizer: Optimizer) -> None:
     _notes_on(optimizer).checked.clear()
 
 
-def halt(optimizer: Optimizer, flag: torch.Tensor | None) -> None:
+def halt(optimizer: Optimizer, flag: Tensor | None) -> None:
     """Make fused steps do nothing while `flag`, which stays on the device, is 1."""
     _notes_on(optimizer).halted = flag
 
@@ -96,14 +99,12 @@ def _is_right(optimizer: Optimizer, group: _Group, notes: _Notes, wish: bool | N
         if grad is not None:
             active.append(parameter)
             strides = notes.checked.get(id(parameter))
-            if grad.layout is not torch.strided or not (
-                strides == parameter.stride() == grad.stride()
-            ):
+            if grad.layout is not strided or not (strides == parameter.stride() == grad.stride()):
                 unchanged = False
     if unchanged:
         return True
     remember = True
-    if type(optimizer) is torch.optim.SGD and group['momentum']:
+    if type(optimizer) is SGD and group['momentum']:
         # The fused kernel creates the momentum buffers of all parameters or of none, so it cannot
         # be used while only some have one.
         started = {'momentum_buffer' in optimizer.state.get(p, ()) for p in active}
@@ -121,18 +122,18 @@ def _is_right(optimizer: Optimizer, group: _Group, notes: _Notes, wish: bool | N
     return right
 
 
-def _allowed(optimizer: Optimizer, group: _Group, parameters: list[torch.Tensor]) -> bool:
+def _allowed(optimizer: Optimizer, group: _Group, parameters: list[Tensor]) -> bool:
     if group['foreach'] is not None or group['differentiable']:
         return False
-    is_sgd = type(optimizer) is torch.optim.SGD
+    is_sgd = type(optimizer) is SGD
     dtypes = _FULL if is_sgd else _FULL + _HALF
     for parameter in parameters:
         shardable = is_sharded(parameter) and not is_sgd
-        if type(parameter) is not torch.nn.Parameter and not shardable:
+        if type(parameter) is not Parameter and not shardable:
             return False
         if parameter.dtype not in dtypes or parameter.device.type not in ('cpu', 'cuda'):
             return False
-        if parameter.layout is not torch.strided or not _is_dense(parameter):
+        if parameter.layout is not strided or not _is_dense(parameter):
             return False
         for value in optimizer.state.get(parameter, {}).values():
             if torch.is_tensor(value) and value.ndim and not _same_layout(parameter, value):
@@ -162,7 +163,7 @@ def step_adam_directly(optimizer: Untyped) -> bool:
     It steps only if an earlier `choose` has found all parameters fit for the kernel. For a small
     model, the Python code in `optimizer.step` takes several times as long as the kernel.
     """
-    if type(optimizer) is torch.optim.SGD or _is_watched(optimizer):
+    if type(optimizer) is SGD or _is_watched(optimizer):
         return False
     notes, work = _notes_on(optimizer), []
     for group in optimizer.param_groups:
@@ -174,8 +175,8 @@ def step_adam_directly(optimizer: Untyped) -> bool:
     try:
         for group, arguments in work:
             _count_step(arguments[-1])
-            decoupled = group.get('decoupled_weight_decay', type(optimizer) is torch.optim.AdamW)
-            (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+            decoupled = group.get('decoupled_weight_decay', type(optimizer) is AdamW)
+            (_torch.fused_adamw_ if decoupled else _torch.fused_adam_)(
                 *arguments,
                 lr=group['lr'],
                 beta1=group['betas'][0],
@@ -207,10 +208,10 @@ def _kernel_arguments(
         gradient = parameter.grad
         if gradient is not None:
             state = states.get(parameter)
-            if not state or type(parameter) is not torch.nn.Parameter:
+            if not state or type(parameter) is not Parameter:
                 return None
             if (
-                gradient.layout is not torch.strided
+                gradient.layout is not strided
                 or not checked.get(id(parameter)) == parameter.stride() == gradient.stride()
             ):
                 return None
@@ -223,13 +224,13 @@ def _kernel_arguments(
     return (active, gradients, means, squares, [], steps) if len(kinds) == 1 else None
 
 
-def _count_step(steps: list[torch.Tensor]) -> None:
+def _count_step(steps: list[Tensor]) -> None:
     if not steps[0].is_cpu:
         _torch.foreach_add_(steps, 1)
         return
     for step in steps:
         # Write to the memory directly, because `add_` would take ten times as long.
-        if step.dtype is torch.float32 and step.is_cpu:
-            ctypes.c_float.from_address(step.data_ptr()).value += 1
+        if step.dtype is float32 and step.is_cpu:
+            c_float.from_address(step.data_ptr()).value += 1
         else:
             step.add_(1)
