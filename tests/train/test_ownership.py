@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -199,6 +200,12 @@ def test_a_patch_of_the_class_gets_events_in_a_manual_step(tmp_path, monkeypatch
     trainer.register_hook(on(on_before_backward=lambda *_: calls.append('event')))
     trainer.train(examples(2))
     assert calls == ['event', 'patch'] * 4
+
+
+def test_a_mock_on_the_class_is_called_in_a_manual_step(tmp_path):
+    with mock.patch.object(pt.Trainer, 'backward', side_effect=torch.Tensor.backward) as patch:
+        alternating(tmp_path).train(examples(2))
+    assert patch.call_count == 4
 
 
 @pytest.mark.parametrize('where', ['on_before_backward', 'manual_step'])

@@ -58,7 +58,8 @@ class _RoutedBackward:
             if 'backward' in vars(trainer):
                 return vars(trainer)['backward']
         if self._method is not None:
-            return self._method.__get__(trainer, kind)
+            binds = hasattr(self._method, '__get__')  # a mock or another callable object does not
+            return self._method.__get__(trainer, kind) if binds else self._method
         inherited: Untyped = super(self._owner, kind if trainer is None else trainer)
         return inherited.backward
 
