@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from padertrainer import _ranks
 from padertrainer._types import Batches, Example, Output, Review, Summary, UserValue
@@ -27,7 +25,10 @@ _COLUMNS = (
     'total_loss', 'weight', 'grad_norm', 'lr', 'iteration', 'position', 'data_epoch',
     'data_checksum', 'batches', 'dropped',
 )  # fmt: skip
-_ROW_OF_DOUBLES = struct.Struct(f'{len(_COLUMNS)}d')
+
+
+class _Slot(int):
+    """Stands for the number at this index of the buffer on the GPU."""
 
 
 class Rows:
@@ -38,29 +39,26 @@ class Rows:
         #: A batch with the index `i` has the position `offset + i * stride` in its epoch.
         self.offset, self.stride = 0, 1
         self.data_epoch = self.data_checksum = 0
-        self._packed = bytearray()
-        #: The first four columns on the GPU. Each number is either here or packed, and the other
-        #: of its two places holds NaN.
-        self._buffer: Tensor | None = None
+        self._values: list[UserValue] = []
+        self._buffer: torch.Tensor | None = None
         if devices.reads_asynchronously(device := torch.device(trainer.device or 'cpu')):
-            self._buffer = torch.full((4 * limit,), math.nan, dtype=torch.float32, device=device)
+            self._buffer = torch.zeros(4 * limit, dtype=torch.float32, device=device)
         # The stage's readback would lose the last values before a rollback, which hold the spike.
         self._readback = AsyncReadback()
         self._readback.UPDATES_PER_BATCH = 1
-        self._arrived = bytearray()
+        self._arrived: list[float] = []
         self._wrap(trainer, run, on_full)
 
     def __len__(self) -> int:
         """The number of rows since the last `take`."""
-        return len(self._packed) // _ROW_OF_DOUBLES.size
+        return len(self._values) // len(_COLUMNS)
 
     def _wrap(self, trainer: Trainer, run: Run, on_full: Callable[[], None]) -> None:
         """These are closures, since methods would cost a small model a hundredth of its time."""
-        update, events, data, packed = run.update, run.events, run.data, self._packed
+        update, events, data, values = run.update, run.events, run.data, self._values
         inner_report, inner_run = update.report, update.run
         inner_post_optimize, wrappers = events.post_optimize, by_name(trainer.optimizer)
-        pack, row_size = _ROW_OF_DOUBLES.pack, _ROW_OF_DOUBLES.size
-        is_async = self._buffer is not None
+        width, is_async = len(_COLUMNS), self._buffer is not None
         keys = [f'{name}_grad_norm' if name else 'grad_norm' for name in wrappers]
         wrapper = next(iter(wrappers.values()))
         total: UserValue = 0.0
@@ -72,7 +70,7 @@ class Rows:
             nonlocal total, weight
             if loss is not None:
                 value = review.get('scalars', review).get('loss', loss)
-                if type(value) is not float and isinstance(value, Tensor):
+                if type(value) is not float and isinstance(value, torch.Tensor):
                     value = value.detach().float()
                 own = review.get('weight', 1.0)
                 total, weight = total + value * own, weight + own
@@ -81,7 +79,7 @@ class Rows:
         def post_optimize(summary: Summary) -> None:
             nonlocal norm, rate
             rate = wrapper.optimizer.param_groups[0].get('lr')
-            if type(rate) is not float and isinstance(rate, Tensor):
+            if type(rate) is not float and isinstance(rate, torch.Tensor):
                 rate = rate.clone()
             scalars: UserValue = summary.get('scalars', ()) if summary else ()
             for key in keys:
@@ -99,13 +97,13 @@ class Rows:
                 inner_run(batches)
             except NotFinite as error:  # this is the update that the user will want to see
                 failure = error
-            if not is_async and type(norm) is Tensor:
+            if not is_async and type(norm) is torch.Tensor:
                 norm = norm.item()
             if not type(total) is type(weight) is type(norm) is type(rate) is float:
                 rate = wrapper.optimizer.param_groups[0].get('lr') if rate is None else rate
                 total, weight, norm, rate = map(self._keep, (total, weight, norm, rate), range(4))
-            packed.extend(
-                pack(
+            values.extend(
+                (
                     total, weight, norm, rate, trainer.iteration, self.offset + first * self.stride,
                     self.data_epoch, self.data_checksum,
                     len(taken) if taken else cursor.position - first,
@@ -114,15 +112,16 @@ class Rows:
             )  # fmt: skip
             if failure is not None:
                 raise failure
-            if len(packed) >= row_size * self.limit:
+            if len(values) >= width * self.limit:
                 on_full()
 
         update.report, events.post_optimize, update.run = report, post_optimize, run_update
 
     def _keep(self, value: UserValue, column: int) -> float:
-        if isinstance(value, Tensor) and self._buffer is not None and not value.is_cpu:
-            self._buffer[4 * len(self) + column].copy_(value.detach().reshape(()))
-            return math.nan
+        if isinstance(value, torch.Tensor) and self._buffer is not None and not value.is_cpu:
+            slot = _Slot(4 * len(self) + column)
+            self._buffer[slot].copy_(value.detach().reshape(()))
+            return slot
         return float(value) if hasattr(value, '__float__') else math.nan
 
     def take(self, waits: bool, alone: bool) -> np.ndarray:
@@ -130,14 +129,14 @@ class Rows:
 
         The loss is the mean over all ranks, which must all make this call, unless it is `alone`.
         """
-        packed = self._packed.copy()
-        self._packed.clear()
+        values = self._values.copy()
+        self._values.clear()
         if self._buffer is not None:
-            packed = self._read(self._buffer, packed, waits)
-        table = np.zeros(len(packed) // _ROW_OF_DOUBLES.size, ROW)
-        if not packed:
+            values = self._read(values, waits)
+        table = np.zeros(len(values) // len(_COLUMNS), ROW)
+        if not values:
             return table
-        matrix = np.frombuffer(packed).reshape(len(table), -1).T
+        matrix = np.fromiter(values, np.float64, len(values)).reshape(len(table), -1).T
         for name, column in zip(_COLUMNS[2:], matrix[2:], strict=True):
             table[name] = column
         total, weight = matrix[:2]
@@ -148,17 +147,13 @@ class Rows:
         table['ranks'] = _ranks.world_size()
         return table
 
-    def _read(self, buffer: Tensor, packed: bytearray, waits: bool) -> bytearray:
+    def _read(self, values: list[UserValue], waits: bool) -> list[float]:
         def receive(numbers: list[float]) -> None:
-            columns = np.frombuffer(packed).reshape(-1, len(_COLUMNS))[:, :4]
-            from_gpu = np.reshape(numbers, (-1, 4))[: len(columns)]
-            np.copyto(columns, from_gpu, where=np.isnan(columns))
-            self._arrived += packed
+            self._arrived += [numbers[x] if type(x) is _Slot else x for x in values]
 
         self._readback.drain()
-        if packed:
-            self._readback.put(buffer, receive)
-            buffer.fill_(math.nan)
+        if values:
+            self._readback.put(self._buffer, receive)
             (self._readback.drain if waits else self._readback.poll)()
-        arrived, self._arrived = self._arrived, bytearray()
+        arrived, self._arrived = self._arrived, []
         return arrived
