@@ -7,7 +7,7 @@ import zipfile
 
 from tests.helpers import ROOT, python
 
-FORMAT_1, FORMAT_2 = '0f578c1', '2e3c38b'
+FORMAT_1, FORMAT_2, WITH_RECORD = '0f578c1', '2e3c38b', '50ecf6a'
 
 
 class Unavailable(Exception):

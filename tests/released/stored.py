@@ -3,9 +3,9 @@
 To add one, describe it in `RUNS` and call `python -m tests.released.stored`. That writes only
 the folders that are missing. Never write an existing one again: it stands for users' files.
 
-Each folder has the `checkpoints` of a stopped run, without links, and in `expected.pth` what the
-same commit reached when it resumed them. Nothing draws random numbers after the start, because
-dropout's masks differ between builds of torch.
+Each folder has the `checkpoints` and `history` of a stopped run, without links, and in
+`expected.pth` what the same commit reached when it resumed them. The models draw no random numbers
+after the start, because dropout's masks differ between builds of torch.
 """
 
 import dataclasses
@@ -65,6 +65,49 @@ def save_within_pre_step(new):
     return trainer
 
 
+class Counting(Net):
+    def review(self, example, output):
+        counts = {'frames': 3 + int(example['id']), 'hours': 0.1}
+        return {**super().review(example, output), 'counts': counts}
+
+
+def counts(new):
+    trainer = new(model=lambda: Counting(dropout=0))
+    decay = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer.optimizer, 0.9)
+    trainer.register_hook(hooks.LRSchedulerHook(decay, (20, 'counts/frames')))
+    return trainer
+
+
+def milestones(new):
+    trainer = new(checkpoint_trigger=every(3))
+    trainer.register_hook(hooks.MilestoneHook(every(3)))
+    return trainer
+
+
+class RollsBackOnce(hooks.Hook):
+    has_asked = False
+
+    def post_optimize(self, trainer, summary):
+        if trainer.iteration == 5 and not self.has_asked:
+            self.has_asked = True
+            trainer.roll_back('ckpt_3.pth', 0.5)
+
+
+def rollback(new):
+    trainer = milestones(new)
+    trainer.register_hook(RollsBackOnce())
+    return trainer
+
+
+def loader():
+    return pt.data.Loader(examples(10), shuffle=True)
+
+
+def mixture():
+    datasets = {'small': examples(3), 'large': examples(9, 3)}
+    return pt.data.Loader(pt.data.mix(datasets, {'small': 1, 'large': 2}), shuffle=True)
+
+
 @dataclasses.dataclass
 class Run:
     #: Gets `make` with its arguments filled in, and returns the trainer.
@@ -72,6 +115,9 @@ class Run:
     commit: str = source.FORMAT_2
     ranks: int = 1
     parallel: str = 'ddp'
+    data: Callable = lambda: pt.data.shard(examples(10))
+    #: Whether the run is a branch of one that has made three updates.
+    is_branch: bool = False
 
 
 RUNS = {
@@ -83,44 +129,65 @@ RUNS = {
     'save_within_pre_step': Run(save_within_pre_step),
     'format_1_two_ranks': Run(lambda new: new(), source.FORMAT_1, ranks=2),
 }
+for ranks, suffix in ((1, ''), (2, '_on_two_ranks')):
+    released = functools.partial(Run, commit=source.WITH_RECORD, ranks=ranks, data=loader)
+    RUNS |= {
+        f'counts{suffix}': released(counts),
+        f'mixture{suffix}': released(lambda new: new(), data=mixture),
+        f'branch{suffix}': released(lambda new: new(), is_branch=True),
+        f'milestones{suffix}': released(milestones),
+        f'record{suffix}': released(rollback),
+    }
 
 
-def train(run, folder, stop):
+def build(run, folder, stop):
+    options = {'checkpoint_trigger': every(100), 'keep_last': 1, 'parallel': run.parallel}
+    return run.build(
+        functools.partial(make, folder, model=lambda: Net(dropout=0), stop=stop, **options)
+    )
+
+
+def train(run, folder, stop, **options):
     """Return for each rank the examples that it got, and what it reached."""
 
     def one_rank():
-        options = {'checkpoint_trigger': every(100), 'keep_last': 1, 'parallel': run.parallel}
-        new = functools.partial(make, folder, model=lambda: Net(dropout=0), stop=stop, **options)
-        trainer = run.build(new)
+        trainer = build(run, folder, stop)
         seen = []
         trainer.register_hook(
             on(on_train_batch_start=lambda t, x: seen.append((t.iteration, t.epoch, x['id'])))
         )
         try:
-            data = pt.data.shard(examples(10))
-            trainer.train(data, resume='auto', progress_bar=False, device='cpu')
+            trainer.train(run.data(), resume='auto', progress_bar=False, device='cpu', **options)
         except Killed:
             return None
-        return {'examples': seen, 'rate': rate(trainer), 'weights': weights(trainer)}
+        reached = {'rate': rate(trainer), 'weights': weights(trainer)}
+        return {'examples': seen, **reached, 'counts': dict(getattr(trainer, 'counts', {}))}
 
     return on_each_rank(run.ranks, one_rank)
 
 
-def go_on(run, checkpoints, folder):
-    shutil.copytree(checkpoints, folder / 'checkpoints')
-    return {'ranks': train(run, folder, END), 'files': listing(folder)}
+def copy_run(origin, target):
+    def left_out(folder, names):
+        kept = ('checkpoints', 'history') if Path(folder) == origin else names
+        return [name for name in names if name not in kept or Path(folder, name).is_symlink()]
+
+    shutil.copytree(origin, target, ignore=left_out, dirs_exist_ok=True)
+
+
+def go_on(name, folder):
+    copy_run(FOLDER / name, folder)
+    return {'ranks': train(RUNS[name], folder, END), 'files': listing(folder)}
 
 
 def write(name):
-    def links(folder, names):
-        return [name for name in names if Path(folder, name).is_symlink()]
-
-    run, target = RUNS[name], FOLDER / name
+    run = RUNS[name]
     with tempfile.TemporaryDirectory() as temporary:
-        stopped, resumed = Path(temporary, 'stopped'), Path(temporary, 'resumed')
-        train(run, stopped, PAUSE)
-        shutil.copytree(stopped / 'checkpoints', target / 'checkpoints', ignore=links)
-        torch.save(go_on(run, target / 'checkpoints', resumed), target / 'expected.pth')
+        parent, stopped, resumed = (Path(temporary, x) for x in ('parent', 'stopped', 'resumed'))
+        if run.is_branch:
+            train(run, parent, 3)
+        train(run, stopped, PAUSE, **({'branch_from': parent} if run.is_branch else {}))
+        copy_run(stopped, FOLDER / name)
+        torch.save(go_on(name, resumed), FOLDER / name / 'expected.pth')
 
 
 def write_missing(commit):
@@ -132,7 +199,7 @@ def write_missing(commit):
 if __name__ == '__main__':
     from tests.released import stored  # `call` needs the module's name, which is not '__main__'
 
-    for commit in (source.FORMAT_1, source.FORMAT_2):
+    for commit in (source.FORMAT_1, source.FORMAT_2, source.WITH_RECORD):
         with tempfile.TemporaryDirectory() as package:
             source.extract(commit, package)
             source.call(package, stored.write_missing, commit)

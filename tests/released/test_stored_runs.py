@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from padertrainer.history.record import Record
 from tests.helpers import MODES
-from tests.released.stored import FOLDER, PAUSE, RUNS, go_on
+from tests.released.stored import END, FOLDER, PAUSE, RUNS, go_on
 
 
 @pytest.mark.parametrize('name', RUNS)
@@ -12,10 +13,20 @@ def test_a_stored_run_resumes(tmp_path, name):
     if RUNS[name].parallel not in MODES:
         pytest.skip('FSDP needs torch 2.13')
     expected = torch.load(FOLDER / name / 'expected.pth')
-    result = go_on(RUNS[name], FOLDER / name / 'checkpoints', tmp_path)
+    result = go_on(name, tmp_path)
     for ours, theirs in zip(result['ranks'], expected['ranks'], strict=True):
         assert ours['examples'][0][0] == PAUSE
         assert ours['examples'] == theirs['examples']
+        assert ours['counts'] == theirs.get('counts', {})
         assert ours['rate'] == pytest.approx(theirs['rate'])
         torch.testing.assert_close(ours['weights'], theirs['weights'], rtol=1e-3, atol=1e-4)
     assert result['files'] == expected['files']
+
+
+@pytest.mark.parametrize('name', ['record', 'record_on_two_ranks'])
+def test_a_stored_record_goes_on(tmp_path, name):
+    stored = Record(FOLDER / name).rows
+    go_on(name, tmp_path)
+    rows = Record(tmp_path).rows
+    assert rows[: len(stored)].tobytes() == stored.tobytes()
+    assert rows['iteration'].tolist() == [*range(6), *range(3, END)]
