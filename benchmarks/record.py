@@ -1,35 +1,16 @@
-"""The cost of the record of updates, and the time of `spikes` and `diff` on a long one."""
+"""The size of the record of updates, and the time of `spikes` and `diff` on a long one."""
 
 import argparse
-import contextlib
 import json
-import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
-import contenders
 import numpy as np
-import torch
-from update import measure, quietly
-from workloads import MLP
+from update import quietly
 
 from padertrainer import cli
 from padertrainer.history import record
-from padertrainer.train import training
-
-
-def cost(rounds):
-    """Return the time per update of the MLP with the record, over that without."""
-    ours, ratios = contenders.choose(False)['padertrainer'], []
-    for index in range(rounds):
-        seconds = {}
-        for records in (True, False)[:: (-1) ** index]:
-            with contextlib.nullcontext() if records else mock.patch.object(training, 'Recorder'):
-                seconds[records] = measure(ours, MLP, MLP.updates, 'cpu')
-        ratios.append(seconds[True] / seconds[False])
-    return statistics.median(ratios)
 
 
 def write(run, updates):
@@ -45,11 +26,8 @@ def write(run, updates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--rounds', type=int, default=60)
     parser.add_argument('--updates', type=int, default=10**7)
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    print(f'Time per update of the MLP, over that without a record: {cost(options.rounds):.3f}')
     print(f'Bytes per update: {record.ROW.itemsize}')
     with tempfile.TemporaryDirectory() as folder:
         first, second = (write(Path(folder, name), options.updates) for name in 'ab')

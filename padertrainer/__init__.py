@@ -13,7 +13,7 @@ from padertrainer.train import optimizer, trainer
 from padertrainer.train.signals.handlers import TrainingInterrupted
 from padertrainer.train.trainer import Trainer
 
-__version__ = '0.1.0'
+__version__ = '0.2.0'
 __all__ = [
     'Configurable',
     'DataModule',

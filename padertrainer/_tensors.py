@@ -1,9 +1,7 @@
 """Operations on many tensors at once. They also work for FSDP's sharded tensors."""
 
 import cmath
-import functools
 import math
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -34,6 +32,16 @@ def local(tensor: Any) -> Tensor:
 def unsharded(tensor: Any) -> Tensor:
     """Return the whole tensor. For a sharded one, all ranks must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def host_copy(value: Any) -> Any:
+    """Return a tensor's values in new memory on the CPU, and any other value as it is.
+
+    The copy has no graph, and leaves out the rest of the memory behind a view.
+    """
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().clone() if is_sharded(value) else value.detach().to('cpu', copy=True)
 
 
 def own_span(length: int) -> slice:
@@ -113,34 +121,8 @@ def norms(tensors: Sequence[Tensor], p: float = 2.0, dtype: torch.dtype | None =
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """Return the 2-norm of all elements, in one pass over them."""
-    for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.dtype is not float32:
-            break
-    else:
-        try:
-            return vector_norm(_float_norms(tensors))
-        except RuntimeError:
-            pass  # The list is empty, or a tensor is sparse, on another device or requires grad.
     halves = all(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
     return vector_norm(norms(tensors, dtype=float32 if halves else None))
-
-
-def _float_norms(tensors: list[Tensor]) -> Tensor:
-    """Return the 2-norm of each tensor, in a vector that the next call may overwrite."""
-    if not (tensors and tensors[0].is_cpu):
-        return torch.stack(_torch.foreach_norm(tensors))
-    # On the CPU, `stack` would take half as long as the norms of a small model.
-    vector, elements = _scratch(len(tensors), threading.get_ident())
-    for index, tensor in enumerate(tensors):
-        vector_norm(tensor, out=elements[index])
-    return vector
-
-
-@functools.lru_cache(maxsize=16)
-def _scratch(length: int, thread: int) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Return a vector and views of its elements. `thread` gives each thread its own vector."""
-    vector = torch.empty(length, dtype=float32, device='cpu')
-    return vector, vector.unbind()
 
 
 def read(numbers: Sequence[Tensor]) -> list[float]:

@@ -6,12 +6,7 @@ import re
 from collections.abc import Callable
 
 import torch
-
-# Python cannot cache a lookup such as `torch.Tensor`, because torch has a module `__getattr__`.
-# So code that runs in each update imports its names.
-from torch import Tensor, autograd, is_grad_enabled, ones_like
-from torch.autograd.graph import _engine_run_backward
-from torch.overrides import has_torch_function_unary
+from torch import Tensor, autograd
 
 # One kernel for a whole list of tensors. torch's own optimizers are built on these.
 foreach_add = torch._foreach_add
@@ -25,17 +20,6 @@ foreach_norm = torch._foreach_norm
 fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 
-#: Used in each update, because `torch.no_grad` and `torch.set_grad_enabled` cost as much time as a
-#: small kernel.
-set_grad_enabled = torch._C._set_grad_enabled
-
-#: torch's own two `backward` functions. One that another library has already replaced is left
-#: out, so that `backward` below notices that patch too.
-_TORCHS_BACKWARD = tuple(
-    function
-    for function in (Tensor.backward, autograd.backward)
-    if getattr(function, '__globals__', {}).get('__name__') in ('torch._tensor', 'torch.autograd')
-)
 _OUT_OF_MEMORY = re.compile(
     'out of memory'  # MPS, the CUDA and HIP runtimes, and TorchScript, which loses the class
     "|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
@@ -59,11 +43,6 @@ def is_profiling() -> bool:
     return autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """Return the live table of a module's buffers; `named_buffers` is too slow for each update."""
-    return module._buffers
-
-
 def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
@@ -71,22 +50,6 @@ def persistent_buffer_names(module: torch.nn.Module) -> list[str]:
 def version(tensor: Tensor) -> int:
     """Return a counter that increases with each in-place operation on `tensor`."""
     return tensor._version
-
-
-def backward(loss: Tensor) -> None:
-    """Do what `loss.backward()` does, but skip the handling of arguments that it is not given.
-
-    That handling takes about 15 µs. It is not skipped for an unusual loss, or if a torch function
-    mode or a patch wants to see the call.
-    """
-    is_plain = type(loss) is Tensor and not has_torch_function_unary(loss)
-    is_patched = (Tensor.backward, autograd.backward) != _TORCHS_BACKWARD
-    if not is_plain or is_patched or loss.ndim or not loss.is_floating_point():
-        return loss.backward()
-    # The flags are `retain_graph` and `create_graph`, and no `inputs` stands for all leaves.
-    _engine_run_backward(
-        (loss,), (ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
 
 
 def call_after_backward(function: Callable[[], None]) -> None:
@@ -97,10 +60,3 @@ def call_after_backward(function: Callable[[], None]) -> None:
 def note_step(optimizer: object) -> None:
     """Record that `optimizer` has stepped, so that its scheduler does not warn of the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def swap_grad_mode(enabled: bool) -> bool:
-    """Enable or disable gradients, and return the previous setting."""
-    before = is_grad_enabled()
-    set_grad_enabled(enabled)
-    return before

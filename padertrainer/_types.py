@@ -28,6 +28,8 @@ Untyped: TypeAlias = Any
 Review: TypeAlias = dict[str, UserValue]
 Summary: TypeAlias = dict[str, UserValue]
 Checkpoint: TypeAlias = dict[str, UserValue]
+#: What an update has counted, by name.
+Counts: TypeAlias = dict[str, float]
 Device: TypeAlias = torch.device | str | int | None
 PathLike: TypeAlias = str | os.PathLike[str]
 #: What a step returns. The last three are the example, the model's output and the review. In

@@ -42,14 +42,6 @@ def own_cache(tmp_path, monkeypatch):
     return tmp_path / 'cache'
 
 
-@pytest.fixture
-def gloo_only(monkeypatch):
-    """The ranks agree as on several machines, where torch's profiler sees each message."""
-    from padertrainer import _maximum
-
-    monkeypatch.setattr(_maximum, 'connect', _maximum.OverGloo)
-
-
 @pytest.fixture(autouse=True)
 def device_choice(request, monkeypatch):
     """Tests marked `cuda` or `any_device` get the last card, if there is one; others the CPU."""

@@ -1,4 +1,6 @@
-"""A name is public if api.txt lists it. Each line there is a promise, and may never go.
+"""A name is public if api.txt lists it. Each line there is a promise.
+
+A line may go only with its upgrade step in CHANGELOG.rst.
 
 To make a name public, add its line by hand. A member that is not listed is internal.
 """
@@ -16,7 +18,7 @@ import padertrainer as pt
 from tests.helpers import Net
 
 LINES = Path(__file__).with_name('api.txt').read_text().splitlines()
-CLOSED = ['Roles', 'Services', 'Phase']
+CLOSED = ['Services', 'Phase']
 MODULES = """
 base configurable io utils data data.batch data.utils summary summary.tbx_utils summary.tfevents
 summary.model_info train train.trainer train.hooks train.trigger train.optimizer train.runtime_tests

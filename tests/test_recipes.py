@@ -154,7 +154,7 @@ def test_the_benchmarks_run():
     assert 0 < rows['padertrainer']['to_floor'] < math.inf
     assert 'Items per second' in python(folder / 'loader.py', '--batches', 10, '--rounds', 1).stdout
     assert 'by length' in python(folder / 'corpora.py', '--scale', 0.02, '--rounds', 1).stdout
-    assert 'diff on' in python(folder / 'record.py', '--rounds', 1, '--updates', 99).stdout
+    assert 'diff on' in python(folder / 'record.py', '--updates', 99).stdout
     assert 'evaluate over' in python(folder / 'history.py', '--scale', 0.02).stdout
     assert 'padertrainer: 0 of 3 kills' in python(folder / 'kills.py', '--kills', 3).stdout
     assert 'ratio' in python(folder / 'checkpoint.py', '--megabytes', 30, '--saves', 2).stdout

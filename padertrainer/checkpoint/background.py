@@ -1,8 +1,7 @@
-"""Writing a checkpoint while training goes on."""
+"""Copying a state, so that it can be written while training goes on."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -63,26 +62,3 @@ class Snapshots:
         for identity, buffer in self._copies.items():
             self._spare.setdefault(identity[-1], []).append(buffer)
         self._copies, self._originals = {}, []
-
-
-class Job(threading.Thread):
-    """Runs `work` in a thread that the interpreter waits for; `result` raises its error."""
-
-    def __init__(self, work: Callable[[], None]) -> None:
-        super().__init__(name='checkpoint writer')
-        self._work: Callable[[], None] | None = work
-        self._error: BaseException | None = None
-        self.start()
-
-    def run(self) -> None:
-        work, self._work = self._work, None
-        assert work is not None
-        try:
-            work()
-        except BaseException as error:
-            self._error = error
-
-    def result(self) -> None:
-        self.join()
-        if self._error is not None:
-            raise self._error

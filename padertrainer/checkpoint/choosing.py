@@ -55,7 +55,7 @@ def _ranking(folder: Path) -> tuple[Path, list[str]]:
         if isinstance(state, dict) and state.get('ckpt_ranking'):
             names = [Path(name).name for name, _ in state['ckpt_ranking']]
             # The newest file stays in the ranking even if it is not among the best, so cut the
-            # ranking at `max_checkpoints`. Older checkpoints lack that limit. For them, drop the
+            # ranking at `max_checkpoints`. padertorch's files lack that limit. For them, drop the
             # newest file if it ranks last.
             is_extra = len(names) > 1 and names[-1] == path.name
             return path, names[: state.get('max_checkpoints', -is_extra or None)]

@@ -3,6 +3,8 @@
 import numbers
 from typing import Any
 
+from padertrainer.checkpoint.migrations import required_in_run
+
 _DEEPEST = 100
 _MOST_REPEATED_VALUES = 200_000
 _NUMBER = numbers.Integral
@@ -13,10 +15,8 @@ _CURSOR = {'passes': _NUMBER}
 _RUN = {
     'iteration': _NUMBER,
     'ranks': [{'random': dict, 'feed': {'cursor': _CURSOR}, 'validation': dict}],
-    'hooks_to_come': _NUMBER,
     'triggers': dict,
-    'create_snapshot': list,
-    'skipped': (tuple, list),
+    'pre_step?': {'hooks_to_come': _NUMBER, 'called': list},
 }
 _CHECKPOINT = {
     'model': dict,
@@ -76,7 +76,7 @@ def check_entries(checkpoint: Any, name: object) -> None:
     """Raise unless the still encoded `checkpoint` has what a resume and `status` rely on."""
     fault = _fault(checkpoint, _CHECKPOINT, '') if isinstance(checkpoint, dict) else 'it is no dict'
     if fault is None:
-        forms: dict[str, Any] = {'optimizer': _OPTIMIZER}
+        forms: dict[str, Any] = {'optimizer': _OPTIMIZER, 'run?': required_in_run(checkpoint)}
         if checkpoint['optimizer'].keys().isdisjoint(_OPTIMIZER):
             forms['optimizer'] = dict.fromkeys(checkpoint['optimizer'], _OPTIMIZER)
         forms['hooks?'] = {

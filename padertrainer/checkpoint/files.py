@@ -21,7 +21,7 @@ import torch
 from padertrainer import _torch
 from padertrainer.checkpoint import parts
 from padertrainer.checkpoint.entries import check_size
-from padertrainer.checkpoint.formats import check_version
+from padertrainer.checkpoint.migrations import check_version
 from padertrainer.compat import old_files
 
 T = TypeVar('T')

@@ -1,94 +1,65 @@
 """A lock that allows one job per folder, across machines. It is released when the process ends.
 
-The lock is held on a regular file that is open for writing, because NFS and Lustre lock a folder
-only on one machine. The folder is locked too, because the first release checks only the folder.
+It is held on a file, because NFS and Lustre lock a folder only on one machine.
 """
 
 import contextlib
+import errno
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from padertrainer import _ranks
 
-try:
-    import fcntl
-except ImportError:  # Windows
-    fcntl = None  # type: ignore[assignment]
-
 NAME = '.lock'
-_held: set[int] = set()
-
-
-def _release_in_child() -> None:
-    """Close the lock in a forked child, so that a worker which outlives a job does not keep it."""
-    while _held:
-        os.close(_held.pop())
-
-
-if fcntl is not None:
-    os.register_at_fork(after_in_child=_release_in_child)
-
-
-def is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except OSError:
-        return False
-
-
-@contextlib.contextmanager
-def _attempt(path: Path, flags: int, exclusive: bool) -> Iterator[bool]:
-    """Try to lock `path`, and yield whether another job holds it. False without lock support."""
-    if fcntl is None:
-        yield False
-        return
-    descriptor, taken = os.open(path, flags, 0o666), True
-    _held.add(descriptor)
-    try:
-        try:
-            fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            # The previous holder may have deleted the file after we opened it. Our lock is then
-            # worthless, so report it as taken.
-            taken = exclusive and not is_at(descriptor, path)
-        except OSError as error:
-            taken = isinstance(error, BlockingIOError)
-        yield taken
-    finally:
-        if descriptor in _held:
-            if flags & os.O_CREAT and not taken and is_at(descriptor, path):
-                with contextlib.suppress(OSError):
-                    path.unlink()
-            _held.remove(descriptor)
-            os.close(descriptor)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+#: The files that this process has locked. Their folders may have been moved since.
+_held: list[os.stat_result] = []
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """On a file system without locks, the block runs without one."""
     folder.mkdir(parents=True, exist_ok=True)
-    places = ((folder, os.O_RDONLY), (folder / NAME, os.O_RDWR | os.O_CREAT))
-    for _ in range(5):  # Retry, because `is_locked` in another process holds the lock for a moment.
-        with contextlib.ExitStack() as stack:
-            if not any(stack.enter_context(_attempt(*place, exclusive=True)) for place in places):
-                yield
-                return
-        time.sleep(0.05)
-    remedy = _ranks.hint_at_srun() or 'Wait for that job to end, or choose another folder.'
-    raise RuntimeError(f'storage_dir {folder} is in use by another job. {remedy}')
-
-
-def is_locked(folder: Path) -> bool:
-    for path in (folder / NAME, folder):
-        with (
-            contextlib.suppress(FileNotFoundError, PermissionError),
-            _attempt(path, os.O_RDONLY, exclusive=False) as taken,
-        ):
-            if taken:
-                return True
-    return False
+    # A lock by the file's mere existence would outlive a killed job.
+    lock = filelock.FileLock(folder / NAME, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=0.25)  # `is_locked` in another process holds it for a moment
+    except filelock.Timeout:
+        remedy = _ranks.hint_at_srun() or 'Wait for that job to end, or choose another folder.'
+        raise RuntimeError(f'storage_dir {folder} is in use by another job. {remedy}') from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        (folder / NAME).touch()
+    _held.append(own := (folder / NAME).stat())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if is_locked_here(folder):
+                (folder / NAME).unlink()
+        _held.remove(own)
+        lock.release()
 
 
 def is_locked_here(folder: Path) -> bool:
     """Return whether this process has locked the folder that is now at the path `folder`."""
-    return any(is_at(descriptor, folder) for descriptor in _held)
+    try:
+        return any(os.path.samestat(own, (folder / NAME).stat()) for own in _held)
+    except OSError:
+        return False
+
+
+def is_locked(folder: Path) -> bool:
+    """Unlike filelock, this only reads, and so also works in the folder of another user."""
+    with contextlib.suppress(ImportError, OSError), open(folder / NAME) as file:
+        import fcntl  # Windows lacks it
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):  # the latter is what CIFS answers
+            return True
+    return False

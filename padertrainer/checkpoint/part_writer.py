@@ -7,8 +7,9 @@ import torch
 from torch import distributed
 from torch.distributed import checkpoint as dcp
 
-from padertrainer import _connection, _ranks
+from padertrainer import _ranks
 from padertrainer._nested import map_nested
+from padertrainer._ranks import connection
 from padertrainer._types import Checkpoint, Untyped
 from padertrainer.checkpoint import files, parts
 
@@ -35,7 +36,7 @@ class PartWriter:
         self._name = _ranks.from_first(parts.new_name(path.name))
         self._folder = path.parent / parts.FOLDER / self._name
         # Use a separate process group, because training uses the others during a background save.
-        self._group = _connection.group('saving')
+        self._group = connection.group('saving')
         self._items: list[dcp.WriteItem] = []
         self._copies: dict[str, torch.Tensor] = {}
         self._keys: dict[int, str] = {}

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from padertrainer.checkpoint import files, formats
+from padertrainer.checkpoint import files, migrations
 from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.checkpoint.retention import iteration_of
@@ -129,7 +129,7 @@ class RunFolder:
             except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 problems.append(f'{path} is damaged: {error}'.splitlines()[0])
                 continue
-            formats.check_version(checkpoint, path)
+            migrations.check_version(checkpoint, path)
             check_entries(checkpoint, path)
             self.checkpoint, self.latest = checkpoint, name
             break

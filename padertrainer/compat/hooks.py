@@ -1,4 +1,4 @@
-"""Giving padertorch's hooks the same roles as the hooks of the same name in this package."""
+"""Calling padertorch's hooks, which fire no events of their own."""
 
 from __future__ import annotations
 
@@ -10,35 +10,10 @@ from typing import TYPE_CHECKING
 from padertrainer._types import UserHook
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.compat.objects import HOOKS, derives_from, is_empty_event
-from padertrainer.train.hooks.annealing import rates_of
-from padertrainer.train.hooks.base import Hook
-from padertrainer.train.hooks.roles import Roles, Schedule
-from padertrainer.train.hooks.scheduler import schedule_of
-from padertrainer.train.hooks.services import services_of
+from padertrainer.train.hooks import Hook, LRSchedulerHook, services_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
-
-
-def register_roles(hook: UserHook, roles: Roles) -> None:
-    """Register for one of padertorch's hooks what `Hook.register_roles` would."""
-    if derives_from(hook, HOOKS, 'ValidationHook'):
-        roles.validations.append(hook)
-        roles.save_triggers.append(hook.trigger)
-        roles.hooks_that_back_off += getattr(hook, 'remaining_back_offs', 0) > 0
-    elif derives_from(hook, HOOKS, 'SummaryHook'):
-        roles.summaries.append(hook)
-    elif derives_from(hook, HOOKS, 'CheckpointHook'):
-        roles.save_triggers.append(hook.trigger)
-        roles.saves_at_end = True
-    elif derives_from(hook, HOOKS, 'StopTrainingHook'):
-        roles.stop_triggers.append(hook.trigger)
-    elif derives_from(hook, HOOKS, 'ProgressBarHook'):
-        roles.shows_progress = True
-    elif derives_from(hook, HOOKS, 'LRSchedulerHook'):
-        roles.schedules.append(schedule_of(hook.lr_scheduler))
-    elif derives_from(hook, HOOKS, 'LRAnnealingHook'):
-        roles.schedules.append(Schedule(hook.uid, functools.partial(rates_of, hook.name), True))
 
 
 def adapted(hook: UserHook, event: str, method: Callable[..., None]) -> Callable[..., None] | None:
@@ -51,10 +26,7 @@ def adapted(hook: UserHook, event: str, method: Callable[..., None]) -> Callable
 
 
 def _validate_and_tell(hook: UserHook, trainer: Trainer) -> None:
-    """Run padertorch's validation hook, and tell the schedules of its score or its back-off.
-
-    That hook fires no events of its own.
-    """
+    """Run padertorch's validation hook, and tell the schedules of its score or its back-off."""
     services = services_of(trainer)
     validated_at, back_offs = hook.last_validation, getattr(hook, 'remaining_back_offs', 0)
     hook.pre_step(trainer)
@@ -62,8 +34,8 @@ def _validate_and_tell(hook: UserHook, trainer: Trainer) -> None:
     if getattr(hook, 'remaining_back_offs', 0) < back_offs:
         services.fire(Hook.on_rollback, hook.lr_update_factor)
     elif hook.last_validation != validated_at and score is not None:
-        for listener in services.roles.score_listeners:
-            listener(trainer, hook, {hook.metric: float(score)})
+        for scheduler in [x for x in trainer.hooks if isinstance(x, LRSchedulerHook)]:
+            scheduler.step_on_score(trainer, hook, {hook.metric: float(score)})
 
 
 def warn_of_lost_schedules(hooks: Iterable[UserHook]) -> None:

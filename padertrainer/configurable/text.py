@@ -1,5 +1,6 @@
-"""Reading and writing configs as JSON or YAML. Errors name the file and the line."""
+"""Reading and writing configs as JSON or YAML. Errors name the file."""
 
+import collections
 import json
 import re
 from pathlib import Path
@@ -16,11 +17,10 @@ MOST_VALUES = 500_000  # A YAML alias counts as all the values that it stands fo
 # Read `1e-3` as a number. YAML 1.1 takes it for a string, because it has no dot.
 _FLOAT = ('tag:yaml.org,2002:float', re.compile(r'^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$'))
 _FLOAT_STARTS = list('-+.0123456789')
-_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*"?)(\s*:)?|[][{}]')
 
 
 class _Fault(Exception):
-    """An error in a config. Its arguments are the line number and the problem."""
+    """An error in a config. Its arguments are the line number, or None, and the problem."""
 
 
 def _is_json(suffix: str) -> bool:
@@ -38,56 +38,46 @@ def read(path: Path) -> Any:
 def parse(content: str | bytes, suffix: str, name: str = 'The config') -> Any:
     if len(content) > MOST_BYTES:
         raise ValueError(f'{name} is larger than {MOST_BYTES} bytes. Keep data in other files.')
-    text = ''
+    # Both parsers take bytes in any encoding that their format allows.
+    content = content.encode(errors='surrogatepass') if isinstance(content, str) else content
     try:
-        text = _decode(content) if isinstance(content, bytes) else content
-        text = re.sub('\r\n?', '\n', text.lstrip('\ufeff'))
-        config = _parse_json(text) if _is_json(suffix) else _parse_yaml(text)
+        config = _parse_json(content) if _is_json(suffix) else _parse_yaml(content)
     except _Fault as fault:
         line, problem = fault.args
-        # Quote the line as a repr, so that tabs and unusual spaces are visible.
-        quote = ''.join(
-            f' The line reads {x[:60]!r}.' for x in text.split('\n')[line - 1 : line] if x
-        )
-        problem = ' '.join(problem.splitlines())[:300]
-        raise ValueError(f'{name}, line {line}: {problem}.{quote}') from None
+        place = name if line is None else f'{name}, line {line}'
+        raise ValueError(f'{place}: {" ".join(problem.splitlines())[:300]}.') from None
     if config is None:
         raise ValueError(f'{name} is empty.')
     return config
 
 
-def _decode(content: bytes) -> str:
+def _parse_json(content: bytes) -> Any:
+    too_deep = _Fault(None, f'nested deeper than {MOST_LEVELS} levels')
     try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b'\n', 0, error.start) + 1
-        raise _Fault(line, f'this is not {error.encoding}; save the file as UTF-8') from None
-
-
-def _parse_json(text: str) -> Any:
-    levels: list[set[str]] = []
-    try:
-        for token in _JSON_TOKEN.finditer(text):
-            problem = None
-            if token[0] in '[{':
-                levels.append(set())
-                if len(levels) > MOST_LEVELS:
-                    problem = f'nested deeper than {MOST_LEVELS} levels'
-            elif token[0] in ']}':
-                levels = levels[:-1]
-            elif token[2] and levels:
-                key = token[1][1:-1].encode().decode('unicode_escape', 'replace')
-                if key in levels[-1]:
-                    problem = f'the key {token[1]} is a duplicate; remove one'
-                levels[-1].add(key)
-            if problem:
-                raise _Fault(text.count('\n', 0, token.start()) + 1, problem)
-        return json.loads(text) if text.strip() else None
+        config = json.loads(content, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         raise _Fault(error.lineno, f'{error.msg} at column {error.colno}') from None
+    except UnicodeDecodeError as error:
+        raise _Fault(None, f'{error}; save the file as UTF-8') from None
+    except RecursionError:
+        raise too_deep from None
+    level = [config]
+    for _ in range(MOST_LEVELS + 1):
+        containers = [x for x in level if isinstance(x, (list, dict))]
+        level = [item for x in containers for item in (x.values() if isinstance(x, dict) else x)]
+    if containers:
+        raise too_deep
+    return config
 
 
-def _parse_yaml(text: str) -> Any:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise _Fault(None, f'the key {key!r} is a duplicate; remove one')
+    return dict(pairs)
+
+
+def _parse_yaml(content: bytes) -> Any:
     import yaml
 
     class Loader(getattr(yaml, 'CSafeLoader', yaml.SafeLoader)):  # type: ignore[misc]
@@ -101,14 +91,15 @@ def _parse_yaml(text: str) -> Any:
     Loader.add_constructor('tag:yaml.org,2002:timestamp', Loader.construct_yaml_str)
     Loader.add_implicit_resolver(*_FLOAT, _FLOAT_STARTS)
     try:
-        _check_yaml(yaml.parse(text, Loader))
-        return yaml.load(text, Loader)
+        _check_yaml(yaml.parse(content, Loader))
+        return yaml.load(content, Loader)
     except yaml.MarkedYAMLError as error:
         start = error.context_mark and f' ({error.context} in line {error.context_mark.line + 1})'
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _Fault(line, f'{error.problem}{start or ""}') from None
     except yaml.reader.ReaderError as error:
-        raise _Fault(text.count('\n', 0, error.position) + 1, error.reason) from None
+        problem = f'{error.reason} at byte {error.position}; save the file as text in UTF-8'
+        raise _Fault(None, problem) from None
 
 
 def _check_yaml(events: Any) -> None:

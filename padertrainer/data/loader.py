@@ -152,14 +152,8 @@ class Loader:
         shares = self.dataset.per_epoch if isinstance(self.dataset, Mixture) else {}
         return {**settings, **{f'items.{name}': count for name, count in shares.items()}}
 
-    def guess_sizes(self, checksum: int) -> Sizes:
-        """Return the sizes that give `checksum`, or else the present ones.
-
-        Older checkpoints have only the checksum. With `lengths`, a search would take too long.
-        """
-        may_search = self._lengths is None and checksum != self._checksum
-        tries = ((size, None, self.sizes[2]) for size in range(1, 4097) if may_search)
-        return next((sizes for sizes in tries if self.checksum_with(sizes) == checksum), self.sizes)
+    def has_lengths(self) -> bool:
+        return self._lengths is not None
 
     def _share(self, first: int, end: int) -> range:
         """Return the numbers of this rank's batches, if rank 0 starts with batch `first`."""

@@ -65,7 +65,7 @@ def ask(run: Path, request: Checkpoint) -> str:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while (is_running := is_locked(run)) and not _jobs(run):
         if time.monotonic() > deadline:
-            raise RuntimeError(f'The job in {run} takes no requests. It may be an older release.')
+            raise RuntimeError(f'The job in {run} takes no requests. Its disk may be full.')
         time.sleep(0.1)
     if not (is_running and (jobs := _jobs(run))):
         raise RuntimeError(f'No job is running in {run}. Give the storage_dir of a running job.')

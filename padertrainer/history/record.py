@@ -41,7 +41,7 @@ class Record:
         if not (folder / INDEX).is_file():
             raise FileNotFoundError(
                 f'{folder.parent} has no record of its updates. Give the storage_dir of a run. '
-                'A run from an older release has a record from its next resume on.'
+                'A run without one gets it from its next resume on.'
             )
         try:
             index = json.loads((folder / INDEX).read_bytes())

@@ -57,12 +57,6 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
     With `folds`, a long list of scalars is replaced by its weighted mean, to save memory. Use it
     only if `modify_summary` needs nothing but that mean.
     """
-    if len(review) == 1 and 'scalars' in review:  # Fast path for a review with only a loss.
-        scalars = review['scalars']
-        if len(scalars) == 1 and 'loss' in scalars and type(loss := scalars['loss']) is float:
-            losses = summary['scalars']['loss']
-            if not folds or len(losses) < _LONGEST_UNFOLDED:
-                return losses.append(loss)
     if not _KEYS.issuperset(review):
         if review.keys() != {'reduced'}:  # which `trainer.log` gives
             check_keys(review)

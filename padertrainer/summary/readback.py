@@ -80,11 +80,6 @@ class Readback:
     #: the host wait for the device.
     is_async = False
 
-    @property
-    def is_late(self) -> bool:
-        """An earlier name of `is_async`."""
-        return self.is_async
-
     def put(self, values: UserValue, receiver: _Receiver) -> None:
         """Call `receiver` with `values`, their tensors turned into numbers or flat lists."""
         receiver(map_nested(_read, values))

@@ -3,8 +3,8 @@
 import warnings
 
 from padertrainer._types import Untyped, UserHook
-from padertrainer.train.core.run import Run
-from padertrainer.train.hooks import Phase, services_of
+from padertrainer.train.hooks import Phase
+from padertrainer.train.internals import ATTRIBUTE
 
 #: A run reads these attributes once, after `setup` and after loading its checkpoint. The same is
 #: true of `precision`, which is a property and calls `check` itself.
@@ -16,10 +16,10 @@ _FIXED = (
 
 def check(trainer: Untyped, name: str, value: object) -> None:
     """Raise if the attribute `name` may not be set to `value` now."""
-    services = services_of(trainer)
-    if services.phase in (Phase.IDLE, Phase.ENDED, Phase.FAILED) or value == getattr(trainer, name):
+    run = getattr(vars(trainer).get(ATTRIBUTE), 'run', None)
+    if run is None or run.phase in (Phase.ENDED, Phase.FAILED) or value == getattr(trainer, name):
         return
-    if name != 'storage_dir' and getattr(services, 'features', None) is None:
+    if name != 'storage_dir' and not run.is_built:
         return
     shown = f'a {type(value).__name__}' if name == 'model' else repr(value)
     where = 'before train' if name == 'storage_dir' else "before train, or in a hook's setup"
@@ -56,21 +56,18 @@ class _Checked:
         del vars(trainer)[self._name]
 
 
-class FixedHooks:
+class HookList:
     """A run calls and saves the hooks that it began with, and warns if the list changes.
 
     It is no error, since padertorch's scripts edit `trainer.hooks` freely.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
-        self._hooks, self._last_seen = list(run.trainer.hooks), list(run.trainer.hooks)
-        run.polls.append(self._poll)
+    def __init__(self, trainer: Untyped) -> None:
+        self._trainer = trainer
+        self.first: list[UserHook] = list(trainer.hooks)
+        self._last_seen = self.first
 
-    def __call__(self) -> list[UserHook]:
-        return self._hooks
-
-    def _poll(self) -> None:
+    def warn_of_changes(self) -> None:
         if self._trainer.hooks == self._last_seen:
             return
         before, now = self._last_seen, list(self._trainer.hooks)

@@ -1,4 +1,4 @@
-"""What counts as a hook, under which name its state is saved, and which roles it has."""
+"""What counts as a hook, and under which name its state is saved."""
 
 import collections
 import difflib
@@ -12,16 +12,16 @@ from padertrainer._checks import warn_of_half_a_pair
 from padertrainer._types import UserHook, UserValue
 from padertrainer.checkpoint.encoding import encode
 from padertrainer.checkpoint.ranking import link_of
-from padertrainer.compat import hooks as foreign
 from padertrainer.compat.objects import HOOKS, derives_from
 from padertrainer.data.position.digest import digest
-from padertrainer.train.hooks.base import Hook
-from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks import Hook, kinds
 from padertrainer.train.trigger import Trigger, parts
 
 HOOKS_ONLY = ('pre_step', 'post_step', 'post_optimize', 'close')
 BRACKETS = ('setup', 'teardown')
 EVENTS = (*HOOKS_ONLY, *BRACKETS, *(name for name in vars(Hook) if name.startswith('on_')))
+#: The other methods of Hook that the trainer calls, if a hook overrides them.
+QUESTIONS = ('kept_files', 'evaluation_weights', 'reset_hook_state')
 _LIBRARIES = ('torch', 'padertrainer', 'padertorch', 'builtins')
 
 
@@ -49,11 +49,23 @@ def check_hook(hook: object) -> None:
         isinstance(hook, Hook) or any(hasattr(hook, event) for event in EVENTS)
     ):
         raise TypeError(f'hook={hook!r} is not a hook. Give an instance of a subclass of Hook.')
+    refuse_roles(hook)
     warn_of_near_misses(hook)
     if not derives_from(hook, HOOKS, 'Hook'):
         warn_of_half_a_pair(hook, Hook, 'restore_hook_state')
     for part in parts(getattr(hook, 'trigger', None)):
         warn_of_half_a_pair(getattr(part, '__wrapped__', part), Trigger)
+
+
+def refuse_roles(hook: object) -> None:
+    if hasattr(hook, 'register_roles'):
+        raise TypeError(
+            f'{type(hook).__name__} defines register_roles, which the trainer no longer calls. '
+            'Delete it, and use the members of Hook: set accepts_tensors = True or '
+            'sets_learning_rate = True, or override kept_files, evaluation_weights, on_not_finite '
+            'or reset_hook_state. To summarise, validate, save or stop, derive from the built-in '
+            'hook that does. CHANGELOG.rst has the step for each role.'
+        )
 
 
 def by_uid(hooks: Iterable[UserHook]) -> dict[str, UserHook]:
@@ -67,24 +79,20 @@ def by_uid(hooks: Iterable[UserHook]) -> dict[str, UserHook]:
     return keyed
 
 
-def roles_of(hooks: Iterable[UserHook]) -> Roles:
-    roles = Roles()
-    for hook in hooks:
-        foreign.register_roles(hook, roles)
-        if hasattr(hook, 'register_roles'):
-            hook.register_roles(roles)
-    return roles
-
-
-def check_roles(roles: Roles) -> None:
-    if roles.hooks_that_back_off > 1:
+def check_validation_hooks(hooks: Iterable[UserHook]) -> None:
+    validations = kinds.validation_hooks(hooks)
+    if sum(_may_back_off(hook) for hook in validations) > 1:
         raise ValueError('Only one validation hook may back off. Give the others n_back_off=0.')
-    links = list(map(link_of, roles.validations))
+    links = list(map(link_of, validations))
     for link in links:
         if links.count(link) > 1:
             raise ValueError(
                 f'Two validation hooks would both link {link}. Give each its own name.'
             )
+
+
+def _may_back_off(hook: UserHook) -> bool:
+    return getattr(hook, 'n_back_off', getattr(hook, 'remaining_back_offs', 0)) > 0
 
 
 def copy_of_state(hook: UserHook) -> UserValue:

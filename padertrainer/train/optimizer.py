@@ -112,12 +112,7 @@ class Optimizer:
     def zero_grad(self) -> None:
         """Set the gradients of all parameters to None."""
         self.check_if_set()
-        if type(self.optimizer).zero_grad is not optim.Optimizer.zero_grad:
-            return self.optimizer.zero_grad()
-        # Do what torch's `zero_grad` does, without the overhead of its profiler label.
-        for group in self.optimizer.param_groups:
-            for parameter in group['params']:
-                parameter.grad = None
+        self.optimizer.zero_grad()
 
     def to(self, device: Device) -> None:
         """Move the state to `device`. Step counts stay on the CPU if the optimizer needs that."""

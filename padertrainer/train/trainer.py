@@ -1,19 +1,20 @@
 """The Trainer: what users call, and the steps that they override."""
 
+import contextlib
+import inspect
 import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from pathlib import Path
-from time import perf_counter
 from types import MappingProxyType
 from typing import IO
 
 import torch
-from torch import Tensor
 
-from padertrainer import _ranks, _torch
+from padertrainer import _ranks
 from padertrainer._checks import (
     flag,
     is_flag,
@@ -39,7 +40,9 @@ from padertrainer._types import (
     UserTrigger,
     UserValue,
 )
+from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.retention import file_name
+from padertrainer.checkpoint.store import Store
 from padertrainer.configurable import Configurable
 from padertrainer.data.batch import example_to_device
 from padertrainer.data.module import DataModule, check_iterable
@@ -49,14 +52,19 @@ from padertrainer.train.compute import devices
 from padertrainer.train.compute.precision import DTYPES, Precision
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.compute.timer import ContextTimerDict
-from padertrainer.train.distributed.meta_model import is_on_meta, stays_sharded
+from padertrainer.train.distributed.meta_model import is_on_meta, materialize, stays_sharded
 from padertrainer.train.distributed.placement import checked_parallel
+from padertrainer.train.doctor.trial import lasting_folder
+from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
 from padertrainer.train.history import examples, revisiting
+from padertrainer.train.hooks import kinds
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
 from padertrainer.train.hooks.waits import WaitFinder
 from padertrainer.train.inputs import planning
+from padertrainer.train.internals import Internals
+from padertrainer.train.manual_update import ManualUpdate, update_class
 from padertrainer.train.optim.binding import bind, follow_model
 from padertrainer.train.optimizer import (
     Adam,
@@ -64,9 +72,12 @@ from padertrainer.train.optimizer import (
     replace_parameters,
     with_rates,
 )
+from padertrainer.train.routing import RoutedBackward, Routing
+from padertrainer.train.run import Run
 from padertrainer.train.saving.other_runs import Branch, start_stage
-from padertrainer.train.services import TrainerServices
-from padertrainer.train.wrappers.manual_step import ManualUpdate
+from padertrainer.train.saving.trainer_state import TrainerState
+from padertrainer.train.saving.writer import Writer
+from padertrainer.train.stages import Stages
 
 __all__ = ['ContextTimerDict', 'Trainer']
 
@@ -145,7 +156,7 @@ class Trainer(Configurable):
         self.keep_last = whole_or_none('keep_last', keep_last, 1)
         self.max_skipped_updates = whole('max_skipped_updates', max_skipped_updates)
         self.accumulation = one_of('accumulation', accumulation, ('sum', 'mean'))
-        self.__services = TrainerServices(self, one_of('precision', precision, tuple(DTYPES)))
+        self.__internals = _internals_for(self, one_of('precision', precision, tuple(DTYPES)))
         self.compile = compile
         self.parallel = checked_parallel(parallel)
         self.save_frozen = flag('save_frozen', save_frozen)
@@ -174,8 +185,17 @@ class Trainer(Configurable):
         """A shallow copy shares the model, optimizers and hooks, but not the current run."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        vars(twin)['_Trainer__services'] = self.__services.copy_for(twin)
+        own, copy = self.__internals, _internals_for(twin, self.precision)
+        copy.state.precision.load_state_dict(own.state.precision.state_dict())
+        copy.state.resume_state, twin.__internals = own.state.resume_state, copy  # noqa: SLF001
+        if own.stages.has_model_hooks():
+            copy.stages.skip_model_hooks()
         return twin
+
+    def __init_subclass__(cls, **options: UserValue) -> None:
+        super().__init_subclass__(**options)
+        if not isinstance(method := inspect.getattr_static(cls, 'backward'), RoutedBackward):
+            cls.backward = RoutedBackward(method)  # type: ignore[method-assign]
 
     @classmethod
     def finalize_dogmatic_config(cls, config: MutableMapping[str, UserValue]) -> None:
@@ -191,7 +211,7 @@ class Trainer(Configurable):
         During `apply_gradients(name)`, `optimizer_step` and `clip_grad` see a dict with only the
         optimizer `name`.
         """
-        return self.__services.routing.optimizer or self.__optimizer
+        return self.__internals.routing.optimizer or self.__optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: UserOptimizer) -> None:
@@ -200,18 +220,18 @@ class Trainer(Configurable):
     @property
     def precision(self) -> str:
         """'fp32', 'bf16' or 'fp16'. It can be set until a run has begun."""
-        return self.__services.state.precision.name
+        return self.__internals.state.precision.name
 
     @precision.setter
     def precision(self, name: str) -> None:
         changes.check(self, 'precision', name)
-        if self.__services.training is None or name != self.precision:  # else keep the loss scale
-            self.__services.state.precision = Precision(one_of('precision', name, tuple(DTYPES)))
+        if self.__internals.run is None or name != self.precision:  # else keep the loss scale
+            self.__internals.state.precision = Precision(one_of('precision', name, tuple(DTYPES)))
 
     @property
     def stage(self) -> str | None:
         """'train', 'validation', 'test', 'predict' or None."""
-        stage = self.__services.stages.innermost
+        stage = self.__internals.stages.innermost
         return (stage and stage.name) or vars(self).get('stage')
 
     @stage.setter
@@ -221,12 +241,8 @@ class Trainer(Configurable):
     @property
     def example_index(self) -> int | None:
         """The index of the current example in this epoch or evaluation."""
-        stage = self.__services.stages.innermost
-        return vars(self).get('example_index') if stage is None else stage.example_index
-
-    @example_index.setter
-    def example_index(self, index: int | None) -> None:
-        vars(self)['example_index'] = index
+        stage = self.__internals.stages.innermost
+        return None if stage is None else stage.example_index
 
     @property
     def counts(self) -> Mapping[str, float]:
@@ -234,7 +250,7 @@ class Trainer(Configurable):
 
         They grow after each update, are saved, and go back with a rollback.
         """
-        return vars(self).get('counts', MappingProxyType(self.__services.state.totals))
+        return vars(self).get('counts', MappingProxyType(self.__internals.state.totals))
 
     @counts.setter
     def counts(self, value: UserValue) -> None:
@@ -264,9 +280,9 @@ class Trainer(Configurable):
                 self.register_hook(one)
                 continue
             listeners.check_hook(one)
-            listeners.check_roles(listeners.roles_of([*self.hooks, one]))
-            for check in listeners.roles_of([one]).checks:
-                check(self)
+            listeners.check_validation_hooks([*self.hooks, one])
+            if isinstance(one, hooks.LRSchedulerHook):
+                one.check_optimizer(self)
             self.hooks.append(one)
 
     def _see_to_optimizer_modes(self) -> None:
@@ -313,9 +329,14 @@ class Trainer(Configurable):
                 f'log({name!r}) needs a summary to add to, and there is none outside training and '
                 'evaluation. Call it in a hook or the model.'
             )
-        self.__services.log(name, value, one_of('reduce', reduce, reductions.CHOICES))
+        stage, reduce = (
+            self.__internals.stages.current,
+            one_of('reduce', reduce, reductions.CHOICES),
+        )
+        is_mean = reduce == 'mean'
+        stage.log({'scalars': {name: value}} if is_mean else {'reduced': {name: (reduce, value)}})
         if progress:
-            self.__services.readback.put({name: value}, self.progress_metrics.update)
+            stage.readback.put({name: value}, self.progress_metrics.update)
 
     # Running
 
@@ -362,19 +383,18 @@ class Trainer(Configurable):
         if not (isinstance(resume, str) and resume == 'auto'):
             resume = flag('resume', resume, "'auto', or ")
         target = self.__prepare('train', device)
-        roles = self.__services.roles
         own_hooks: list[UserHook] = []
         if track_emissions:
             own_hooks.append(hooks.EmissionsTrackerHook(self._summary_trigger))
-        if progress_bar and not roles.shows_progress:
-            own_hooks.append(hooks.ProgressBarHook([*roles.stop_triggers, self._stop_trigger][0]))
+        if progress_bar and not kinds.of_kind(self.hooks, hooks.ProgressBarHook):
+            stops = [*kinds.stop_triggers(self.hooks), self._stop_trigger]
+            own_hooks.append(hooks.ProgressBarHook(stops[0]))
         if resume or branch_from is not None or not self.save_frozen:
-            own_hooks.append(self.__services.state.frozen)
+            own_hooks.append(self.__internals.state.frozen)
         if target.type == 'cuda':
             own_hooks.append(WaitFinder())
-        start = None if branch_from is None else Branch(self, branch_from)
-        replay = flag('replay', replay)
-        self.__services.train(train_dataset, own_hooks, resume, replay, target, start)
+        branch = None if branch_from is None else Branch(self, branch_from)
+        Run(self, target, own_hooks, branch).train(train_dataset, resume, flag('replay', replay))
 
     def __prepare(self, method: str, device: Device) -> torch.device:
         target = devices.resolve(self.device if device is None else device)
@@ -382,11 +402,13 @@ class Trainer(Configurable):
         preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
         self._see_to_optimizer_modes()
-        listeners.check_roles(self.__services.roles)
+        for hook in self.__internals.stages.hooks():  # a script may have edited the list
+            listeners.refuse_roles(hook)
+        listeners.check_validation_hooks(self.hooks)
         return target
 
     def __refuse_in_a_run(self, method: str) -> None:
-        if self.__services.training is not None:
+        if self.__internals.run is not None:
             raise RuntimeError(
                 f'{method} was called while this trainer is training. Call it after the run has '
                 'ended, or use another Trainer.'
@@ -402,7 +424,7 @@ class Trainer(Configurable):
         """
         self.__refuse_in_a_run('init_from')
         follow_model(self.optimizer, self.model)
-        start_stage(self, self.__services.state, checkpoint, flag('optimizer', optimizer))
+        start_stage(self, self.__internals.state, checkpoint, flag('optimizer', optimizer))
 
     def examples_at(
         self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0
@@ -457,7 +479,7 @@ class Trainer(Configurable):
         While your code runs between two examples, the model's mode, its weights and the random
         state are as they were before the call.
         """
-        return self.__services.evaluator.validate(validation_iterator)
+        return self.__internals.evaluator.validate(validation_iterator)
 
     def evaluate(
         self,
@@ -497,7 +519,7 @@ class Trainer(Configurable):
     ) -> dict[str, float]:
         check_iterable('dataset', data)
         collector = hooks.ValidationHook(None, data, name=name)
-        return self.__services.evaluator.evaluate(stage, data, collector, checkpoint, name, device)
+        return self.__internals.evaluator.evaluate(stage, data, collector, checkpoint, name, device)
 
     def predict(
         self,
@@ -526,7 +548,7 @@ class Trainer(Configurable):
             return example, model(example), None
 
         keep = flag('keep_outputs', keep_outputs)
-        return self.__services.evaluator.predict(dataset, step, checkpoint, device, keep, to)
+        return self.__internals.evaluator.predict(dataset, step, checkpoint, device, keep, to)
 
     # The steps. The loop calls them through the instance. Autocast, the averaging over ranks and
     # the loss scale are applied around them, so an override gets these too.
@@ -540,30 +562,22 @@ class Trainer(Configurable):
         """
         output = review = _MISSING
         try:
-            start = perf_counter()
-            example = getattr(model, 'example_to_device', example_to_device)(example, device)
-            moved = perf_counter()
-            output = model(example)
-            computed = perf_counter()
-            review = model.review(example, output)
-            loss, review = self._review_to_loss_and_summary(review)
+            with timer['time_per_to_device']:
+                example = getattr(model, 'example_to_device', example_to_device)(example, device)
+            with timer['time_per_forward']:
+                output = model(example)
+            with timer['time_per_review']:
+                review = model.review(example, output)
+                loss, review = self._review_to_loss_and_summary(review)
         except Exception as error:
             known = {'example': example, 'model_out': output, 'review': review}
             error_state.reraise(self, error, {k: x for k, x in known.items() if x is not _MISSING})
-        timings = timer.timings  # `with timer[key]` would cost a small model a tenth of its time
-        timings['time_per_to_device'].append(moved - start)
-        timings['time_per_forward'].append(computed - moved)
-        timings['time_per_review'].append(perf_counter() - computed)
         return loss, example, output, review
 
     def _review_to_loss_and_summary(self, review: UserValue) -> tuple[UserValue, Review]:
-        stage = self.__services.stages.innermost
+        stage = self.__internals.stages.innermost
         reads = stage is None or not stage.readback.is_async
-        if reads and type(review) is dict and len(review) == 1:  # a shortcut for {'loss': loss}
-            loss = review.get('loss')
-            if type(loss) is Tensor and not loss.ndim and type(value := loss.item()) is float:
-                return loss, {'scalars': {'loss': value}}
-        needs_loss = self.stage == 'train' or not hasattr(self.model, 'manual_step')
+        needs_loss = self.stage == 'train' or update_class(self.model).learns_from_review
         return split_review(review, self.loss_weights, reads, needs_loss)
 
     def train_step(
@@ -578,9 +592,10 @@ class Trainer(Configurable):
         """Called for each validation or test example; returns `(example, model_output, review)`."""
         return self.step(model, example, self.validate_timer, device)[1:]
 
+    @RoutedBackward
     def backward(self, loss: torch.Tensor) -> None:
         """Called for each training example with its unscaled loss, or by a `manual_step`."""
-        _torch.backward(loss)
+        loss.backward()
 
     def optimizer_step(self) -> Summary:
         """Called once per update: clip, step and zero the gradients; returns what to log."""
@@ -588,8 +603,8 @@ class Trainer(Configurable):
         summary = with_rates(self.clip_grad({}), optimizer)
         for wrapper in by_name(optimizer).values():
             wrapper.step()
-        if features := self.__services.features:
-            features.update.announce_zero_grad()
+        if update := self.__internals.update:
+            update.announce_zero_grad()
         self.optimizer_zero_grad()
         return summary
 
@@ -600,21 +615,21 @@ class Trainer(Configurable):
         """
         scalars = summary.setdefault('scalars', {})
         histograms = summary.setdefault('histograms', {})
-        features, wrappers = self.__services.features, by_name(self.optimizer)
+        update, wrappers = self.__internals.update, by_name(self.optimizer)
         for name, wrapper in wrappers.items():
             key = 'grad_norm' if name is None else f'{name}_grad_norm'
             scalars[key] = histograms[f'{key}_'] = norm = wrapper.clip_grad()
-            if features is not None:
-                features.guard.check_norm(norm, summary, wrappers.values())
+            if update is not None:
+                update.guard.check_norm(norm, summary, wrappers.values())
             elif not math.isfinite(norm):
                 fault = Fault.of_gradients(float(norm), self.model, summary, [])
-                raise_explained(fault, self, self.__services.state.precision)
+                raise_explained(fault, self, self.__internals.state.precision)
         return summary
 
     def optimizer_zero_grad(self) -> None:
         """Drop the gradients of all optimizers."""
-        if features := self.__services.features:
-            features.update.announce_zero_grad()
+        if update := self.__internals.update:
+            update.announce_zero_grad()
         for wrapper in by_name(self.optimizer).values():
             wrapper.zero_grad()
 
@@ -625,18 +640,18 @@ class Trainer(Configurable):
 
         A `closure` computes the loss, calls `backward` and returns the loss, as LBFGS needs it.
         """
-        features = self.__services.features
-        if features is None or not isinstance(features.update, ManualUpdate):
+        update = self.__internals.update
+        if not isinstance(update, ManualUpdate):
             raise RuntimeError("Call apply_gradients in a model's manual_step(trainer, example).")
-        features.update.apply_gradients(name, closure)
+        update.apply_gradients(name, closure)
 
     # Checkpoints
 
     @property
     def checkpoint_dir(self) -> Path:
         """The folder of the checkpoints. Reading it waits until a background save is finished."""
-        if training := self.__services.training:
-            training.saver.checkpointer.wait()
+        if run := self.__internals.run:
+            run.checkpoints.writer.wait()
         return self.storage_dir / 'checkpoints'
 
     def default_checkpoint_path(self) -> Path:
@@ -645,12 +660,12 @@ class Trainer(Configurable):
 
     def state_dict(self) -> Checkpoint:
         """Return the state of model, optimizer and hooks, and the counters. Nothing is copied."""
-        with self.__services.routing.to():
-            return self.__services.state.state_dict()
+        with self.__internals.routing.to():
+            return self.__internals.state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, UserValue]) -> None:
         """Load what `state_dict` returned, and call the hooks' `set_last` with the counters."""
-        self.__services.state.load_state_dict(state_dict)
+        self.__internals.state.load_state_dict(state_dict)
 
     def save_checkpoint(self, checkpoint_path: PathLike | None = None) -> None:
         """Write a checkpoint, and return once it is completely on disk.
@@ -662,8 +677,17 @@ class Trainer(Configurable):
         path = Path(checkpoint_path or self.default_checkpoint_path()).expanduser()
         # Never write in the background under an override, which expects the file after this call.
         may_lag = type(self).save_checkpoint is Trainer.save_checkpoint
-        with self.__services.routing.to():
-            self.__services.save(path.parent.resolve() / path.name, may_lag)
+        path, internals = path.parent.resolve() / path.name, self.__internals
+        with internals.routing.to():
+            if internals.run is not None:
+                return internals.run.checkpoints.save(path, may_lag)
+            compose = partial(internals.state.compose, internals.state.present_resume_state())
+            with internals.stages.within(internals.stages.current) as stage:
+                writer = Writer(self, stage.events.on_checkpoint_saved)
+                in_store = path.parent == writer.folder
+                locks = in_store and self.rank == 0
+                with locked(self.storage_dir) if locks else contextlib.nullcontext():
+                    writer.save(path, compose, in_store, None, False)
 
     def load_checkpoint(self, map_location: Untyped = 'cpu') -> None:
         """Load the newest intact checkpoint; within a run, roll back to the latest one.
@@ -677,7 +701,13 @@ class Trainer(Configurable):
                 f'map_location={map_location!r} is no device. This method takes no path. Call '
                 'model.load_checkpoint(path) for the weights, or in a run trainer.roll_back(path).'
             )
-        self.__services.load(map_location)
+        state, run = self.__internals.state, self.__internals.run
+        if run is not None:
+            return run.checkpoints.load(map_location)
+        materialize(self)
+        # Only a model that stays sharded needs all ranks to read a file.
+        source = Writer(self) if stays_sharded(self.model) else Store(self.checkpoint_dir)
+        state.resume_state = state.load(state.decode(source.newest(map_location)[1], self.device))
 
     def roll_back(self, to: PathLike = 'latest', lr_factor: float = 1.0) -> None:
         """Ask the run to go back to `to`: 'latest', 'best' or one of its checkpoint files.
@@ -691,9 +721,9 @@ class Trainer(Configurable):
         interrupted run goes back as far as an uninterrupted one. If the file is damaged, the
         closest intact one is used, with a warning.
         """
-        if self.__services.training is None:
+        if self.__internals.run is None:
             raise RuntimeError('roll_back needs a run. Call it in a hook, or use load_checkpoint.')
-        self.__services.training.restorer.request_checked(to, lr_factor)
+        self.__internals.run.checkpoints.request_checked_rollback(to, lr_factor)
 
     def log_error_state(
         self, data_dict: Mapping[str, UserValue], folder: str = 'log', file: IO[str] = sys.stdout
@@ -703,7 +733,8 @@ class Trainer(Configurable):
         An object that cannot be pickled is saved as its repr, and a line printed to `file` says so.
         """
         stream = sys.stdout if file is _FIRST_STDOUT else file
-        return error_state.write_error_state(data_dict, self.storage_dir / folder, stream)
+        root = lasting_folder(self) if self.__internals.is_trial else self.storage_dir
+        return error_state.write_error_state(data_dict, root / folder, stream)
 
     # Devices
 
@@ -744,10 +775,16 @@ def __getattr__(name: str) -> Untyped:
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
 
 
-def _writer(logdir: str) -> Untyped:
-    from padertrainer.summary.writer import Writer  # tensorboardX is slow to import
+def _internals_for(trainer: Trainer, precision: str) -> Internals:
+    stages = Stages(trainer)
+    state = TrainerState(trainer, stages, precision)
+    return Internals(stages, state, Evaluator(trainer, stages, state), Routing())
 
-    return Writer(logdir)
+
+def _writer(logdir: str) -> Untyped:
+    from padertrainer.summary import writer  # tensorboardX is slow to import
+
+    return writer.Writer(logdir)
 
 
 def _hook_for(

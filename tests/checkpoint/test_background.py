@@ -6,7 +6,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.checkpoint import files
-from padertrainer.train.saving import checkpointer
+from padertrainer.train.saving import writer
 from tests.checkpoint.test_survival import outcome, train
 from tests.helpers import (
     Net,
@@ -26,7 +26,7 @@ from tests.helpers import (
 def writes(monkeypatch):
     """Every state counts as large. Calls `before(path)` in the thread that writes."""
     save, hook = files.save, type('Writes', (), {'before': staticmethod(lambda path: None)})
-    monkeypatch.setattr(checkpointer, 'BACKGROUND_BYTES', 0)
+    monkeypatch.setattr(writer, 'BACKGROUND_BYTES', 0)
     monkeypatch.setattr(files, 'save', lambda state, path: (hook.before(path), save(state, path)))
     return hook
 

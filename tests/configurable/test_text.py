@@ -9,7 +9,7 @@ JSON = '{\n"lr": 1e-3,\n"stop": [1e5, "iterations"],\n"name": "Grüße", "text":
 
 
 @pytest.mark.parametrize('suffix', ['.json', '.JSON', '.yaml', '.yml', '.YML'])
-@pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'utf-16', 'utf-16-be', 'utf-32'])
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'utf-16'])
 @pytest.mark.parametrize('newline', ['\n', '\r\n', '\r'])
 def test_files_as_people_save_them(tmp_path, suffix, encoding, newline):
     path, text = tmp_path / f'config{suffix}', JSON if 'json' in suffix.lower() else YAML
@@ -38,12 +38,13 @@ BOMB = 'a0: &a0 [x]\n' + ''.join(f'a{i}: &a{i} [{f"*a{i - 1}, " * 9}x]\n' for i 
 CHAIN = 'a0: &a0 [x]\n' + ''.join(f'a{i}: &a{i} [*a{i - 1}]\n' for i in range(1, 99))
 FAULTS = {
     'duplicate.yaml': ('a: 1\nb:\n  c: 1\n  c: 2\n', "line 4: the key 'c' is a duplicate"),
-    'duplicate.json': ('{"a": {"a": "}"},\n"\\u0061": 2}', 'line 2: the key .* is a duplicate'),
+    'duplicate.json': ('{"a": {"a": "}"},\n"\\u0061": 2}', "the key 'a' is a duplicate"),
     'syntax.yaml': ('a: 1\nb: [1\nc: 2\n', 'line 3.*line 2'),
     'syntax.json': ('{"a": 1,\n"b" 2}', 'line 2'),
     'tag.yaml': ('a: !!python/object/apply:os.getcwd []', 'line 1.*python/object'),
     'value.yaml': ('a: 1\nb: !!int x', 'line 2'),
     'deep.json': ('[' * 100_000, 'deeper than 64'),
+    'just_too_deep.json': ('[' * 65 + ']' * 65, 'deeper than 64'),
     'deep.yaml': ('[' * 100, 'deeper than 64'),
     'chain.yaml': (CHAIN, 'deeper than 64'),
     'bomb.yaml': (BOMB, 'aliases expand'),
@@ -62,11 +63,18 @@ def test_faults_name_file_and_line(tmp_path, name):
         pt.io.load_config(tmp_path / name)
 
 
-@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16-le', 'utf-16-be', 'utf-32-le', 'utf-32-be'])
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-16-le', 'utf-16-be'])
 def test_each_byte_order_mark(encoding):
     assert pt.io.loads_config(f'\ufeff{YAML}'.encode(encoding)) == CONFIG
 
 
-def test_another_encoding_is_refused_with_its_line():
-    with pytest.raises(ValueError, match='line 3: this is not utf-8; save the file as UTF-8'):
-        pt.io.loads_config(YAML.encode('cp1252'))
+@pytest.mark.parametrize('encoding', ['cp1252', 'utf-16-be', 'utf-32'])
+def test_an_encoding_that_yaml_lacks_is_refused(encoding):
+    with pytest.raises(ValueError, match='save the file as text in UTF-8'):
+        pt.io.loads_config(YAML.encode(encoding))
+
+
+def test_json_in_another_encoding(tmp_path):
+    assert pt.io.loads_config(JSON.encode('utf-32'), '.json') == CONFIG
+    with pytest.raises(ValueError, match='save the file as UTF-8'):
+        pt.io.loads_config(JSON.encode('cp1252'), '.json')

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from padertrainer.checkpoint.encoding import decode, encode
+from padertrainer.checkpoint.migrations import positions
 from padertrainer.data.position.cursor import END, Cursor
 from padertrainer.data.position.stored_example import can_store
 from tests.helpers import Net, Unsized, assert_equal, examples, make, stop_at, weights
@@ -139,7 +140,8 @@ def resumed(source, state):
     cursor = Cursor(source)
     with warnings.catch_warnings():
         warnings.simplefilter('error')
-        cursor.load_state_dict(decode(torch.load(file)), lambda: None)
+        saved = positions.upgraded(decode(torch.load(file)), cursor)
+        positions.load_cursor(cursor, saved, lambda _: None, ends_pass=False)
     return cursor
 
 

@@ -337,6 +337,9 @@ class CountsItsEpochs(IterableDataset):
 
 
 class OneSeed:
+    def __init__(self):
+        self.shuffle = True
+
     def order(self):
         return np.random.default_rng(0).permutation(12)
 

@@ -12,7 +12,7 @@ import torch
 from torch import distributed, nn
 
 import padertrainer as pt
-from padertrainer import _connection
+from padertrainer._ranks import connection
 from padertrainer.train import hooks
 from padertrainer.train.distributed import reducer
 from tests.helpers import MODES, Net, curves, every, examples, load, make, on, weights
@@ -196,14 +196,14 @@ def check_a_build_without_nccl(rank):
 
 def check_that_nccls_calls_are_counted_and_outlast_a_disconnection(rank):
     torch.cuda.set_device(rank)
-    ours, value = _connection.group('tensors'), torch.ones(1, device='cuda')
+    ours, value = connection.group('tensors'), torch.ones(1, device='cuda')
     alone, counts = distributed.new_group(backend='nccl'), []
     for group in (ours, None, alone):
-        before = _connection.foreign_collectives()
+        before = connection.foreign_collectives()
         distributed.all_reduce(value, group=group)
-        counts.append(_connection.foreign_collectives() - before)
+        counts.append(connection.foreign_collectives() - before)
     assert counts == [0, 1, 1]
-    _connection.disconnect()
+    connection.disconnect()
     for group in (ours, None, alone):
         distributed.all_reduce(value, group=group)
     assert value.item() == 2**6

@@ -69,7 +69,7 @@ def test_a_card_that_lags_behind_changes_no_result(tmp_path, monkeypatch):
         saved = [load(tmp_path / name, iteration)['model'] for iteration in (10, 20, 30)]
         return logged, saved, trainer.predict(examples(11))
 
-    monkeypatch.setattr('padertrainer.train.saving.checkpointer.BACKGROUND_BYTES', 0)
+    monkeypatch.setattr('padertrainer.train.saving.writer.BACKGROUND_BYTES', 0)
     lagging = train('lagging', lambda *_: torch.cuda._sleep(20_000_000))  # cycles
     assert_equal(lagging, train('in step', lambda *_: torch.cuda.synchronize()))
 

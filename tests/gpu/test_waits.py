@@ -142,7 +142,7 @@ def test_a_snapshot_reuses_pinned_buffers_and_waits_once(
     def look():
         return len(card.waits), card.memory.pinned_blocks
 
-    monkeypatch.setattr('padertrainer.train.saving.checkpointer.BACKGROUND_BYTES', background_bytes)
+    monkeypatch.setattr('padertrainer.train.saving.writer.BACKGROUND_BYTES', background_bytes)
     trainer, before, after, true = make(tmp_path, stop=6, checkpoint_trigger=every(2)), {}, {}, {}
     trainer.register_hook(
         [

@@ -1,6 +1,5 @@
 """What trains under torch's DDP trains here, and a model with collectives never hangs."""
 
-import tempfile
 import warnings
 
 import pytest
@@ -10,7 +9,8 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
 import padertrainer as pt
-from padertrainer import _deadlock, _ranks
+from padertrainer import _ranks
+from padertrainer._ranks import deadlock
 from padertrainer.train.distributed import reducer
 from tests.helpers import Net, assert_equal, every, examples, make, on, weights
 from tests.ranks.launch import all_succeed, on_ranks
@@ -195,7 +195,7 @@ def test_trouble_on_one_rank_ends_all_with_its_cause(
         trainer = make(tmp_path, lambda: Troubled('contrastive', *trouble.split()), **options)
         trainer.train(pt.data.shard(examples(8)))
 
-    monkeypatch.setattr(_deadlock, '_SECONDS_BETWEEN_LOOKS', 0.05)
+    monkeypatch.setattr(deadlock, '_SECONDS_BETWEEN_LOOKS', 0.05)
     results = on_ranks(2, train, timeout=40)
     assert all(cause in str(result) if cause else result is None for result in results), results
 
@@ -253,14 +253,8 @@ def test_buckets_leave_early_and_once_with_unused_and_reused_layers(tmp_path, mo
 
 
 @pytest.mark.parametrize('size', [2, 5])
-@pytest.mark.parametrize('kind', ['OverSockets', 'OverGloo'])
-def test_maxima(size, kind, tmp_path):
+def test_maxima(size):
     def run(rank):
-        if kind == 'OverGloo' and rank == 1:  # no socket can have so long a path
-            (folder := tmp_path / ('long' * 30)).mkdir()
-            tempfile.tempdir = str(folder)
-        _ranks.maxima(0)
-        assert type(_ranks.connect().maximum).__name__ == kind
         return [_ranks.maxima(rank == turn, -rank, turn * rank) for turn in range(size + 1)]
 
     expected = [[turn < size, 0, turn * (size - 1)] for turn in range(size + 1)]

@@ -1,10 +1,9 @@
 """What travels between ranks, and steps of any kind on them."""
 
 import datetime
+import errno
 import fcntl
-import json
 import os
-import re
 import threading
 import time
 
@@ -14,7 +13,7 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
 import padertrainer as pt
-from padertrainer import _connection
+from padertrainer._ranks import connection
 from padertrainer.checkpoint import files, lock
 from padertrainer.train import hooks
 from padertrainer.train.distributed import reducer
@@ -23,7 +22,9 @@ from tests.helpers import (
     Unsized,
     WithClosure,
     assert_equal,
+    every,
     examples,
+    listing,
     load,
     make,
     on,
@@ -35,30 +36,17 @@ from tests.ranks.test_ranks import Awkward, lost_its_peer, mode  # noqa: F401
 from tests.train.test_healing import Picky
 
 
-def constant_buffer():
-    model = Net(norm=False)
-    model.register_buffer('window', torch.hann_window(9))
-    return model
-
-
 @pytest.mark.parametrize(
     ('model', 'source', 'events', 'options', 'expected'),
     [
-        (constant_buffer, list, [], {}, 1),
-        (
-            constant_buffer,
-            pt.data.Loader,
-            ['post_step'],
-            {'virtual_minibatch_size': 2, 'accumulation': 'mean'},
-            1,
-        ),
-        (Net, list, [], {}, 2),
-        (constant_buffer, list, ['pre_step'], {}, 2),
-        (lambda: Net(norm=False), Unsized, [], {}, 2),
-        (lambda: Net(norm=False), list, [], {'max_skipped_updates': 1}, 2),
+        # The gradients, the counts and two agreements.
+        (lambda: Net(norm=False), list, [], {}, 4),
+        (lambda: Net(norm=False), Unsized, ['pre_step', 'post_optimize'], {}, 4),
+        (Net, list, [], {}, 5),
+        (lambda: Net(norm=False), pt.data.Loader, [], {'virtual_minibatch_size': 2}, 5),
+        (lambda: Net(norm=False), list, [], {'max_skipped_updates': 1}, 5),
     ],
 )
-@pytest.mark.usefixtures('gloo_only')
 def test_collectives_per_update(tmp_path, model, source, events, options, expected):
     def train(rank):
         def switch(trainer, example):
@@ -75,29 +63,26 @@ def test_collectives_per_update(tmp_path, model, source, events, options, expect
             on(on_train_batch_start=switch, **dict.fromkeys(events, lambda *_: None))
         )
         trainer.train(source(examples(60, 100 * rank * (source is not pt.data.Loader))))
-        # On two ranks, an agreement is one send and one receive.
-        return sum(bool(re.match('c10d::(?!recv)', event.name)) for event in profile.events())
+        return sum(event.name.startswith('c10d::') for event in profile.events())
 
     assert all_succeed(2, train) == [4 * expected] * 2
 
 
-@pytest.mark.parametrize('size', [2, 3])
-@pytest.mark.usefixtures('gloo_only')
-def test_no_message_outlives_the_profiler(tmp_path, size):
-    """If a receive ends after the profiler has stopped, torch writes to freed memory."""
+@pytest.mark.parametrize('event', ['pre_step', 'post_optimize', 'on_train_batch_end'])
+def test_ranks_keep_the_files_that_one_process_keeps(tmp_path, event):
+    def train(folder):
+        def save(trainer, *_):
+            if trainer.iteration == 9 and trainer.rank == trainer.world_size - 1:
+                trainer.save_checkpoint()
 
-    def train(rank):
-        trainer = make(tmp_path, stop=8)
-        trainer.register_hook(hooks.ProfilerHook(start=2, updates=3))
-        trainer.train(Unsized(examples(20, 100 * rank)))
-        trace = json.loads((tmp_path / f'profile/trace_2_rank_{rank}.json').read_text())
-        names = [event.get('name') for event in trace['traceEvents']]
-        return names.count('c10d::recv_'), names.count('c10d::send')
+        trainer = make(folder, stop=22, checkpoint_trigger=every(20))
+        trainer.register_hook([hooks.MilestoneHook(every(7)), on(**{event: save})])
+        trainer.train(pt.data.Loader(examples(100)))
 
-    # The first receives start before the trace does. So equal counts would mean that later ones
-    # were still open when the trace ended.
-    for receives, sends in all_succeed(size, train):
-        assert 0 < receives < sends
+    all_succeed(2, lambda rank: train(tmp_path / 'two'))
+    train(tmp_path / 'one')
+    assert listing(tmp_path / 'two') == listing(tmp_path / 'one')
+    assert {'ckpt_7.pth', 'ckpt_14.pth', 'ckpt_21.pth'} < set(listing(tmp_path / 'two'))
 
 
 class Demanding(Awkward):
@@ -292,7 +277,7 @@ def test_after_an_error_no_rank_waits_for_the_teardown(tmp_path):
         try:
             trainer.train(pt.data.shard(examples(20)))
         finally:
-            _connection._leave()  # what an exit would call
+            connection._leave()  # what an exit would call
 
     first, second = on_ranks(2, train, timeout=15)
     assert lost_its_peer(first) and type(second) is ZeroDivisionError
@@ -302,7 +287,7 @@ def test_the_keys_of_dead_ranks_mislead_nobody():
     def attempt(delays):
         def join(rank):
             time.sleep(delays[rank])
-            names.add(_connection._name_of_this_attempt(store, rank, 3))
+            names.add(connection._name_of_this_attempt(store, rank, 3))
 
         names = set()
         threads = [threading.Thread(target=join, args=[rank]) for rank in range(3)]
@@ -334,6 +319,22 @@ def test_the_lock_holds_where_only_files_are_locked_across_machines(tmp_path, mo
     trainer.register_hook(on(on_train_end=second_job))
     trainer.train(examples(2))
     assert not (tmp_path / '.lock').exists() and not lock.is_locked(tmp_path)
+
+
+def test_a_lock_that_answers_as_on_cifs_admits_no_second_job(tmp_path, monkeypatch):
+    def as_on_cifs(descriptor, operation, flock=fcntl.flock):
+        try:
+            flock(descriptor, operation)
+        except BlockingIOError:
+            raise PermissionError(errno.EACCES, 'Permission denied') from None
+
+    with open(tmp_path / '.lock', 'w') as other_job:
+        fcntl.flock(other_job, fcntl.LOCK_EX)
+        monkeypatch.setattr(fcntl, 'flock', as_on_cifs)
+        assert lock.is_locked(tmp_path)
+        with pytest.raises(RuntimeError, match='in use by another job'):
+            make(tmp_path).train(examples(2))
+    assert os.listdir(tmp_path) == ['.lock']
 
 
 def test_two_writers_of_one_file_do_not_mix(tmp_path):
@@ -430,32 +431,3 @@ def test_review_may_call_a_block_on_uneven_data_and_an_empty_output_may_be_nan(t
         return [trainer.evaluate(pt.data.shard(examples(count, 2))) for count in (3, 1)]
 
     torch.testing.assert_close(all_succeed(2, lambda rank: run('two', 1))[1], run('one', 2))
-
-
-def test_a_run_of_format_1_goes_on_with_the_rounding_of_torchs_ddp(tmp_path):
-    def build():
-        pt.seed_everything(0)
-        model = Net(dropout=0, norm=False, width=520)
-        model.norm = nn.Sequential(nn.Linear(520, 520), nn.Linear(520, 520))
-        return model
-
-    def train(rank):
-        data = pt.data.example_to_device(examples(3, 10 * rank))
-        make(tmp_path, build, sgd := pt.optimizer.SGD(fused=False), 1).train(data)
-        model = build().load_checkpoint(path := tmp_path / 'checkpoints/ckpt_1.pth')
-        distributed.barrier()
-        if rank == 0:
-            saved = torch.load(path)
-            torch.save({**saved, 'run': {**saved['run'], 'rounds_as_ddp': True}}, path)
-        for stop in (2, 3):
-            (trainer := make(tmp_path, build, sgd, stop)).train(data, resume=True)
-        options = {'find_unused_parameters': True, 'gradient_as_bucket_view': True}
-        wrapper = nn.parallel.DistributedDataParallel(model, **options)
-        optimizer = torch.optim.SGD(model.parameters())
-        for example in data[1:]:
-            model.review(example, wrapper(example))['loss'].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        assert_equal(weights(trainer), model.state_dict())
-
-    all_succeed(3, train)

@@ -114,7 +114,6 @@ def test_ranks_equal_one_process(tmp_path, mode, ranks, options, tolerance):
             torch.testing.assert_close(seen[tag], points, rtol=tolerance, atol=tolerance, msg=tag)
 
 
-@pytest.mark.usefixtures('gloo_only')
 def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(tmp_path, mode):
     def train(rank):
         trainer = make(
@@ -141,8 +140,8 @@ def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(
     )
     single.train(data)
     torch.testing.assert_close(ours, weights(single))
-    # The size of the first window, the gradients, and under FSDP which of them are unused.
-    assert exchanges == {'ddp': 2, 'fsdp': 3}[mode]
+    # The size of the first window, the gradients, and the counts.
+    assert exchanges == 3
 
 
 def test_the_resume_is_exact(tmp_path, mode):

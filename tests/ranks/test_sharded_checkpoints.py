@@ -11,7 +11,7 @@ import padertrainer as pt
 from padertrainer import cli
 from padertrainer.checkpoint import files, parts
 from padertrainer.train import hooks
-from padertrainer.train.saving import checkpointer
+from padertrainer.train.saving import writer
 from tests.helpers import assert_equal, every, examples, listing, load, make, on, weights
 from tests.ranks.launch import all_succeed, on_ranks
 from tests.ranks.test_ranks import Awkward
@@ -67,7 +67,7 @@ def test_it_equals_whole_files_and_gathers_nothing(tmp_path, monkeypatch, backgr
             results.append((weights(trainer), scores))
         assert_equal(*results)
 
-    monkeypatch.setattr(checkpointer, 'BACKGROUND_BYTES', background_bytes)
+    monkeypatch.setattr(writer, 'BACKGROUND_BYTES', background_bytes)
     all_succeed(2, both)
     whole, joined = (
         files.load(tmp_path / x / 'checkpoints/ckpt_8.pth') for x in ('whole', 'parts')

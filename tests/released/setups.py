@@ -49,8 +49,8 @@ class Setup:
     records_events: bool = True
     #: Whether the run must stop before its last limit.
     ends_early: bool = False
-    #: Whether only a resumed run must be equal, as a new one sums its gradients otherwise.
-    new_runs_round_otherwise: bool = False
+    #: How far the numbers may be off, where the gradients are now summed in another order.
+    tolerance: float = 0
 
 
 SETUPS = {}
@@ -399,7 +399,7 @@ def two_ranks_without_a_listener(new):
     return new(virtual_minibatch_size=2), pt.data.shard(examples(10))
 
 
-@setup(shows='training/skipped_updates', ranks=3)
+@setup(shows='training/skipped_updates', ranks=3, tolerance=1e-4)
 def three_ranks_with_empty_batches_and_a_nan(new):
     model = functools.partial(Troubled, empty={1, 2, 9}, nan={7})
     trainer = new(model, virtual_minibatch_size=2, accumulation='mean', max_skipped_updates=1)
@@ -423,7 +423,7 @@ class Layers(Net):
         return self.last(self.blocks[1](self.blocks[0](self.first(example['x'])).tanh()))
 
 
-@setup(ranks=2, parallel='fsdp', new_runs_round_otherwise=True)
+@setup(ranks=2, parallel='fsdp', tolerance=0.02)
 def fsdp_that_accumulates_in_bf16(new):
     return new(Layers, precision='bf16', virtual_minibatch_size=3), pt.data.Loader(examples(24))
 

@@ -46,6 +46,18 @@ def scalars(folder):
     return {tag: plain(points) for tag, points in curves(folder).items() if '_timings/' not in tag}
 
 
+def alike(ours, theirs, setup):
+    """Compare results of `plain`, which has turned each float into its repr."""
+    if ours == theirs or not setup.tolerance:
+        return ours == theirs
+    if isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(alike(ours[k], theirs[k], setup) for k in ours)
+    if isinstance(theirs, (list, tuple)):
+        return len(ours) == len(theirs) and all(map(alike, ours, theirs, [setup] * len(ours)))
+    limit = setup.tolerance
+    return isinstance(theirs, str) and float(ours) == pytest.approx(float(theirs), limit, limit)
+
+
 def updates(events):
     """The events of updates. Those of summaries, saves and validations differ after a stop."""
     names = ('on_train_batch_start', 'on_before_optimizer_step', 'post_optimize', 'on_rollback')
@@ -61,9 +73,9 @@ def test_a_whole_run(tmp_path, released, name):
     results = on_each_rank(setup.ranks, lambda: train(setup, tmp_path, setup.limits))
     for rank, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         for key in theirs:
-            assert ours[key] == theirs[key], f'{key} of rank {rank}'
-    assert final_file(tmp_path) == final_file(folder / 'whole')
-    assert scalars(tmp_path) == logged
+            assert alike(ours[key], theirs[key], setup), f'{key} of rank {rank}'
+    assert alike(final_file(tmp_path), final_file(folder / 'whole'), setup)
+    assert alike(scalars(tmp_path), logged, setup)
     assert files(tmp_path) == files(folder / 'whole')
 
 
@@ -81,6 +93,6 @@ def test_a_run_that_the_released_code_stopped_goes_on_as_if_whole(released, name
         for way, ours in zip(WAYS, by_way, strict=True):
             assert updates(ours['events']) == whole[first:], f'rank {rank} after the {way}'
             for key in ('counters', 'weights', 'rates'):
-                assert ours[key] == theirs[key], f'{key} of rank {rank} after the {way}'
+                assert alike(ours[key], theirs[key], setup), f'{key} of rank {rank} after {way}'
     for way in WAYS:
-        assert final_file(folder / way) == final_file(folder / 'whole'), way
+        assert alike(final_file(folder / way), final_file(folder / 'whole'), setup), way

@@ -5,7 +5,7 @@ import torch
 
 from padertrainer.history.record import Record
 from tests.helpers import MODES
-from tests.released.stored import END, FOLDER, PAUSE, RUNS, go_on
+from tests.released.stored import END, FOLDER, PAUSE, RUNS, build, go_on
 
 
 @pytest.mark.parametrize('name', RUNS)
@@ -24,9 +24,13 @@ def test_a_stored_run_resumes(tmp_path, name):
 
 
 @pytest.mark.parametrize('name', ['record', 'record_on_two_ranks'])
-def test_a_stored_record_goes_on(tmp_path, name):
-    stored = Record(FOLDER / name).rows
+def test_a_stored_record_goes_on_and_its_updates_can_be_revisited(tmp_path, name):
+    stored, run = Record(FOLDER / name).rows, RUNS[name]
     go_on(name, tmp_path)
     rows = Record(tmp_path).rows
     assert rows[: len(stored)].tobytes() == stored.tobytes()
     assert rows['iteration'].tolist() == [*range(6), *range(3, END)]
+    for iteration, abandoned, row in ((5, 1, 5), (5, 0, 8), (10, 0, 13)):
+        found = build(run, tmp_path, END).revisit(run.data(), iteration, abandoned=abandoned)
+        mean = sum(x['loss'] for x in found) / run.ranks
+        assert mean == pytest.approx(rows['loss'][row], rel=1e-4)

@@ -148,12 +148,12 @@ def test_counts_cost_no_collective_unless_a_name_is_new(tmp_path):
 
     def train(rank):
         trainer, seen = make(tmp_path, lambda: Late(norm=False), stop=8), []
-        trainer.register_hook(on(on_train_batch_start=lambda *_: seen.append(_ranks.collectives())))
+        trainer.register_hook(on(on_train_batch_start=lambda *_: seen.append(_ranks._collectives)))
         trainer.train(pt.data.shard(examples(40)))
         return [b - a for a, b in zip(seen[1:], seen[2:], strict=False)], dict(trainer.counts)
 
     for steps, counts in all_succeed(2, train):
-        assert [step - steps[0] for step in steps] == [0, 0, 0, 1, 0, 0] and steps[0] == 2
+        assert [step - steps[0] for step in steps] == [0, 0, 0, 1, 0, 0] and steps[0] == 5
         assert counts == {'hours': pytest.approx(16 * 0.013, rel=1e-14), 'rare': 1}
 
 

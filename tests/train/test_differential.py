@@ -52,6 +52,29 @@ HELD_OUT = {
     'reshuffle': sources.SOURCES['reshuffle'],
 }
 TRIGGERS = [every(1), every(2), every(5), (1, 'epoch'), lambda iteration, _: iteration % 3 == 0]
+#: The built-in hooks that no other part of a setup registers. Each gets the run's folder.
+HOOKS = {
+    'EmissionsTrackerHook': lambda _: hooks.EmissionsTrackerHook(every(5)),
+    'EpochTimerHook': lambda _: hooks.EpochTimerHook(),
+    'GradNormHook': lambda _: hooks.GradNormHook(every(2)),
+    'GradientStatisticsHook': lambda _: hooks.GradientStatisticsHook(every(3)),
+    'JsonlLoggerHook': lambda _: hooks.JsonlLoggerHook(),
+    'MLflowHook': lambda folder: hooks.MLflowHook('search', folder.with_suffix('.mlruns').as_uri()),
+    'MilestoneHook': lambda _: hooks.MilestoneHook(every(3)),
+    'ProfilerHook': lambda _: hooks.ProfilerHook(start=2, updates=3),
+    'ProgressBarHook': lambda _: hooks.ProgressBarHook(every(14)),
+    'TensorReleaseHook': lambda _: hooks.TensorReleaseHook(every(6)),
+    # Its service takes seconds to start, so only `test_tracking` runs that.
+    'WandbHook': lambda _: hooks.WandbHook(mode='disabled'),
+    'WatchdogHook': lambda _: hooks.WatchdogHook(),
+    'WeightNormHook': lambda _: hooks.WeightNormHook(every(4)),
+}
+ENVIRONMENT = {
+    'CODECARBON_COUNTRY_ISO_CODE': 'DEU',
+    'MLFLOW_DISABLE_TELEMETRY': 'true',
+    'WANDB_ERROR_REPORTING': 'false',
+}
+SEEDS = range(28)
 #: The calls that are no events: two of the model's methods, and the reading of an example.
 INNER_CALLS = ['forward', 'review', 'fetch']
 #: The events that come once or twice in a run.
@@ -192,7 +215,7 @@ def draw(seed):
             'max_skipped_updates': pick([0, 0, 1, 2]),
             'save_frozen': pick([False, True]),
         },
-        'ranks': 2 if rng.random() < 0.05 else 1,
+        'ranks': 2 if seed % 4 == 3 else 1,
     }
     if setup['ranks'] > 1 or rng.random() < 0.2:
         setup['source'] = pick(['Loader', 'Loader with private noise', 'Loader by length'])
@@ -209,7 +232,9 @@ def draw(seed):
         updates = max(1, trouble - rng.randint(0, 2))
         setup['interruptions'][0] = (pick(['signal', 'stop']), 'post_optimize', updates, 0)
         setup['options']['checkpoint_trigger'] = pick([every(5), lambda i, _: i % 5 == 0])
-    return setup
+    # Each hook has its turn, on one and on two ranks, and milestones come often.
+    names = {list(HOOKS)[seed % len(HOOKS)], pick([*HOOKS, *['MilestoneHook'] * 6])}
+    return {**setup, 'hooks': sorted(names)}
 
 
 def draw_features(rng, max_skipped_updates):
@@ -303,6 +328,7 @@ class Interrupter:
         return mock.patch.multiple(sources, **functions)
 
 
+@mock.patch.dict(os.environ, ENVIRONMENT)
 def train(folder, setup, seed, interruption=()):
     features, interrupter = setup['features'], Interrupter(folder, *interruption)
     resumes = any(name[5].isdigit() for name in listing(folder))
@@ -328,6 +354,7 @@ def train(folder, setup, seed, interruption=()):
         trainer.register_hook(Nudge(features['second trigger']))
     if 'unfreeze_at' in features:
         trainer.register_hook(unfreeze_at(features['unfreeze_at']))
+    trainer.register_hook([HOOKS[name](folder) for name in setup['hooks']])
     if resumes:
         trainer.register_hook(on(on_train_batch_end=lambda *_: note(folder, 'resumed')))
     trainer.register_hook(interrupter.hooks())
@@ -435,8 +462,24 @@ def search(seeds):
 
 
 def test_interrupted_runs():
-    problems = search(range(28))
+    problems = search(SEEDS)
     assert not problems, '\n'.join(problems)
+
+
+def test_the_seeds_draw_each_built_in_hook():
+    setups = list(map(draw, SEEDS))
+    drawn = {name for setup in setups for name in (*setup['hooks'], *setup['features'])}
+    for setup in setups:
+        trainer = make('unused', loss_weights={'size': 0.1})
+        register_schedule(trainer, setup['schedule'])
+        trainer.register_hook([hooks.WeightAveragingHook()] * setup['averaging'])
+        if setup['validation']:
+            trainer.register_validation_hook(examples(1))
+        drawn |= {kind.__name__ for hook in trainer.hooks for kind in type(hook).__mro__}
+    built_in = [getattr(hooks, name) for name in hooks.__all__]
+    assert {
+        x.__name__ for x in built_in if isinstance(x, type) and issubclass(x, hooks.Hook)
+    } <= drawn
 
 
 def simple(features, interruption, validation=None, **options):
@@ -448,6 +491,7 @@ def simple(features, interruption, validation=None, **options):
         'ranking': {'trigger': every(5), 'max_checkpoints': None},
         'options': {'stop': 11, 'checkpoint_trigger': every(5), 'keep_last': None, **options},
         'ranks': 1,
+        'hooks': [],
         'features': features,
         'interruptions': [interruption],
     }
@@ -468,6 +512,12 @@ CHOSEN = {
         **simple({'empty': [1, 5]}, ('stop', 'post_optimize', 1, 0)),
         'source': 'Loader by length',
         'ranks': 2,
+    },
+    'milestones on two ranks': {
+        **simple({}, ('signal', 'post_optimize', 4, 1), keep_last=1),
+        'source': 'Loader',
+        'ranks': 2,
+        'hooks': ['MilestoneHook'],
     },
     'a killed rank': {
         **simple({'RollbackHook': True, 'nan_at': [9], 'empty': [2]}, ('kill', 'review', 7, 1)),

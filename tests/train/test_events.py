@@ -8,6 +8,7 @@ import torch
 
 import padertrainer as pt
 from padertrainer.train import hooks
+from padertrainer.train.internals import internals_of
 from padertrainer.train.listeners import EVENTS
 from tests.helpers import (
     Net,
@@ -285,10 +286,10 @@ def test_a_near_miss_draws_a_warning(tmp_path, name, meant):
 def test_unused_events_cost_nothing(tmp_path):
     trainer, tables = make(tmp_path), []
     trainer.register_hook(
-        on(on_train_start=lambda t: tables.append(hooks.services_of(t).stages.current.events.table))
+        on(on_train_start=lambda t: tables.append(internals_of(t).stages.current.events.table))
     )
     trainer.train(examples(1), progress_bar=False)
-    used = {event for event, methods in tables[0].items() if methods}
+    used = {event for event, methods in tables[0].items() if methods} - {'reset_hook_state'}
     assert used == {'pre_step', 'post_step', 'post_optimize', 'close', 'on_train_start'}
 
 

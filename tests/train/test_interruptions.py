@@ -17,7 +17,7 @@ import padertrainer as pt
 from padertrainer import cli
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.train import hooks
-from padertrainer.train.saving import checkpointer
+from padertrainer.train.saving import writer
 from padertrainer.train.trigger import AnyTrigger, IntervalTrigger
 from tests.helpers import (
     MODES,
@@ -283,7 +283,7 @@ def test_a_folder_that_is_moved_during_a_write(tmp_path, monkeypatch, mode):
         return locks, any('moved or deleted' in str(warning.message) for warning in caught)
 
     folder, fsync, due, locks = tmp_path / 'run', os.fsync, [], []
-    monkeypatch.setattr(checkpointer, 'BACKGROUND_BYTES', 0 if mode == 'background' else 10**9)
+    monkeypatch.setattr(writer, 'BACKGROUND_BYTES', 0 if mode == 'background' else 10**9)
     assert (all_succeed(2, train)[0] if mode == 'sharded' else train(0)) == ([True], True)
     assert link(tmp_path / 'run', 'best_score') == link(tmp_path / 'run') == 'ckpt_6.pth'
     assert load(folder, 'best_score')['iteration'] == 6

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import padertrainer as pt
+from padertrainer import _tensors
 from padertrainer.train.optim import fusing
 from padertrainer.train.optimizer import SGD, Adadelta, Adam, AdamW
 
@@ -126,3 +127,22 @@ def test_the_direct_kernel_call_equals_torchs_step_bit_for_bit(kind, device, mon
     )
     torch.testing.assert_close(run(False), run(True), rtol=0, atol=0)
     assert (sum(direct), len(hooked)) == (4, 5)
+
+
+def torchs_norm(tensors):
+    return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(x) for x in tensors]))
+
+
+@pytest.mark.parametrize('count', [1, 4, 9, 70])
+def test_the_norm_has_torchs_bits(count):
+    torch.manual_seed(count)
+    lists = [[torch.randn(i, 37).T for i in range(count, 0, -1)] for _ in range(20)]
+    lists[0][0].requires_grad_()  # as after a backward pass with create_graph=True
+    assert [_tensors.total_norm(x) for x in lists] == [torchs_norm(x) for x in lists]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize('devices', [('cpu', 'cuda'), ('cuda', 'cpu')])
+def test_the_norm_of_tensors_on_two_devices(devices):
+    tensors = [torch.full((1,), x, device=d) for x, d in zip((3.0, 4.0), devices, strict=True)]
+    assert _tensors.total_norm(tensors).item() == 5

@@ -1,16 +1,18 @@
-"""Hooks see the trainer as the user has built it, and it knows them only by their roles."""
+"""Hooks see the trainer as the user has built it, and it knows them only as `Hook` says."""
 
 import contextlib
 import copy
 import types
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import padertrainer as pt
 from padertrainer.train import hooks
+from padertrainer.train.internals import internals_of
 from padertrainer.train.listeners import EVENTS
 from tests.helpers import (
     Net,
@@ -37,16 +39,12 @@ def test_a_class_name_means_nothing(tmp_path, name):
 
 
 def test_a_hook_of_the_user_can_rank_keep_and_lend_weights(tmp_path):
-    class Own(hooks.SummaryHook):
-        metric, max_checkpoints, iterator = 'score', 1, examples(1)
-
-        def register_roles(self, roles):
-            roles.validations.append(self)
-            roles.kept_files.append(lambda saving: ['ckpt_0.pth'])
-            roles.evaluation_weights.append(self.marked)
+    class Own(hooks.ValidationHook):
+        def kept_files(self, trainer, name):
+            return ['ckpt_0.pth']
 
         @contextlib.contextmanager
-        def marked(self, trainer):
+        def evaluation_weights(self, trainer):
             marks.append(trainer.iteration)
             yield
 
@@ -56,10 +54,7 @@ def test_a_hook_of_the_user_can_rank_keep_and_lend_weights(tmp_path):
             self.ckpt_ranking = sorted([*self.ckpt_ranking, entry], key=lambda x: x[1])
             services.request_save()
 
-        post_step = post_optimize = close = lambda *_: None
-
-    hook, marks = Own(None, 'validation'), []
-    hook.ckpt_ranking = []
+    hook, marks = Own(None, examples(1), 'score', validate_at_end=False), []
     trainer = make(tmp_path, Scored([5, 4, 1, 3, 2]))
     trainer.register_hook(hook)
     trainer.train(examples(9))
@@ -67,9 +62,71 @@ def test_a_hook_of_the_user_can_rank_keep_and_lend_weights(tmp_path):
     assert (link(tmp_path, 'best_score'), marks) == ('ckpt_2.pth', [0, 1, 2, 3, 4])
 
 
+def test_a_hook_with_roles_is_refused_with_the_upgrade_step(tmp_path):
+    trainer, old = make(tmp_path / 'run'), on(register_roles=lambda roles: None)
+    with pytest.raises(TypeError, match='On defines register_roles.*accepts_tensors = True'):
+        trainer.register_hook(old)
+    trainer.hooks.append(old)
+    with pytest.raises(TypeError, match='register_roles'):
+        trainer.train(examples(2))
+    assert not (tmp_path / 'run').exists()
+
+
+def test_a_hook_of_the_user_can_rescue_the_run_and_start_anew(tmp_path):
+    class Rescuer(hooks.Hook):
+        def on_train_batch_start(self, trainer, example):
+            if trainer.iteration == 2 and not rescued:
+                trainer.model.last.bias.data.fill_(torch.nan)
+
+        def on_not_finite(self, trainer, iteration, what):
+            rescued.append((iteration, what))
+            trainer.roll_back()
+            return True
+
+        def reset_hook_state(self):
+            rescued.clear()
+
+    trainer, rescued = make(tmp_path / 'a'), []
+    trainer.register_hook(Rescuer())
+    for trainer.storage_dir in (tmp_path / 'a', tmp_path / 'b'):
+        trainer.register_hook(on(on_train_start=lambda _: at_start.append(list(rescued))))
+        at_start = []
+        trainer.train(examples(9))
+        assert at_start[0] == [] and rescued[0] == (2, 'loss (nan)') and trainer.iteration == 4
+
+
+@pytest.mark.parametrize('kind', ['usual', 'manual', 'revisit'])
+def test_no_call_is_replaced_at_run_time(tmp_path, kind):
+    def look(trainer, *_):
+        run = internals_of(trainer).run
+        for owner in (trainer, run, run.update, run.checkpoints, run.pre_step, run.ranks):
+            replaced.update(x for x in vars(owner) if callable(getattr(type(owner), x, None)))
+        looks.append(dict(vars(pt.Trainer)) == members)
+
+    trainer = alternating(tmp_path) if kind == 'manual' else make(tmp_path, max_skipped_updates=1)
+    replaced, looks, members = set(), [], dict(vars(pt.Trainer))
+    if kind == 'revisit':
+        trainer.train(examples(9))
+    trainer.register_hook(on(post_step=look))
+    trainer.revisit(examples(9), 2) if kind == 'revisit' else trainer.train(examples(9))
+    assert replaced == set() and looks and all(looks)
+
+
+def test_a_summary_hook_asks_little_of_a_stand_in_timer():
+    written, hook = {}, hooks.SummaryHook(every(1))
+    timer = types.SimpleNamespace(as_dict={'time_per_iteration': np.array([1, 3])}, clear=list)
+    writer = types.SimpleNamespace(add_scalar=lambda tag, x, step: written.update({tag: x}))
+    stand_in = types.SimpleNamespace(
+        model=Net(), train_timer=timer, writer=writer, iteration=1, epoch=0
+    )
+    hook.post_step(stand_in, None, None, {'scalars': {'loss': 0.5}})
+    hook.pre_step(stand_in)
+    assert written == {'training/loss': 0.5, 'training_timings/time_per_iteration': 2}
+
+
 def test_padertorchs_validation_counts_like_ours(tmp_path):
     def train(name, module):
-        trainer = make(tmp_path / name, Scored([1] * 9), checkpoint_trigger=every(1))
+        trainer = make(tmp_path / name, lambda: Scored([1] * 9), checkpoint_trigger=every(1))
         trainer.register_hook(module.ValidationHook(every(1), examples(1), 'score'))
         plateau = ReduceLROnPlateau(trainer.optimizer.optimizer, patience=1)
         trainer.register_hook(hooks.LRSchedulerHook(plateau, metric='score'))
@@ -193,13 +250,10 @@ def test_any_override_of_backward_gets_events_and_the_loss_scale(tmp_path, kind)
     assert_equal(*results)
 
 
-def test_a_patch_of_the_class_gets_events_in_a_manual_step(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(pt.Trainer, 'backward', lambda _, x: (calls.append('patch'), x.backward()))
-    trainer = alternating(tmp_path)
-    trainer.register_hook(on(on_before_backward=lambda *_: calls.append('event')))
-    trainer.train(examples(2))
-    assert calls == ['event', 'patch'] * 4
+def test_a_patch_of_the_class_would_lose_the_loss_scale_of_a_manual_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(pt.Trainer, 'backward', lambda _, loss: loss.backward())
+    with pytest.raises(ValueError, match='Override it in a subclass'):
+        alternating(tmp_path, precision='fp16').train(examples(2))
 
 
 def test_a_mock_on_the_class_is_called_in_a_manual_step(tmp_path):

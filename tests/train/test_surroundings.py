@@ -236,7 +236,7 @@ def test_stray_files(tmp_path, add):
 @pytest.mark.parametrize('period', [2, 99])
 def test_a_folder_that_vanishes(tmp_path, monkeypatch, remove, period):
     monkeypatch.setattr(
-        'padertrainer.train.saving.saver._SECONDS_BETWEEN_LOOKS', 0 if period > 9 else 99
+        'padertrainer.train.saving.checkpoints._SECONDS_BETWEEN_LOOKS', 0 if period > 9 else 99
     )
     folder, saved = tmp_path / 'run', []
     trainer = make(folder, Scored([0, 1, 2, 3]), stop=6, checkpoint_trigger=every(period))

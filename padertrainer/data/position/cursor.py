@@ -16,7 +16,6 @@ change the types in the source's examples, `rng_before_fetch` is recorded before
 
 import collections
 import copy
-import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,16 +26,13 @@ from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.position import probes, search, shuffling, skipping
 from padertrainer.data.position.digest import digest
-from padertrainer.data.position.history import History
 from padertrainer.data.position.kinds import Declared, Planned, kind_of
-from padertrainer.data.position.stored_example import can_store, with_types_of
+from padertrainer.data.position.stored_example import can_store
 
 END: Example = object()
 _NOT_FETCHED: Example = object()
 _WATCHED_FETCHES = 4
 _REMEMBERED_DRAWS = 8
-#: A byte array as long as the state of torch's generator.
-_StateBytes = ctypes.c_char * default_generator.get_state().numel()
 REMEDY = (
     'Use pt.data.Loader, which resumes exactly even if the dataset draws from the global random '
     'generators. Or keep a seeded generator in the dataset, and draw from it outside of '
@@ -54,9 +50,7 @@ def warn_inexact(reason: str) -> None:
 
 
 def _torch_state() -> bytes:
-    """Return the state of torch's generator. This runs twice per fetch, and NumPy is slower."""
-    state = default_generator.get_state()
-    return _StateBytes.from_address(state.data_ptr()).raw
+    return _random.get_generator_state(default_generator)
 
 
 class Cursor:
@@ -71,14 +65,14 @@ class Cursor:
         self.pending = _NOT_FETCHED
         #: The global generators that the source was seen to draw from after its first example.
         self.drawn: set[str] = set()
-        self._kind = kind_of(source)
-        self.history = self._kind.history
+        self.kind = kind_of(source)
+        self.history = self.kind.history
         self._iterator: Iterator[Example] | None = None
         self._just_loaded = self._is_announced = False
         self._start: Checkpoint = {}
         self._rng_before_fetch: Checkpoint | None = None
         #: Whether the source has given an example that a checkpoint cannot hold unchanged.
-        self._must_refetch = False
+        self.must_refetch = False
         self._has_checked_example = False
         # The state of torch's generator before the last few fetches that drew from it. A replay
         # restores these states, because it lacks the model's draws in between. A stream that
@@ -94,7 +88,7 @@ class Cursor:
 
     def planned(self) -> Planned | None:
         """Return how this pass is batched and divided, if the source is a Loader."""
-        return self._kind if isinstance(self._kind, Planned) else None
+        return self.kind if isinstance(self.kind, Planned) else None
 
     # Passes
 
@@ -107,9 +101,7 @@ class Cursor:
 
     def begin(self) -> None:
         """Start a pass and fetch its first example."""
-        for path, part in search.with_set_epoch(self.source).items():
-            if search.is_sampler(path) or not self._is_announced:
-                part.set_epoch(self.passes)
+        self.set_epoch(self.passes, only_samplers=self._is_announced)
         self._is_announced = False
         self._thread_draws()
         if not self.passes:
@@ -125,7 +117,7 @@ class Cursor:
         if self.pending is END:
             self._refuse_empty()
         _random.leave_to_threads(self._thread_draws()[0])
-        if self._kind.replays:
+        if self.kind.replays:
             self._start['digest'] = digest(self.pending)
         self._check_example_once()
 
@@ -136,21 +128,21 @@ class Cursor:
         self.history.restore({k: x for k, x in self._start['history'].items() if k in paths})
 
     def _check_example_once(self) -> None:
-        if not (self._has_checked_example or self._kind.refetches or self.pending is END):
+        if not (self._has_checked_example or self.kind.refetches or self.pending is END):
             self._has_checked_example = True
-            self._must_refetch |= not can_store(self.pending)
+            self.must_refetch |= not can_store(self.pending)
 
     def _open(self) -> None:
         self.position, self._rng_before_fetch = 0, None
         self._draws.clear()
         random, threads = _random.get_state(), set(threading.enumerate())
         self._start = {'random': random, 'history': self.history.capture(), 'epoch_is_set': True}
-        if self._must_refetch or skipping.is_stateful_loader(self.source):
-            self._start.update(self._kind.state_between_passes())
-        iterator = self._kind.begin()
+        if self.must_refetch or skipping.is_stateful_loader(self.source):
+            self._start.update(self.kind.state_between_passes())
+        iterator = self.kind.begin()
         self.pending = next(iterator, END)
         self._iterator = iterator
-        is_opaque = self._kind.is_guessed or isinstance(self.source, Iterator)
+        is_opaque = self.kind.is_guessed or isinstance(self.source, Iterator)
         drawn = is_opaque and probes.drawn_by_new_threads(threads, random)
         if drawn and not probes.has_known_threads(self.history):
             self._threads = (drawn, 'shared')
@@ -185,13 +177,13 @@ class Cursor:
         if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
-        save_rng = save_rng or self._must_refetch or self._kind.always_saves_rng
+        save_rng = save_rng or self.must_refetch or self.kind.always_saves_rng
         self._rng_before_fetch = rng = self._current_rng() if save_rng else None
-        watched = rng['random'] if rng and self._kind.replays else None
+        watched = rng['random'] if rng and self.kind.replays else None
         is_early = self.position <= _WATCHED_FETCHES and self.passes == 1
-        if watched is None and is_early and (self._kind.replays or _ranks.world_size() > 1):
+        if watched is None and is_early and (self.kind.replays or _ranks.world_size() > 1):
             watched = _random.get_state()
-        before = _torch_state() if self._kind.replays else None
+        before = _torch_state() if self.kind.replays else None
         self.pending = next(self._iterator, END)
         if before is not None and before != _torch_state():
             self._draws.append((self.position, before))
@@ -209,12 +201,12 @@ class Cursor:
 
     def _current_rng(self) -> Checkpoint:
         rng = {'random': _random.get_state(), 'generators': self.history.generators()}
-        return {**rng, **self._kind.state_within_pass()}
+        return {**rng, **self.kind.state_within_pass()}
 
     def state_dict(self) -> Checkpoint:
-        kind = self._kind
+        kind = self.kind
         state: Checkpoint = {'passes': self.passes, 'drawn': sorted(self.drawn)}
-        state.update(length=kind.size(), outline=kind.outline(), must_refetch=self._must_refetch)
+        state.update(length=kind.size(), outline=kind.outline(), must_refetch=self.must_refetch)
         state.update(order=self.order.state_dict(), seeds=shuffling.seeds(self.history))
         if self._threads is not None and self._threads[1] == 'shared':
             state['threads'] = sorted(self._threads[0])
@@ -229,7 +221,7 @@ class Cursor:
                 if can_store(self.pending):
                     state['example'] = self.pending
                 else:
-                    state['must_refetch'] = self._must_refetch = True
+                    state['must_refetch'] = self.must_refetch = True
         return state
 
     # Resuming
@@ -244,7 +236,7 @@ class Cursor:
         All ranks must call it. A stream that starts with another state on each rank cannot.
         """
         source, is_declared = self.source, search.has_state(self.source)
-        is_declared = is_declared and type(self._kind) is Declared
+        is_declared = is_declared and type(self.kind) is Declared
         own = copy.deepcopy(source.state_dict()) if is_declared else None
         if len(set(_ranks.gather(digest(own)))) > 1 or not is_declared:
             return False
@@ -258,21 +250,19 @@ class Cursor:
 
     def _must_replay(self, state: Checkpoint) -> bool:
         # If a prefetching thread has a generator to itself, only loading can advance it.
-        return self._thread_draws()[1] == 'private' or self._kind.must_replay(state['mark'])
+        return self._thread_draws()[1] == 'private' or self.kind.must_replay(state['mark'])
 
     def load_state_dict(
-        self, state: Checkpoint, tick: Callable[[], None], ends_pass: bool = False
+        self, state: Checkpoint, tick: Callable[[Example], None], ends_pass: bool = False
     ) -> None:
         """Return to the position in `state`, without changing the global generators.
 
         A replay calls `tick` for each example. With `ends_pass`, skip the rest of the saved pass.
         """
-        state = self._kind.adapted(state)
-        self.passes, self.drawn = state['passes'], set(state.get('drawn', ()))
-        self._must_refetch = state.get('must_refetch', False)
-        self.order.load_state_dict(state.get('order'))
-        old = 'format_1' in state and self.history.parts()
-        saved_by = History(self.source, search.reachable_in_format_1) if old else self.history
+        state = self.kind.adapted(state)
+        self.passes, self.drawn = state['passes'], set(state['drawn'])
+        self.must_refetch = state['must_refetch']
+        self.order.load_state_dict(state['order'])
         reasons = []
         with _random.preserved():
             if 'threads' in state:
@@ -286,70 +276,64 @@ class Cursor:
                     iter(loader)
                     reasons.append(probes.PERSISTENT)
             if 'position' not in state:
-                saved_by.rewind(state['history'])
-                if saved_by.unplaced():  # `set_epoch` may create the missing generator.
-                    self._set_epoch_again({'epoch_is_set': True})
-                self._kind.load_between_passes(state)
+                self.history.rewind(state['history'])
+                if self.history.unplaced():  # `set_epoch` may create the missing generator.
+                    self.set_epoch(self.passes - 1)
+                self.kind.load_between_passes(state)
                 self._just_loaded = True
                 if self.passes and not reasons and self._has_hidden_state():
                     reasons.append(probes.HIDDEN)
             elif ends_pass:
-                saved_by.rewind(state['start']['history'])
-                saved_by.restore(state['mark']['generators'])
+                self.history.rewind(state['start']['history'])
+                self.history.restore(state['mark']['generators'])
                 return
             else:
-                reasons += self._seek(state, saved_by, tick, is_doubted=bool(reasons))
-        reasons += probes.unplaced(saved_by)
+                reasons += self._seek(state, tick, is_doubted=bool(reasons))
+        reasons += probes.unplaced(self.history)
         if state.get('seeds', seeds := shuffling.seeds(self.history)) != seeds:
             reasons.append(f'train_dataset had the seeds {state["seeds"]} and now has {seeds}')
-        if state['outline'] != (saved_by.outline() if old else self._kind.outline()):
+        if state['outline'] != self.kind.outline():
             reasons.append(
                 'train_dataset holds other examples than when the checkpoint was saved, perhaps '
                 'because a random split has no seed or its loader has other arguments'
             )
-        if state['length'] != (size := self._kind.size()) and None not in (size, state['length']):
+        if state['length'] != (size := self.kind.size()) and None not in (size, state['length']):
             reasons.append(f'train_dataset had {state["length"]} examples and now has {size}')
         if reasons:
             warn_inexact(reasons[-1])
 
     def _has_hidden_state(self) -> bool:
-        return self._kind.is_guessed and probes.has_hidden_state(self.history)
+        return self.kind.is_guessed and probes.has_hidden_state(self.history)
 
     def _seek(
-        self, state: Checkpoint, saved_by: History, tick: Callable[[], None], is_doubted: bool
+        self, state: Checkpoint, tick: Callable[[Example], None], is_doubted: bool
     ) -> list[str]:
         self.position, start, rng_before_fetch = state['position'], state['start'], state['mark']
-        is_reusable = 'example' not in state and saved_by is self.history
-        kept = copy.deepcopy(rng_before_fetch) if is_reusable else None
+        kept = None if 'example' in state else copy.deepcopy(rng_before_fetch)
         self._draws.extend(state['draws'])
-        self._set_epoch_again(start)
+        self.set_epoch(self.passes - 1, only_samplers=not start['epoch_is_set'])
         replay, count = self._must_replay(state), _count(state)
         reasons: list[str] = []
-        # Checkpoints without 'must_refetch' have stored the example even if it lost its types.
-        may_lack_types = 'example' in state and 'must_refetch' not in state
-        template = self._fetch_template(state, saved_by) if may_lack_types and not replay else END
         _random.set_state(start['random'])
-        saved_by.rewind(start['history'])
+        self.history.rewind(start['history'])
         self._start = start
-        if saved_by is not self.history:  # The next checkpoint must use the current format's paths.
-            self._start = {**start, 'history': self.history.capture()}
-        if self._must_refetch and count == 0:
+        if self.must_refetch and count == 0:
             # The first fetch may also draw the order of the pass, so repeat it from the start.
-            self._kind.load_between_passes(copy.deepcopy(start))
-            self._iterator = self._kind.begin()
+            self.kind.load_between_passes(copy.deepcopy(start))
+            self._iterator = self.kind.begin()
             self.pending = next(self._iterator, END)
             _random.leave_to_threads(self._thread_draws()[0])
             self._rng_before_fetch = None
             is_same = state['digest'] in (None, digest(self.pending))
             return [] if is_same else [self._did_not_come_back()]
         if replay:
-            reasons, template = self._replay(count, rng_before_fetch, tick, is_doubted)
+            reasons = self._replay(count, rng_before_fetch, tick, is_doubted)
         else:
             # A stored example is not fetched again, so no checksum would reveal hidden state.
             if 'example' in state and not is_doubted and self._has_hidden_state():
                 reasons.append(probes.HIDDEN)
-            self._iterator = self._kind.jump(count, rng_before_fetch)
-            saved_by.restore(rng_before_fetch['generators'])
+            self._iterator = self.kind.jump(count, rng_before_fetch)
+            self.history.restore(rng_before_fetch['generators'])
         assert self._iterator is not None
         if replay:  # The source's threads have loaded ahead, so keep their generators as they are.
             _random.leave_to_threads(self._thread_draws()[0])
@@ -359,32 +343,14 @@ class Cursor:
             self.pending = state['example']
         else:
             self.pending = next(self._iterator, END)
-            self._kind.note_started()
-        if may_lack_types and template is not END and not can_store(template):
-            reasons += self._restore_types(template, state['digest'])
+            self.kind.note_started()
         self._check_example_once()
         # A save may follow before the next fetch, and must then be able to refetch this example.
-        self._rng_before_fetch = kept if self._must_refetch else None
-        is_comparable = self._kind.continues_alike(rng_before_fetch)
+        self._rng_before_fetch = kept if self.must_refetch else None
+        is_comparable = self.kind.continues_alike(rng_before_fetch)
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
             reasons.append(self._did_not_come_back())
         return reasons
-
-    def _fetch_template(self, state: Checkpoint, saved_by: History) -> Example:
-        """Return an example that shows the source's types: the pending one, or else a later one."""
-        _random.set_state(state['start']['random'])
-        saved_by.rewind(state['start']['history'])
-        template = next(self._kind.jump(state['position'], copy.deepcopy(state['mark'])), END)
-        return next(self._kind.begin(), END) if template is END else template
-
-    def _restore_types(self, template: Example, saved_digest: int) -> list[str]:
-        """Give the pending example the types of `template`. Return why that is not exact."""
-        guessed: list[str] = []
-        if digest(template) == saved_digest:
-            self.pending = template
-        else:
-            self.pending = with_types_of(template, self.pending, guessed)
-        return [f'the checkpoint lacks the attribute {x!r} of the next example' for x in guessed]
 
     def _did_not_come_back(self) -> str:
         return (
@@ -392,20 +358,19 @@ class Cursor:
             'it was loaded again'
         )
 
-    def _set_epoch_again(self, start: Checkpoint) -> None:
-        parts = list(search.with_set_epoch(self.source).values())
-        if 'epoch_is_set' not in start:  # Format 1 called `set_epoch` on samplers only.
-            found = search.reachable_in_format_1(self.source).items()
-            parts = [
-                x for path, x in found if search.is_sampler(path) and search.has(x, 'set_epoch')
-            ]
-        for part in parts:
-            part.set_epoch(self.passes - 1)
+    def set_epoch(self, epoch: int, only_samplers: bool = False) -> None:
+        for path, part in search.with_set_epoch(self.source).items():
+            if search.is_sampler(path) or not only_samplers:
+                part.set_epoch(epoch)
 
     def _replay(
-        self, count: int, rng_before_fetch: Checkpoint, tick: Callable[[], None], is_doubted: bool
-    ) -> tuple[list[str], Example]:
-        """Load `count` examples. Return why the resume is not exact, and the last example."""
+        self,
+        count: int,
+        rng_before_fetch: Checkpoint,
+        tick: Callable[[Example], None],
+        is_doubted: bool,
+    ) -> list[str]:
+        """Load `count` examples. Return why the resume is not exact."""
         _console.say(
             f'The resume must load {count:,} examples again to find its place in the data. To '
             'avoid this, use a pt.data.Loader whose dataset draws only from the global random '
@@ -414,22 +379,22 @@ class Cursor:
         can_try = not isinstance(self.source, Iterator)
         may_remember = bool(self.drawn) and not is_doubted
         may_remember = may_remember and (not can_try or probes.remembers_draws(self.history))
-        self._kind.load_between_passes(copy.deepcopy(self._start))
-        self._iterator = iterator = self._kind.begin()
-        reasons, draws, example = [], dict(self._draws), END
+        self.kind.load_between_passes(copy.deepcopy(self._start))
+        self._iterator = iterator = self.kind.begin()
+        reasons, draws = [], dict(self._draws)
         interleaved: set[str] = set()  # Generators that the model or a hook drew from too.
         for index in _console.bar(range(count), desc='Replaying the data', leave=False):
-            tick()
             if index in draws and draws[index] != _torch_state():
                 interleaved.add('torch')
                 _random.set_state({'torch': draws[index]})
             example = next(iterator, END)
             if example is END and index == 0:  # The loaded state was from the end of a pass.
                 self._undo_draws()
-                self._iterator = iterator = self._kind.begin()
+                self._iterator = iterator = self.kind.begin()
                 example = next(iterator, END)
             if example is END:
-                return [self._did_not_come_back()], END
+                return [self._did_not_come_back()]
+            tick(example)
             if index == 0 and self._start.get('digest') not in (None, digest(example)):
                 reasons.append(self._did_not_come_back())
         unknown = self.drawn & (interleaved | _random.changed_since(rng_before_fetch['random']))
@@ -441,7 +406,7 @@ class Cursor:
         if may_remember and unknown:
             doubt = '' if can_try else 'a one-off iterator cannot be checked, and perhaps '
             reasons.append(doubt + probes.REMEMBERED)
-        return reasons, example
+        return reasons
 
 
 def _count(state: Checkpoint) -> int:

@@ -7,7 +7,6 @@ sampler may count epochs, and lazy_dataset shuffles one permutation again and ag
 import copy
 import operator
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,9 +37,9 @@ _first_orders: 'weakref.WeakKeyDictionary[Any, dict[str, Any]]' = weakref.WeakKe
 class History:
     """Captures and restores the generators, counters and orders inside a source."""
 
-    def __init__(self, source: Any, search: Callable[[Any], dict[str, Any]] = reachable) -> None:
-        self.source, self._search = source, search
-        self._parts = search(source)
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self._parts = self.find_parts()
         self._unplaced: set[str] = set()
         # Lists and index arrays by their path, each with a copy of its initial order. Comparing the
         # two reveals a shuffle in place. Only the attributes of iterables are tracked.
@@ -50,7 +49,7 @@ class History:
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
             attributes = attributes_of(part)
-            if search is reachable and (is_hub_data(part) or (has_state(part) and is_data(part))):
+            if self.keeps_its_own_state(part):
                 continue
             decides = has(part, '__iter__') and bool(attributes)
             first = _first_state(part) if decides else {}
@@ -59,6 +58,12 @@ class History:
                     self._orders[f'{path}.{name}'] = (value, first.setdefault(name, value.copy()))
                 elif type(value) is int and (is_sampler(path) or name.lstrip('_') in _COUNTERS):
                     self._counters[f'{path}.{name}'] = (part, name, first.setdefault(name, value))
+
+    def find_parts(self) -> dict[str, Any]:
+        return reachable(self.source)
+
+    def keeps_its_own_state(self, part: Any) -> bool:
+        return is_hub_data(part) or (has_state(part) and is_data(part))
 
     def parts(self) -> list[Any]:
         return list(self._parts.values())
@@ -98,7 +103,7 @@ class History:
     def capture(self) -> dict[str, Any]:
         if self._parts:
             # Search again, because the source may have replaced its generator with a new object.
-            self._parts = self._search(self.source)
+            self._parts = self.find_parts()
         state = self.generators()
         for path, part in self.stateful_parts().items():
             state[path] = copy.deepcopy(part.state_dict())
@@ -159,7 +164,7 @@ class History:
 
         A generator that has appeared since then does not count, because a pass may create its own.
         """
-        now = self._search(self.source) if self._unplaced else {}
+        now = self.find_parts() if self._unplaced else {}
         return sorted(path for path in self._unplaced if not _random.is_generator(now.get(path)))
 
 

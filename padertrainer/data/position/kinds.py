@@ -114,7 +114,7 @@ class Planned(Replayed):
         if 'dealt' not in saved:  # The checkpoint was saved with another source.
             return state
         checksum = state['outline'] - self.history.outline()
-        changes = saved.get('sizes') or [(0, source.guess_sizes(checksum))]
+        changes = saved['sizes']
         if source.checksum_with(changes[-1][1]) == checksum:  # at most the sizes differ
             state = {**state, 'outline': self.outline()}
         else:

@@ -138,7 +138,7 @@ def _used_by(function: types.FunctionType, thorough: bool) -> _Children:
             yield name, other
 
 
-def _children(value: UserValue, thorough: bool) -> _Children:
+def children(value: UserValue, thorough: bool) -> _Children:
     if isinstance(value, (list, tuple, dict)):
         yield from _items(value, thorough)
     elif isinstance(value, functools.partial):
@@ -162,8 +162,8 @@ def _children(value: UserValue, thorough: bool) -> _Children:
                 yield 'forward', vars(kind)['forward']
 
 
-def _walk(
-    source: Dataset, children: Callable[[str, UserValue], _Children], most: int = _MOST_OBJECTS
+def walk(
+    source: Dataset, inside: Callable[[str, UserValue], _Children], most: int = _MOST_OBJECTS
 ) -> dict[str, UserValue]:
     found: dict[str, UserValue] = {}
     seen = set()
@@ -178,7 +178,7 @@ def _walk(
         seen.add(id(value))
         found[path] = value
         if not _random.is_generator(value):
-            queue.extend((f'{path}.{name}', child) for name, child in children(path, value))
+            queue.extend((f'{path}.{name}', child) for name, child in inside(path, value))
     return found
 
 
@@ -189,29 +189,22 @@ def reachable(source: Dataset) -> dict[str, UserValue]:
     methods must cover everything inside it.
     """
 
-    def children(path: str, value: UserValue) -> _Children:
+    def inside(path: str, value: UserValue) -> _Children:
         is_closed = is_hub_data(value) or (has_state(value) and is_data(value))
-        return iter(()) if is_closed else _children(value, thorough=True)
+        return iter(()) if is_closed else children(value, thorough=True)
 
-    return {} if type(source) in (list, tuple) else _walk(source, children)
+    return {} if type(source) in (list, tuple) else walk(source, inside)
 
 
 def outermost(source: Dataset, kind: type) -> list[UserValue]:
     """Return the instances of `kind` in `source`, without those inside one or in a DataModule."""
 
-    def children(path: str, value: UserValue) -> _Children:
+    def inside(path: str, value: UserValue) -> _Children:
         is_closed = isinstance(value, (kind, DataModule, DataLoader))
-        return iter(()) if is_closed else _children(value, thorough=True)
+        return iter(()) if is_closed else children(value, thorough=True)
 
-    found = {} if type(source) in (list, tuple) else _walk(source, children, 2000)
+    found = {} if type(source) in (list, tuple) else walk(source, inside, 2000)
     return [part for part in found.values() if isinstance(part, kind)]
-
-
-def reachable_in_format_1(source: Dataset) -> dict[str, UserValue]:
-    """The search whose paths are the keys in checkpoints of format 1. It must never change."""
-    if type(source) in (list, tuple):
-        return {}
-    return _walk(source, lambda _, value: _children(value, thorough=False), most=2000)
 
 
 def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
@@ -236,10 +229,10 @@ def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
         return _items(value, True) if isinstance(value, (list, tuple, dict)) else _attributes(value)
 
     def used(path: str, value: UserValue) -> _Children:
-        return iter(()) if has_it(value) else _children(value, thorough=False)
+        return iter(()) if has_it(value) else children(value, thorough=False)
 
     if type(source) in (list, tuple):
         return {}
-    samplers = [entry for entry in _walk(source, used, 2000).items() if is_sampler(entry[0])]
-    entries = [*_walk(source, held).items(), *samplers]
+    samplers = [entry for entry in walk(source, used, 2000).items() if is_sampler(entry[0])]
+    entries = [*walk(source, held).items(), *samplers]
     return dict({id(part): (path, part) for path, part in entries if has_it(part)}.values())

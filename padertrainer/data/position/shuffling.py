@@ -15,7 +15,6 @@ from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
 
 _FLAG = re.compile('_?(do_)?shuffle[sd]?(_shards|_iters)?')
-_CALLS = {'shuffle', 'permutation', 'permuted', 'randperm', 'choice', 'choices', 'multinomial'}
 #: Fewer passes, or fewer different examples, could come in the same order by chance.
 _PASSES, _FEWEST_EXAMPLES = 3, 5
 
@@ -30,20 +29,12 @@ def _settings(part: UserValue) -> dict[str, UserValue]:
 
 
 def _shuffles(part: UserValue) -> bool:
-    """Return whether the settings of `part`, or else the code of its `__iter__`, shuffle."""
+    """Return whether the settings of `part` say that it shuffles."""
     own, kind = _settings(part), type(part)
     if kind.__module__ == 'webdataset.filters':
         return own.get('bufsize', 0) > 1
-    if not search.has(part, '__iter__'):
-        return False
-    if flags := [x for name, x in own.items() if _FLAG.fullmatch(name) and type(x) is bool]:
-        return any(flags)
-
-    def names(method: str) -> tuple[str, ...]:
-        code = getattr(getattr(kind, method, None), '__code__', None)
-        return search.names_in(code) if code and search.is_users(part) else ()
-
-    return any(_CALLS.intersection((name, *names(name))) for name in names('__iter__'))
+    flags = [x for name, x in own.items() if _FLAG.fullmatch(name) and type(x) is bool]
+    return search.has(part, '__iter__') and any(flags)
 
 
 def seeds(history: History) -> list[int]:

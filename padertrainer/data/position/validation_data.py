@@ -8,11 +8,11 @@ from typing import Protocol
 
 from padertrainer import _random
 from padertrainer._types import Checkpoint, Dataset
+from padertrainer.checkpoint.migrations import positions
 from padertrainer.data.module import DataModule, dataset_for
-from padertrainer.data.position import probes, search, skipping
+from padertrainer.data.position import probes, skipping
 from padertrainer.data.position.cursor import END, REMEDY
 from padertrainer.data.position.digest import digest
-from padertrainer.data.position.history import History
 from padertrainer.data.position.kinds import Declared, Replayed, kind_of
 
 
@@ -47,10 +47,7 @@ class ValidationData:
 
     def _rewind(self, state: Checkpoint) -> None:
         kind = self._kind
-        history = kind.history
-        if 'format_1' in state:
-            history = History(kind.source, search.reachable_in_format_1)
-        history.rewind(state.get('history', {}))
+        kind.history.rewind(state.get('history', {}))
         if type(kind) is not Declared or 'source' not in state:
             return
         if digest(state['source']) != digest(kind.source.state_dict()):
@@ -83,7 +80,7 @@ class ValidationData:
         given = self._owner.iterator
         if state.get('module') is not None and isinstance(given, DataModule):
             given.load_state_dict(state['module'])
-        self._rewind(state)
+        self._rewind(positions.upgraded_validation(state, self._kind.history))
         reason = doubt(self._kind, trains=False) if state and self._kind.is_guessed else None
         if reason := reason or ''.join(probes.unplaced(self._kind.history)):
             warnings.warn(

@@ -27,16 +27,21 @@ class Precision:
         self.scale = _FIRST_SCALE if self.scales else 1.0
         self._good_updates = 0
 
-    def wrap(self, function: Callable[P, T], device: Device, cache: bool = True) -> Callable[P, T]:
-        """Return `function` under autocast. Cast weights are cached for one call at most."""
+    def autocast(
+        self, device: Device, cache: bool = True
+    ) -> contextlib.AbstractContextManager[object]:
         if self.dtype is None:
-            return function
+            return contextlib.nullcontext()
+        return torch.autocast(_kind(device), self.dtype, cache_enabled=cache)
+
+    def wrap(self, function: Callable[P, T], device: Device) -> Callable[P, T]:
+        """Return `function` under autocast. Cast weights are cached for one call at most."""
 
         def with_autocast(*args: P.args, **kwargs: P.kwargs) -> T:
-            with torch.autocast(_kind(device), self.dtype, cache_enabled=cache):
+            with self.autocast(device):
                 return function(*args, **kwargs)
 
-        return with_autocast
+        return function if self.dtype is None else with_autocast
 
     def suspended(self, device: Device) -> contextlib.AbstractContextManager[object]:
         if self.dtype is None:

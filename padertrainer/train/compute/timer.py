@@ -86,8 +86,9 @@ def reduce_timings(timer: ContextTimerDict) -> dict[str, float]:
     The parts of an iteration are returned as shares of its time, under `time_rel_<part>`. An entry
     'counts/<name>' holds amounts and no seconds, and is returned as `<name>_per_second`.
     """
-    sums = {key: np.float64(sum(values)) for key, values in timer.timings.items() if len(values)}
-    counts = {key: len(values) for key, values in timer.timings.items()}
+    timings = timer.as_dict  # padertorch's hooks ask no more of a timer than this and `clear`
+    sums = {key: np.sum(values, dtype=np.float64) for key, values in timings.items() if len(values)}
+    counts = {key: len(values) for key, values in timings.items()}
     timer.clear()
     total = sums.get('time_per_iteration', 0)
     shares = {

@@ -1,38 +1,38 @@
 """The strategy for `parallel='ddp'`."""
 
+from __future__ import annotations
+
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _connection, _ranks, _tensors, _torch
+from padertrainer import _ranks, _tensors, _torch
+from padertrainer._ranks import connection
 from padertrainer._types import Example, Results, UserModel
-from padertrainer.train.core.run import Run
 from padertrainer.train.distributed import lockstep
+from padertrainer.train.distributed.ranks import Compute
 from padertrainer.train.distributed.reducer import Reducer
 from padertrainer.train.distributed.replicas import Replicas
 from padertrainer.train.distributed.strategy import broadcast, is_shareable
 
+if TYPE_CHECKING:
+    from padertrainer.train.update import Update
+
 
 class DDP(Replicas):
-    """Each rank holds the whole model, and a `Reducer` averages the gradients.
+    """Each rank holds the whole model, and a `Reducer` averages the gradients."""
 
-    `rounds_as_ddp` is for runs of checkpoint format 1, which torch's DDP has trained. Their buckets
-    must hold nothing but gradients to round as they did.
-    """
-
-    def __init__(self, model: UserModel, rounds_as_ddp: bool) -> None:
+    def __init__(self, model: UserModel) -> None:
         super().__init__(model)
-        self._sends_numbers_along = not rounds_as_ddp or _ranks.world_size() == 2
         self._ever_trainable: set[torch.Tensor] = set()
         self._parameters = list(model.parameters())
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
-        #: By the message's size and the parameters' ids; a manual step has one for each optimizer.
+        #: By the parameters' ids; a manual step has one for each optimizer.
         self._reducers: dict[tuple[int, ...], Reducer] = {}
         self._under_way: Reducer | None = None
-        #: Copies of the buffers as they were last shared, for as long as no rank has changed one.
-        self._shared: list[torch.Tensor] | None = None
         self._warned = False
         #: The model's own collectives in the last forward pass.
         self._in_forward = 0
@@ -57,21 +57,13 @@ class DDP(Replicas):
             if tensor.layout is not torch.strided:
                 tensor.copy_(_ranks.from_first(tensor.cpu()).to(tensor.device))
         self.share_buffers()
-        if all(buffer.is_cpu for buffer in self._buffers()):  # comparing would wait for a GPU
-            self._shared = [buffer.clone() for buffer in self._buffers()]
 
-    def join(self, run: Run) -> None:
-        super().join(run)
-        run.update.forward = partial(self._forward, run.update.forward)
-
-    def _forward(
-        self, inner: Callable[[Example, bool], Results | None], example: Example, reduces: bool
-    ) -> Results | None:
-        before = _connection.foreign_collectives()
+    def forward(self, compute: Compute, example: Example, is_last: bool) -> Results:
+        before = connection.foreign_collectives()
         try:
-            return inner(example, reduces)
+            return compute(example)
         finally:
-            self._in_forward = _connection.foreign_collectives() - before
+            self._in_forward = connection.foreign_collectives() - before
             self.needs_lockstep |= self._in_forward > 0
 
     def _backward_is_local(self) -> bool:
@@ -79,7 +71,7 @@ class DDP(Replicas):
         return self._in_forward in self._harmless and not self._has_any_in_backward
 
     def _note_backward(self, collectives_before: int) -> None:
-        if _connection.foreign_collectives() != collectives_before:
+        if connection.foreign_collectives() != collectives_before:
             self._has_any_in_backward = self.needs_lockstep = True
 
     def skip_backward(self, results: Results) -> None:
@@ -94,7 +86,7 @@ class DDP(Replicas):
             loss = lockstep.stand_in_for_loss(results)
         if not torch.is_tensor(loss):
             return
-        earlier, before = [p.grad for p in self._parameters], _connection.foreign_collectives()
+        earlier, before = [p.grad for p in self._parameters], connection.foreign_collectives()
         for parameter in self._parameters:
             parameter.grad = None
         try:
@@ -112,39 +104,37 @@ class DDP(Replicas):
             trainable = [p for p in self._parameters if p.requires_grad]
         else:  # a manual step may have frozen some since its backward pass
             trainable = [p for p in parameters if p in self._ever_trainable]
-        key = (self._message_size(), *map(id, trainable))
+        key = tuple(map(id, trainable))
         if key not in self._reducers:
             if parameters is None or len(self._reducers) > 8:  # something was frozen or unfrozen
                 self.release()
-            self._reducers[key] = Reducer(
-                trainable, self._sparse, key[0] + 1, self._sends_numbers_along
-            )
+            self._reducers[key] = Reducer(trainable, self._sparse)
         return self._reducers[key]
 
     def note_trainable(self) -> None:
-        """Called before each backward pass of a manual step, which may freeze and unfreeze."""
         self._ever_trainable.update(p for p in self._parameters if p.requires_grad)
 
-    def _backward(
-        self, inner: Callable[[torch.Tensor, bool], None], loss: torch.Tensor, reduces: bool
-    ) -> None:
-        module = getattr(self._run.trainer.backward, '__module__', '')
-        if reduces and not module.startswith('padertrainer.'):
-            self._reduce_after_backward_of(loss)
-        elif reduces:
+    @contextlib.contextmanager
+    def backward_pass(self, update: Update, loss: torch.Tensor, is_last: bool) -> Iterator[None]:
+        module = getattr(update.trainer.backward, '__module__', '')
+        if is_last and not module.startswith('padertrainer.'):
+            self._reduce_after_backward_of(update, loss)
+        elif is_last:
             self._under_way = self._under_way or self._reducer_for(None)
             # A bucket that left early could cross the model's collectives on some ranks only.
             self._under_way.expect_last_backward(overlaps=self._backward_is_local())
-        before = _connection.foreign_collectives()
+        before = connection.foreign_collectives()
         try:
-            super()._backward(inner, loss, reduces)
+            yield
+            if is_last and not self.has_reduced:
+                self._reduce(update, after_backward=True)
             self._harmless.add(self._in_forward)
         finally:
             self._note_backward(before)
             if self._under_way is not None:  # the pass has failed
                 self._under_way.expect_nothing()
 
-    def _reduce_after_backward_of(self, loss: torch.Tensor) -> None:
+    def _reduce_after_backward_of(self, update: Update, loss: torch.Tensor) -> None:
         """Reduce within `loss.backward()`, so that the rest of an override sees mean gradients."""
 
         def versions() -> list[tuple[int, int]]:
@@ -152,7 +142,7 @@ class DDP(Replicas):
 
         def reduce() -> None:
             if not self.has_reduced and versions() != before:  # not after `autograd.grad`
-                self._reduce(after_backward=True)
+                self._reduce(update, after_backward=True)
 
         before = versions()
         loss.register_hook(lambda _: _torch.call_after_backward(reduce))
@@ -164,21 +154,7 @@ class DDP(Replicas):
         if parameters is not None:
             self.note_trainable()
         reducer, self._under_way = self._under_way or self._reducer_for(parameters), None
-        buffers, shared = self._buffers(), self._shared
-        differ = (
-            shared is None
-            or len(shared) != len(buffers)
-            or not all(map(torch.equal, shared, buffers))
-        )
-        padding = [0] * (self._message_size() - len(numbers))
-        differ, *sums = reducer.finish([differ, *numbers, *padding])  # type: ignore[assignment]
-        if differ:
-            self._shared = None
-        return sums[: len(numbers)]
-
-    def share_buffers(self, may_have_changed: bool = True) -> None:
-        if self._buffer_names and (may_have_changed or self._shared is None):
-            super().share_buffers()
+        return reducer.finish(numbers)
 
     def check_weights(self) -> None:
         checksum = _tensors.total_norm(

@@ -4,22 +4,26 @@ The loss is computed in `review`, so wrapping the model alone would miss a param
 `review` uses. FSDP therefore wraps a module whose forward is the whole step.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from padertrainer import _connection
+from padertrainer._ranks import connection
 from padertrainer._types import Device, Example, Results, Untyped, UserModel, UserValue
 from padertrainer.train.compute.review import is_skipped
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.strategy import Evaluate, Step
 from padertrainer.train.distributed import fsdp_limits, lockstep
 from padertrainer.train.distributed.meta_model import stays_sharded
+from padertrainer.train.distributed.ranks import Compute, Step
 from padertrainer.train.distributed.strategy import Distributed
 from padertrainer.train.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from padertrainer.train.update import Update
 
 T = TypeVar('T')
 
@@ -74,20 +78,22 @@ class FSDP(Distributed):
         self._sharding = Sharding(self._root, device, optimizers, dtype, stays_sharded(model))
         self.share_buffers()
 
-    def join(self, run: Run) -> None:
-        run.update.backward = self._pass(is_forward=False)(run.update.backward)
-        super().join(run)
-        run.update.forward = partial(self._forward, run.update.forward)
-
     @contextlib.contextmanager
     def _pass(self, is_forward: bool) -> Iterator[None]:
         with fsdp_limits.explaining_errors(), self._sharding.calls.one_pass(is_forward):
             yield
 
-    def _forward(self, inner: Untyped, example: Example, reduces: bool) -> Results:
-        self._root.set_requires_gradient_sync(reduces or self._sharding.always_reduces)
+    def forward(self, compute: Compute, example: Example, is_last: bool) -> Results:
+        self._root.set_requires_gradient_sync(is_last or self._sharding.always_reduces)
         with self._pass(is_forward=True):
-            return _through(self._root, lambda: _with_a_graph(inner(example, reduces)))
+            return _through(self._root, lambda: _with_a_graph(compute(example)))
+
+    @contextlib.contextmanager
+    def backward_pass(self, update: Update, loss: torch.Tensor, is_last: bool) -> Iterator[None]:
+        with self._pass(is_forward=False):
+            yield
+        if is_last:
+            self._reduce(update, after_backward=True)
 
     def evaluation_step(self, step: Step) -> Step:
         def forward(model: UserModel, example: Example, device: Device) -> Results:
@@ -107,7 +113,7 @@ class FSDP(Distributed):
     @contextlib.contextmanager
     def _padding(self) -> Iterator[None]:
         """Padding goes on to `review` only if the model has collectives there."""
-        count = partial(_connection.foreign_collectives, among_all=True)
+        count = partial(connection.foreign_collectives, among_all=True)
         before = count()
         if self._is_padding:
             goal = before + self._in_last_step
@@ -120,7 +126,7 @@ class FSDP(Distributed):
     def evaluation_examples(
         self,
         examples: Iterator[Example],
-        step: Evaluate,
+        step: Compute,
         is_interrupted: Callable[[], bool],
         on_all_ranks: bool,
     ) -> Iterator[Example]:
@@ -141,7 +147,9 @@ class FSDP(Distributed):
             else:
                 return
 
-    def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
+    def average_gradients(
+        self, numbers: Sequence[float], parameters: Sequence[torch.Tensor] | None = None
+    ) -> Sequence[float]:
         return self._sharding.finish_gradients(numbers)
 
     def skip_backward(self, results: Results) -> None:

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _connection, _random, _ranks, _tensors
+from padertrainer import _random, _ranks, _tensors
+from padertrainer._ranks import connection
 from padertrainer._types import Checkpoint, Device, Untyped
 from padertrainer.checkpoint import files, parts
 from padertrainer.train.optim import fusing, state_placement
@@ -54,7 +55,7 @@ def mesh(device_type: str) -> Untyped:
     """Return all ranks as a mesh. It has our own group, so the model's collectives stand out."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    return DeviceMesh.from_group(_connection.group('tensors'), device_type)
+    return DeviceMesh.from_group(connection.group('tensors'), device_type)
 
 
 def joiner(model: nn.Module, without: str = '') -> parts.Join:

@@ -1,10 +1,8 @@
 """Saving each rank's own state of a hook, where it differs between the ranks."""
 
-import torch
-
 from padertrainer import _ranks
 from padertrainer._nested import leaves
-from padertrainer._tensors import is_sharded
+from padertrainer._tensors import host_copy, is_sharded
 from padertrainer._types import Checkpoint, Device
 from padertrainer.checkpoint import encoding, placement
 from padertrainer.data.position.digest import digest
@@ -21,13 +19,9 @@ def add(checkpoint: Checkpoint) -> None:
     first = _ranks.from_first(digests)
     differing: Checkpoint = {'hooks': {k: x for k, x in own.items() if digests[k] != first.get(k)}}
     placement.note(differing)
-    every = _ranks.to_first(encoding.encode(differing, _on_host))
+    every = _ranks.to_first(encoding.encode(differing, host_copy))
     if any(one['hooks'] for one in every) and _ranks.rank() == 0:
         checkpoint['hooks_by_rank'] = every
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to('cpu', copy=True)
 
 
 def for_this_rank(encoded: Checkpoint, device: Device) -> Checkpoint:

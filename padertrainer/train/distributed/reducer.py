@@ -1,4 +1,4 @@
-"""Averaging gradients over the ranks, and summing a few numbers in the same message.
+"""Averaging gradients over the ranks, and summing a few numbers while they travel.
 
 Gradients are sent in flat buckets with a fixed layout, so their rounding never depends on timing. A
 bucket is a copy, and `.grad` keeps this rank's own gradient until `finish`. So a rank can still
@@ -12,18 +12,18 @@ from collections.abc import Sequence
 import torch
 from torch import distributed
 
-from padertrainer import _connection, _ranks, _torch
+from padertrainer import _ranks, _torch
+from padertrainer._ranks import connection
 from padertrainer._types import Untyped
 
 BUCKET_BYTES = 25 * 2**20
 
 
 class _Bucket:
-    def __init__(self, parameters: list[torch.Tensor], extra: int) -> None:
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.parameters, self.flat = parameters, parameters[0].new_zeros(sum(sizes) + extra)
-        *parts, self.extra = self.flat.split([*sizes, extra])
-        self.values = self.flat[: sum(sizes)]
+        self.parameters, self.flat = parameters, parameters[0].new_zeros(sum(sizes))
+        parts = self.flat.split(sizes)
         layouts = [torch.empty_like(parameter, device='meta') for parameter in parameters]
         self.views = [
             x.as_strided(p.shape, p.stride()) for x, p in zip(parts, layouts, strict=True)
@@ -50,11 +50,11 @@ class _Bucket:
             gradients.append(gradient)
         if views:
             _torch.foreach_copy_(views, gradients)
-        self.values.mul_(1 / ranks)
+        self.flat.mul_(1 / ranks)
 
     def send(self) -> None:
         self.work = distributed.all_reduce(
-            self.flat, group=_connection.group('tensors'), async_op=True
+            self.flat, group=connection.group('tensors'), async_op=True
         )
 
     def send_early(self, ranks: int) -> None:
@@ -68,25 +68,16 @@ class _Bucket:
 
 
 class Reducer:
-    """Averages the gradients of `parameters` over the ranks, and sums `size` Python numbers.
+    """Averages the gradients of `parameters` over the ranks.
 
-    The gradients of the `sparse` parameters stay sparse, and are sent one by one. With `rides`, the
-    numbers are appended to the last bucket if that is float32 and on the CPU.
+    The gradients of the `sparse` parameters stay sparse, and are sent one by one.
     """
 
-    def __init__(
-        self, parameters: Sequence[torch.Tensor], sparse: set[torch.Tensor], size: int, rides: bool
-    ) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], sparse: set[torch.Tensor]) -> None:
         self._parameters, self._ranks = list(parameters), _ranks.world_size()
         self._sparse = [parameter for parameter in parameters if parameter in sparse]
         lists = _by_bucket([parameter for parameter in parameters if parameter not in sparse])
-        # On a GPU, send the numbers separately from the host. Reading them from a bucket would make
-        # the host wait.
-        last = lists[-1][0] if lists and rides else None
-        self._rides = last is not None and last.is_cpu and last.dtype is torch.float32
-        extra = (1 + size + len(parameters)) * self._rides
-        self._buckets = [_Bucket(x, extra * (x is lists[-1])) for x in lists]
-        self._extra = self._buckets[-1].extra.numpy() if self._rides else None
+        self._buckets = list(map(_Bucket, lists))
         self._bucket_of = {p: i for i, x in enumerate(self._buckets[:-1]) for p in x.parameters}
         #: How often a parameter's gradient has grown in this backward pass, and at most in any.
         #: That is never for an unused layer, and twice for one that is checkpointed twice.
@@ -132,8 +123,7 @@ class Reducer:
         self.expect_nothing()
         is_stale = any([bucket.is_stale() for bucket in self._buckets[: self._left]])
         own = [is_stale, *numbers, *[parameter.grad is not None for parameter in self._parameters]]
-        grad_was_enabled = _torch.swap_grad_mode(False)
-        try:
+        with torch.no_grad():
             stale, *sums = self._send(self._buckets[self._left :], own)
             if stale:
                 self._send(self._buckets, own)
@@ -144,29 +134,25 @@ class Reducer:
             used = dict(zip(self._parameters, sums[len(numbers) :], strict=True))
             for parameter in filter(used.get, self._sparse):
                 self._average_sparse(parameter)
-        finally:
-            _torch.swap_grad_mode(grad_was_enabled)
         for bucket in self._buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 parameter.grad = view if used[parameter] else None
         return sums[: len(numbers)]
 
     def _send(self, buckets: list[_Bucket], own: list[float]) -> list[float]:
-        if self._extra is not None:
-            self._extra[:] = own
         with _ranks.talking():
             for bucket in buckets:
                 bucket.fill(self._ranks)
                 bucket.send()
         # Sum the numbers before waiting for the buckets. The sum goes through gloo, which notices a
         # failed rank; a wait for the GPU would hang.
-        sums = None if self._rides else _ranks.sums(*own)
+        sums = _ranks.sums(*own)
         with _ranks.talking():
             for bucket in self._buckets:
                 bucket.work.wait()
                 bucket.sent = []
         self._left = 0
-        return sums or self._buckets[-1].extra.tolist()
+        return sums
 
     def _average_sparse(self, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
@@ -199,7 +185,7 @@ def _from_all(rows: torch.Tensor, counts: list[int]) -> list[torch.Tensor]:
     own[: len(rows)] = rows
     gathered = [torch.empty_like(own) for _ in counts]
     with _ranks.talking():
-        distributed.all_gather(gathered, own, _connection.group('tensors'))
+        distributed.all_gather(gathered, own, connection.group('tensors'))
     return [part[:count] for part, count in zip(gathered, counts, strict=True)]
 
 

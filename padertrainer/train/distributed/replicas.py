@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from padertrainer import _connection, _ranks
+from padertrainer import _ranks
+from padertrainer._ranks import connection
 from padertrainer._types import Device, Example, Results, UserModel
-from padertrainer.train.core.strategy import Evaluate, Step
 from padertrainer.train.distributed import lockstep
+from padertrainer.train.distributed.ranks import Compute, Step
 from padertrainer.train.distributed.strategy import Distributed
 
 
@@ -20,11 +21,11 @@ class Replicas(Distributed):
 
     def evaluation_step(self, step: Step) -> Step:
         def counting(model: UserModel, example: Example, device: Device) -> Results:
-            before = _connection.foreign_collectives(among_all=True)
+            before = connection.foreign_collectives(among_all=True)
             try:
                 return step(model, example, device)
             finally:
-                self._in_last_step = _connection.foreign_collectives(among_all=True) - before
+                self._in_last_step = connection.foreign_collectives(among_all=True) - before
                 self.needs_lockstep |= self._in_last_step > 0
 
         return counting
@@ -32,7 +33,7 @@ class Replicas(Distributed):
     def evaluation_examples(
         self,
         examples: Iterator[Example],
-        step: Evaluate,
+        step: Compute,
         is_interrupted: Callable[[], bool],
         on_all_ranks: bool,
     ) -> Iterator[Example]:
@@ -53,12 +54,12 @@ class Replicas(Distributed):
             elif self._in_last_step != 0:
                 self._pad(step, example)
 
-    def _pad(self, step: Evaluate, example: Example) -> None:
+    def _pad(self, step: Compute, example: Example) -> None:
         expected = self._in_last_step
-        goal = _connection.foreign_collectives(among_all=True) + (expected or 0)
+        goal = connection.foreign_collectives(among_all=True) + (expected or 0)
 
         def needs_review() -> bool:
-            return _connection.foreign_collectives(among_all=True) < goal
+            return connection.foreign_collectives(among_all=True) < goal
 
         with lockstep.leaving_before_review(self._model, needs_review):
             step(example)

@@ -1,21 +1,23 @@
-"""What the strategies for several ranks share."""
+"""What DDP and FSDP share: agreeing between updates, summing counts, and sharing buffers."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _connection, _ranks, _tensors, _torch
-from padertrainer._types import Batches, UserModel
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.strategy import Counts, SingleDevice
-from padertrainer.train.distributed.agreement import Agreement
-from padertrainer.train.distributed.digits import Digits
+from padertrainer import _ranks, _tensors, _torch
+from padertrainer._ranks import connection
+from padertrainer._types import Counts, UserModel
+from padertrainer.train.distributed.ranks import Ranks
 
-_LARGEST_EXACT = 2**24  # of the whole numbers in float32
-#: So many counts travel as they are, and the later ones as digits. From three ranks on, the size of
-#: a message decides the order of its sums, so another value would change a resumed run's rounding.
-_PLAIN = 5
+if TYPE_CHECKING:
+    from padertrainer.train.requests import Requests
+    from padertrainer.train.trigger import Clock
+    from padertrainer.train.update import Update
+
+_LARGEST_EXACT = 2**53  # of the whole numbers in float64
 
 
 def broadcast(tensors: Iterable[torch.Tensor]) -> None:
@@ -26,7 +28,7 @@ def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     for group in by_device.values():
         joined = torch.cat([tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in group])
         with _ranks.talking():
-            torch.distributed.broadcast(joined, 0, _connection.group('tensors'))
+            torch.distributed.broadcast(joined, 0, connection.group('tensors'))
         if _ranks.rank() != 0:
             for tensor, part in zip(group, joined.split([x.nbytes for x in group]), strict=True):
                 tensor.copy_(part.view(tensor.dtype).view_as(tensor))
@@ -39,10 +41,14 @@ def is_shareable(tensor: torch.Tensor | None) -> bool:
     return 0 not in tensor.stride() or tensor.numel() == 1
 
 
-class Distributed(SingleDevice):
-    """Each update averages the gradients once. Its counts travel in the same message."""
+class Distributed(Ranks):
+    """The ranks exchange three small messages in each update, over gloo and so without a GPU.
 
-    has_peers = peer_may_ask = True
+    The counts travel while the gradients do. One agreement follows the update, and one the hooks'
+    `pre_step`, so that a request from any event on any rank is served at once on all.
+    """
+
+    has_peers = True
 
     def __init__(self, model: UserModel) -> None:
         self._model = model
@@ -53,93 +59,71 @@ class Distributed(SingleDevice):
             for name in _torch.persistent_buffer_names(module)
         ]
 
-    def join(self, run: Run) -> None:
-        """Take part in `run`. Call it before other features wrap the update."""
-        self._run, self._agreement = run, Agreement(run)
-        self._digits = Digits(_ranks.world_size())
-        run.update.backward = partial(self._backward, run.update.backward)
-
-    def share_buffers_after_updates(self) -> None:
-        """Call it after other features have wrapped the update, as they may restore buffers."""
-
-        def run(inner: Callable[[Batches], None], batches: Batches) -> None:
-            self.has_reduced = False
-            inner(batches)
-            self.share_buffers(may_have_changed=not self.can_skip_sync)
-
-        self._run.update.run = partial(run, self._run.update.run)
-
-    def agree(self, loads: bool = False) -> None:
-        self._agreement.agree(loads=loads)
-
-    def must_agree(self) -> bool:
-        return self._agreement.must_agree_after_pre_step()
-
-    def all_have_more(self, has_more: bool) -> bool:
-        return self._agreement.all_have_more(has_more, self.can_skip_sync)
-
-    # Gradients
-
-    def _backward(
-        self, inner: Callable[[torch.Tensor, bool], None], loss: torch.Tensor, reduces: bool
-    ) -> None:
-        inner(loss, reduces)
-        if reduces and not self.has_reduced:
-            self._reduce(after_backward=True)
-
-    def reduce(self, counts: Counts) -> Counts:
-        # A rank whose last batch was empty has had no backward pass to reduce after. It still gets
-        # the event if others do, because a hook may change the averaged gradients there.
-        if not self.has_reduced and self._reduce(after_backward=False):
-            self._run.events.on_after_backward()
-        return self._sums
-
-    def _reduce(self, after_backward: bool) -> bool:
-        """Return whether any rank reduces right after a backward pass."""
-        self.has_reduced, update, size = True, self._run.update, _ranks.world_size()
-        counts, names = update.counts, list(update.count_names)
-        plain, long = [counts[x] for x in names[:_PLAIN]], [counts[x] for x in names[_PLAIN:]]
-        is_inexact = any(x % 1 or x * size > _LARGEST_EXACT for x in plain)
-        has_others = len(counts) > len(names) or not all(map(self._digits.fits, long))
-        flags = is_inexact + has_others * (size + 1)  # the sums of both can be told apart
-        numbers = (*plain, flags, after_backward, *self._agreement.pack(self.needs_lockstep))
-        received = self.average_gradients([*numbers, *self._digits.split(long)])
-        *sums, flags_sum, any_after_backward, wanting, seconds = received[: len(numbers)]
-        any_has_others, any_inexact = divmod(flags_sum, size + 1)
-        if any_inexact:  # the message may be in float32
-            sums = _ranks.sums(*plain)
-        self._sums = dict(
-            zip(names, [*sums, *self._digits.join(received[len(numbers) :])], strict=True)
+    def agree(
+        self, requests: Requests, clock: Clock, has_more: bool = True, loads: bool = False
+    ) -> bool:
+        own = list(requests.pending.values())
+        ended, loading, not_loading, any_requests, seconds = _ranks.maxima(
+            not has_more, loads, not loads, bool(own), (_ranks.rank() == 0) * clock.read()
         )
-        if any_has_others:
-            parts = _ranks.gather(counts)
-            for name in sorted({name for part in parts for name in part} - set(names[:_PLAIN])):
-                self._sums[name] = sum(part.get(name, 0) for part in parts)
-        self.can_skip_sync, self.peer_may_ask = self._agreement.unpack(wanting, seconds)
-        return bool(any_after_backward)
+        if loading and not_loading:
+            raise RuntimeError(
+                'load_checkpoint was called on some ranks only. It loads at once here, so all '
+                'ranks must call it. To go back from one rank, call trainer.roll_back().'
+            )
+        clock.hold(seconds)
+        for of_one_rank in _ranks.gather(own) if any_requests else ():
+            for request in of_one_rank:
+                requests.add(request, is_agreed=True)
+        return not ended
 
-    def _message_size(self) -> int:
-        """Return the most numbers that `average_gradients` gets in this update."""
-        long = max(len(self._run.update.count_names) - _PLAIN, 0)
-        return _PLAIN + 4 + long * len(self._digits)
+    # Gradients and counts
 
-    def average_gradients(self, numbers: Sequence[float]) -> Sequence[float]:
-        """Give each parameter the mean of the ranks' gradients. Return the sums of `numbers`."""
-        raise NotImplementedError
+    def reduce(self, update: Update) -> Counts:
+        if not self.has_reduced:
+            self._reduce(update, after_backward=False)
+            # A rank whose last batch was empty has had no backward pass to reduce after. It still
+            # gets the event if others do, because a hook may change the averaged gradients there.
+            if self._sums['after_backward']:
+                update.events.on_after_backward()
+        return {name: total for name, total in self._sums.items() if name != 'after_backward'}
+
+    def _reduce(self, update: Update, after_backward: bool) -> None:
+        self.has_reduced = True
+        counts = {**update.counts, 'after_backward': after_backward}
+        names = [*update.totals.names(), 'after_backward']
+        self._sums = _summed(counts, names, self.average_gradients)
+
+    def sum_counts(self, counts: Counts, names: list[str]) -> Counts:
+        return _summed(counts, names, lambda numbers: _ranks.sums(*numbers))
+
+    def end_update(self) -> None:
+        self.share_buffers()
 
     # Buffers
 
     def _all_buffers(self) -> list[torch.Tensor]:
-        buffers = [_torch.own_buffers(module)[name] for module, name in self._buffer_names]
+        buffers = [getattr(module, name) for module, name in self._buffer_names]
         return [buffer for buffer in buffers if buffer is not None]
 
     def _buffers(self) -> list[torch.Tensor]:
         return list(filter(is_shareable, self._all_buffers()))
 
-    def share_buffers(self, may_have_changed: bool = True) -> None:
-        """Copy rank 0's buffers to all ranks.
-
-        With `may_have_changed=False`, the copy may be skipped if no rank has reported a change
-        together with its gradients.
-        """
+    def share_buffers(self) -> None:
+        """Copy rank 0's buffers to all ranks."""
         broadcast(self._buffers())
+
+
+def _summed(
+    counts: Counts, names: list[str], send: Callable[[list[float]], Sequence[float]]
+) -> Counts:
+    """Sum `counts` over the ranks. `send` sums a list, which has one number for each of `names`."""
+    is_too_large = any(count * _ranks.world_size() > _LARGEST_EXACT for count in counts.values())
+    *sums, needs_objects = send(
+        [*map(counts.__getitem__, names), is_too_large or len(counts) > len(names)]
+    )
+    if not needs_objects:
+        return {name: x if x % 1 else int(x) for name, x in zip(names, sums, strict=True)}
+    parts = _ranks.gather(counts)
+    new = sorted({name for part in parts for name in part}.difference(names))
+    return {name: sum(part.get(name, 0) for part in parts) for name in [*names, *new]}

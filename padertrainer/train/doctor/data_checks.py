@@ -67,7 +67,7 @@ def _rehearse(kind: Replayed) -> str | None:
         try:
             saved, random = decode(encode(copy.deepcopy(whole.state_dict()))), _random.get_state()
             expected = _rest(whole)
-            resumed.load_state_dict(saved, tick=lambda: None)
+            resumed.load_state_dict(saved, tick=lambda _: None)
             _random.set_state(random)
             is_same = _rest(resumed) == expected
         except Exception as error:

@@ -27,17 +27,17 @@ from padertrainer.base import Model
 from padertrainer.data import loader_context
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import preflight, units
+from padertrainer.train import long_epochs, preflight, units
 from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
 from padertrainer.train.doctor.trial import Recorder, Tracer, WithoutLength, peek, stand_in
+from padertrainer.train.hooks import LRSchedulerHook, kinds
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.listeners import roles_of
+from padertrainer.train.internals import internals_of
+from padertrainer.train.manual_update import update_class
 from padertrainer.train.optimizer import by_name, param_groups
-from padertrainer.train.services import internals_of
 from padertrainer.train.trigger import count_limit, parts, total_updates
-from padertrainer.train.wrappers import long_epochs
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -108,8 +108,8 @@ class Examination:
         if not examples:
             raise ValueError('train_iterator is empty. Check its paths and filters.')
         held_out = []
-        kind = type(self.trainer.model)
-        if not hasattr(kind, 'manual_step') or getattr(kind, 'review', None) is not Model.review:
+        has_review = getattr(type(self.trainer.model), 'review', None) is not Model.review
+        if has_review or update_class(self.trainer.model).learns_from_review:
             with self._opened('validation_iterator', 'validation', validation) as source:
                 held_out = peek(source, 2)
                 if held_out and not isinstance(source, Iterator):
@@ -202,13 +202,15 @@ class Examination:
         self.judge('validation is deterministic', finding, fatal=True)
 
     def _missing_metric(self, metrics: dict[str, float]) -> str | None:
-        roles = roles_of(self.trainer.hooks)
+        own = self.trainer.hooks
+        validations = kinds.validation_hooks(own)
         wanted = [
             (hook, key)
-            for hook in roles.validations
+            for hook in validations
             for key in (hook.metric, getattr(hook, 'early_stopping_metric', None))
         ]
-        wanted += [(hook, key) for key in roles.needed_metrics for hook in roles.validations[:1]]
+        schedulers = [x for x in own if isinstance(x, LRSchedulerHook) and x.steps_on_scores]
+        wanted += [(hook, x.metric) for x in schedulers for hook in validations[:1]]
         for hook, key in wanted:
             if key is None or key in metrics:
                 continue
@@ -269,8 +271,8 @@ class Examination:
             f'{1000 * seconds:.3g} ms per update, {saved / 1e6:.3g} MB per checkpoint'
         )
         per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
-        roles = roles_of(trainer.hooks)
-        stops, notice = roles.stop_triggers, long_epochs.notice(roles, per_epoch or None)
+        stops = kinds.stop_triggers(trainer.hooks)
+        notice = long_epochs.notice(trainer.hooks, per_epoch or None)
         if notice and notice.is_warning:
             self.judge('the run saves on its way', notice.text)
         elif notice:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -31,7 +30,7 @@ from padertrainer.train import hooks, units
 from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.doctor.snapshot import fingerprint
 from padertrainer.train.hooks.release import graph_holders
-from padertrainer.train.services import internals_of
+from padertrainer.train.internals import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -54,14 +53,12 @@ class WithoutLength:
         return iter(self.examples)
 
 
-def _log_error_state(
-    trial: Trainer, own_hooks: list[UserHook], data: Mapping[str, object], folder: str = 'log'
-) -> str:
-    """Write the error state to a folder that outlives the test, without the tracing hooks."""
-    for hook in own_hooks:
-        hook.teardown(trial, 'train')
-    lasting = Path(tempfile.mkdtemp(prefix='padertrainer_test_run_'), folder)
-    return type(trial).log_error_state(trial, data, str(lasting))
+def lasting_folder(trial: Trainer) -> Path:
+    """Return a folder for the error state that outlives the test, and unhook the model for it."""
+    for hook in trial.hooks:
+        if isinstance(hook, Tracer):
+            hook.teardown(trial, 'train')
+    return Path(tempfile.mkdtemp(prefix='padertrainer_test_run_'))
 
 
 def stand_in(
@@ -81,7 +78,7 @@ def stand_in(
     trial.train_timer, trial.validate_timer = ContextTimerDict(), ContextTimerDict()
     trial.precision = trainer.precision  # the setter gives the copy its own loss scale
     internals_of(trial).stages.skip_model_hooks()
-    vars(trial)['log_error_state'] = functools.partial(_log_error_state, trial, own_hooks)
+    internals_of(trial).is_trial = True
     every_epoch = (1, 'epoch')
     trial.hooks = [
         hooks.SummaryHook(every_epoch),

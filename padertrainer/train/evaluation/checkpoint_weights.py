@@ -10,22 +10,23 @@ from pathlib import Path
 import torch
 
 from padertrainer._nested import map_nested
+from padertrainer._tensors import host_copy
 from padertrainer._types import Checkpoint, PathLike, UserHook
-from padertrainer.checkpoint import choosing, encoding, formats, mean, slim, weight_files
+from padertrainer.checkpoint import choosing, encoding, mean, migrations, slim, weight_files
 from padertrainer.checkpoint.loading import load_into
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key, set_weights
-from padertrainer.train.core.events import Events
 from padertrainer.train.distributed.meta_model import joiner
-from padertrainer.train.hooks import Roles
+from padertrainer.train.events import Events
+from padertrainer.train.hooks import kinds
 from padertrainer.train.listeners import copy_of_state, has_changed
 
 
-def locate(folder: Path, checkpoint: PathLike, roles: Roles) -> list[Path]:
+def locate(folder: Path, checkpoint: PathLike, hooks: list[UserHook]) -> list[Path]:
     """Return the files whose mean the argument `checkpoint` stands for."""
-    if checkpoint == 'best' and roles.validations:
-        if (link := folder / link_of(roles.validations[0])).is_file():
+    if checkpoint == 'best' and (validations := kinds.validation_hooks(hooks)):
+        if (link := folder / link_of(validations[0])).is_file():
             return [link]
         plan = Store(folder).newest('meta')[1].get('store', {})  # it was copied without its links
         return [folder / (plan.get('links', {}).get(link.name) or link.name)]
@@ -60,12 +61,10 @@ def _validated(
 ) -> Checkpoint:
     """Return the weights to evaluate. `on_load_checkpoint` may add those that the file lacks."""
     checkpoint = slim.filled(checkpoint, model, bases)
-    entry = events.roles.evaluation_entry
-    if entry == 'model' or entry not in checkpoint:  # A decoding script lacks the averaging hook.
-        entry = 'averaged_model' if 'averaged_model' in checkpoint else 'model'
+    entry = 'averaged_model' if 'averaged_model' in checkpoint else 'model'
     if get_weights(model).keys() <= set(map(plain_key, checkpoint[entry])):
         return encoding.decode(checkpoint[entry])
-    checkpoint = formats.migrated(encoding.decode(checkpoint))
+    checkpoint = migrations.migrated(encoding.decode(checkpoint))
     with contextlib.ExitStack() as stack:
         for hook, _ in events.table['on_load_checkpoint']:
             stack.enter_context(_unchanged(hook))
@@ -82,7 +81,7 @@ def _read(
         return first
     contents = itertools.chain([first], map(read, paths[1:]))
     weights = mean.mean(_validated(model, content, events, bases) for content in contents)
-    return {'format_version': formats.FORMAT_VERSION, 'model': weights}
+    return {'format_version': migrations.FORMAT_VERSION, 'model': weights}
 
 
 @contextlib.contextmanager
@@ -99,9 +98,3 @@ def weights_of(
         yield
     finally:
         set_weights(model, own)
-
-
-def host_copy(leaf: object) -> object:
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    return leaf.to('cpu', copy=True) if type(leaf) is torch.Tensor else leaf.clone()

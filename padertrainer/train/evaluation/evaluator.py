@@ -9,11 +9,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
-from torch import is_grad_enabled
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._nested import map_nested
-from padertrainer._torch import set_grad_enabled
+from padertrainer._tensors import host_copy
 from padertrainer._types import (
     Checkpoint,
     Dataset,
@@ -33,17 +32,17 @@ from padertrainer.train.compute import devices
 from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
-from padertrainer.train.core.stages import Stage, Stages
-from padertrainer.train.core.strategy import Step
 from padertrainer.train.distributed import meta_model
 from padertrainer.train.distributed.placement import place
+from padertrainer.train.distributed.ranks import Step
 from padertrainer.train.evaluation import checkpoint_weights, output_file
-from padertrainer.train.hooks.roles import Collector
-from padertrainer.train.listeners import roles_of
+from padertrainer.train.hooks import ProgressBarHook, SummaryHook, kinds
+from padertrainer.train.internals import internals_of
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.signals.handlers import Interrupted
 from padertrainer.train.signals.workers import loads_data
-from padertrainer.train.wrappers.out_of_memory import split_in_evaluation
+from padertrainer.train.stages import Stage, Stages
+from padertrainer.train.update_parts.memory import split_in_evaluation
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -77,7 +76,7 @@ class Evaluator:
             stack.enter_context(loader_context.evaluating(self._state.seed))
             stack.enter_context(eval_mode(self._trainer.model))
             if not outer.has_chosen_weights:
-                for weights in outer.events.roles.evaluation_weights:
+                for _, weights in outer.events.table['evaluation_weights']:
                     stack.enter_context(weights(self._trainer))
             yield stage
 
@@ -86,20 +85,15 @@ class Evaluator:
         trainer, stages, stage = self._trainer, self._stages, self._stages.current
         model, device, timings = trainer.model, trainer.device, trainer.validate_timer.timings
         step = self._state.precision.wrap(step, device)
-        compute = stage.strategy.evaluation_step(step)
+        compute = stage.ranks.evaluation_step(step)
 
         def keep_up(example: Example) -> Results:
             with torch.no_grad(), stages.within(dataclasses.replace(stage, collector=None)):
                 return compute(model, example, device)
 
-        on_start, on_end = (
-            getattr(stage.events, event) if stage.events.table[event] else None
-            for event in ('on_evaluation_batch_start', 'on_evaluation_batch_end')
-        )
-        on_end = on_end and torch.no_grad()(on_end)
         evaluate = split_in_evaluation(trainer, stage, compute)
         examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
-        examples = stage.strategy.evaluation_examples(
+        examples = stage.ranks.evaluation_examples(
             examples, keep_up, stage.is_interrupted, on_all or stage.collector is not None
         )
         loading_times, total_times = timings['time_per_data_loading'], timings['time_per_iteration']
@@ -108,17 +102,12 @@ class Evaluator:
             loading_times.append(perf_counter() - start)
             index += 1  # noqa: SIM113 (`enumerate` would keep the last example alive)
             (stages.innermost or stage).example_index = index
-            grad_was_enabled = is_grad_enabled()
-            set_grad_enabled(False)
-            try:
-                if on_start is not None:
-                    on_start(example)
+            with torch.no_grad():
+                stage.events.on_evaluation_batch_start(example)
                 by_part = evaluate(model, example, device)
-            finally:
-                set_grad_enabled(grad_was_enabled)
             for results in by_part:
-                if on_end is not None:
-                    on_end(*results)
+                with torch.no_grad():
+                    stage.events.on_evaluation_batch_end(*results)
                 total_times.append(perf_counter() - start)
                 yield results
                 del results
@@ -165,26 +154,27 @@ class Evaluator:
         timings['validation_time'].append(self._validated_at - start)
 
     def _with_bar(self, results: Iterator[Results], dataset: Dataset) -> Iterable[Results]:
+        run = internals_of(self._trainer).run
         bar = _console.bar(
-            results, show=not self._is_in_a_run or self._stages.roles.shows_progress,
+            results, show=run is None or bool(kinds.of_kind(run.events.hooks, ProgressBarHook)),
             total=length(dataset), leave=False, desc=self._stages.current.name, delay=0.5,
         )  # fmt: skip
         return results if bar.disable else bar
 
-    def _may_read_asynchronously(self, collector: Collector, stage: Stage) -> bool:
+    def _may_read_asynchronously(self, collector: SummaryHook, stage: Stage) -> bool:
         """Whoever gets to see the reviews is promised floats, unless it accepts tensors."""
         trainer = self._trainer
         steps = (trainer.validate, trainer.validation_step)
         return (
             devices.reads_asynchronously(torch.device(trainer.device or 'cpu'))
             and all(getattr(x, '__module__', '').startswith('padertrainer.') for x in steps)
-            and bool(roles_of([collector]).accept_tensors)
+            and kinds.accepts_tensors(collector)
             and not stage.events.needing_floats('on_evaluation_batch_end')
         )
 
     def measure(
         self,
-        collector: Collector,
+        collector: SummaryHook,
         dataset: Dataset,
         name: str | None,
         write: Callable[[], None],
@@ -221,9 +211,9 @@ class Evaluator:
                 write()
         return metrics
 
-    def _collect(self, collector: Collector, dataset: Dataset, stage: Stage) -> None:
+    def _collect(self, collector: SummaryHook, dataset: Dataset, stage: Stage) -> None:
         def leaves() -> bool:
-            return is_interrupted() and not stage.strategy.needs_lockstep
+            return is_interrupted() and not stage.ranks.needs_lockstep
 
         readback, is_interrupted = stage.readback, stage.is_interrupted
         model, add, is_async = self._trainer.model, collector.update_summary, readback.is_async
@@ -255,9 +245,9 @@ class Evaluator:
         check_iterable('dataset', data)
         paths = []
         if checkpoint is not None:
-            roles = stages.roles
+            hooks = self._state.hooks()
             paths = _ranks.on_first(
-                lambda: checkpoint_weights.locate(trainer.checkpoint_dir, checkpoint, roles)
+                lambda: checkpoint_weights.locate(trainer.checkpoint_dir, checkpoint, hooks)
             )
         with contextlib.ExitStack() as stack:
             if not self._is_in_a_run:
@@ -272,18 +262,18 @@ class Evaluator:
                 stack.enter_context(checkpoint_weights.weights_of(*arguments))
                 stage.has_chosen_weights = True
             if not self._is_in_a_run:
-                strategy = place(trainer, target, trains=False)
-                stack.enter_context(stages.within(dataclasses.replace(stage, strategy=strategy)))
+                ranks = place(trainer, target, trains=False)
+                stack.enter_context(stages.within(dataclasses.replace(stage, ranks=ranks)))
             with set_aside(trainer.validate_timer):
                 yield dataset_for(name, data)
             if not self._is_in_a_run:  # not after an error, as the other ranks may not answer
-                strategy.release()
+                ranks.release()
 
     def evaluate(
         self,
         stage: str,
         data: Dataset,
-        collector: Collector,
+        collector: SummaryHook,
         checkpoint: PathLike | None,
         name: str | None,
         device: Device,
@@ -312,7 +302,7 @@ class Evaluator:
                     for seconds in self._trainer.validate_timer.timings.values():
                         seconds.clear()
 
-        outputs, to_host = [], checkpoint_weights.host_copy
+        outputs = []
         target = None if to is None else output_file.checked_target(to)
         with (
             self._prepared('predict', data, checkpoint, device) as dataset,
@@ -321,13 +311,13 @@ class Evaluator:
             stage.events.on_evaluation_start(None)
             on_host = torch.device(self._trainer.device or 'cpu').type == 'cpu'
             if target:
-                output_file.write(target, dataset, self._trainer.model, stage.strategy, compute)
+                output_file.write(target, dataset, self._trainer.model, stage.ranks, compute)
             else:
                 if keep:
                     output_file.warn_of_order(dataset)
                 for output in compute(dataset, dataset):
                     if keep:
-                        outputs.append(output if on_host else map_nested(to_host, output))
+                        outputs.append(output if on_host else map_nested(host_copy, output))
             stage.events.on_evaluation_end(None, {})
         return None if target else outputs
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,17 +14,15 @@ from padertrainer._types import Checkpoint, UserHook
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.data.position.digest import digest
-from padertrainer.train.core.requests import Rollback, Save, Stop
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.state import Reason
-from padertrainer.train.evaluation.validations import Validations
 from padertrainer.train.faults.stopping import is_stop
+from padertrainer.train.hooks import ValidationHook, kinds
 from padertrainer.train.listeners import by_uid, copy_of_state, has_changed
 from padertrainer.train.optimizer import param_groups
-from padertrainer.train.saving.saver import Saver
+from padertrainer.train.requests import Rollback, Save, Stop
 from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
+    from padertrainer.train.run import Run
     from padertrainer.train.trainer import Trainer
 
 _EVENTS = (
@@ -41,56 +38,52 @@ class FinalValidation:
     that had never stopped there.
     """
 
-    def __init__(self, trainer: Trainer, run: Run, validations: Validations, saver: Saver) -> None:
-        self._trainer, self._run, self._validations, self._saver = trainer, run, validations, saver
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._run, self._validations = run.trainer, run, run.validations
+        self._hooks = kinds.validation_hooks(run.events.hooks)
+        self._final = [
+            x for x in self._hooks if isinstance(x, ValidationHook) and x.validate_at_end
+        ]
         #: 'hooks' has by uid the earlier state of the hooks that the validation has changed, and
         #: 'values' the earlier buffers and numbers of optimizer groups. 'files' are those that the
         #: earlier rankings name. 'extra_file' is the final file, if only the stop has caused it.
         self._notes: Checkpoint = {}
-        loaders = {Reason.RESUME: self._load, Reason.ROLLBACK: self._load_and_take_back}
-        run.state.add('provisional', lambda: self._notes or None, loaders, per_rank=True)
-        run.serve = partial(self._serve, run.serve)
-        saver.held_files = lambda: self._notes.get('files', [])
 
-    def _load(self, notes: Checkpoint | None) -> None:
+    def state_dict(self) -> Checkpoint | None:
+        return self._notes or None
+
+    def load_state_dict(self, notes: Checkpoint | None) -> None:
         self._notes = notes or {}
 
-    def _load_and_take_back(self, notes: Checkpoint | None) -> None:
-        self._load(notes)
+    def roll_back(self, notes: Checkpoint | None) -> None:
+        self.load_state_dict(notes)
         if Stop not in self._run.requests.pending:  # else the run ends here, with this validation
-            self._take_back()
+            self.take_back()
 
-    def _serve(self, inner: Callable[[], bool]) -> bool:
-        requests = self._run.requests
-        if Stop not in requests.pending:
-            if self._notes:
-                self._take_back()
-            return inner()
-        # A validation that was interrupted is still due, and a resume makes it as a regular one.
-        is_interrupted = requests.signal or self._run.pre_step.was_interrupted
-        failure = None if is_interrupted else self._validate_if_needed()
-        goes_on = inner()
-        if failure is not None:  # only now, so that the final weights are saved all the same
-            raise failure
-        return goes_on
+    def held_files(self) -> list[str]:
+        """Return the files that the rankings would name again if the run were extended."""
+        return self._notes.get('files', [])
 
-    def _validate_if_needed(self) -> Exception | None:
+    def validate_if_needed(self) -> Exception | None:
+        """Called when the run stops. An error is returned, so that the caller can save first."""
         run, trainer = self._run, self._trainer
-        run.requests.serve_agreed(Rollback)
-        roles = run.events.roles
-        validated = {getattr(hook, 'last_validation', None) for hook in roles.validations}
-        if not roles.final_validations or validated == {trainer.iteration}:
+        # A validation that was interrupted is still due, and a resume makes it as a regular one.
+        if run.requests.signal or run.pre_step.was_interrupted:
+            return None
+        run.checkpoints.serve_rollback()
+        validated = {getattr(hook, 'last_validation', None) for hook in self._hooks}
+        if not self._final or validated == {trainer.iteration}:
             return None
         name, was_asked = file_name(trainer.iteration), Save in run.requests.pending
-        is_extra = not (was_asked or self._saver.has_regular_save())
-        kept = self._saver.retention().wanted(name)
+        is_extra = not (was_asked or run.checkpoints.has_regular_save())
+        kept = run.checkpoints.retention(name).wanted
         before = self._snapshot()
 
         failure = self._validate()
         run.requests.drop(Rollback)  # this score must cause no back-off, nor a user's rollback
         if not was_asked and run.requests.drop(Save):
             run.requests.add(Save(is_extra=True))
-        run.strategy.agree()
+        run.agree()
 
         states, values = self._changed_since(*before)
         # Notes exist already if a signal has ended an earlier attempt. Theirs are the older values.
@@ -124,23 +117,26 @@ class FinalValidation:
     def _validate(self) -> Exception | None:
         run = self._run
         with self._validations.data_preserved():
-            for validate in run.events.roles.final_validations:
+            for hook in self._final:
                 try:
-                    validate(self._trainer)
+                    hook.validate_final_weights(self._trainer)
                 except Interrupted:
                     run.poll_signal()
                     break
                 except Exception as error:
-                    if not (is_stop(error) or run.strategy.has_peers):
+                    if not (is_stop(error) or run.ranks.has_peers):
                         return error
                     run.requests.absorb(error)  # raise now: other ranks would not come to a save
         return None
 
-    def _take_back(self) -> None:
+    def take_back(self) -> None:
+        """Called when the run goes on, which it may do after a final validation."""
+        if not self._notes:
+            return
         notes, self._notes = self._notes, {}
         self._restore(notes.get('hooks', {}), notes.get('values', {}))
         if notes.get('extra_file'):
-            self._saver.checkpointer.store.discard_with_next_save(notes['extra_file'])
+            self._run.checkpoints.writer.store.discard_with_next_save(notes['extra_file'])
 
     def _restore(self, states: Checkpoint, values: Checkpoint) -> None:
         trainer = self._trainer
@@ -157,7 +153,7 @@ class FinalValidation:
         """Return by uid the hooks that see a validation."""
         events = self._run.events
         seeing = {id(hook) for event in _EVENTS for hook, _ in events.table[event]}
-        seeing |= set(map(id, events.roles.validations))
+        seeing |= set(map(id, self._hooks))
         return {uid: hook for uid, hook in by_uid(events.listeners).items() if id(hook) in seeing}
 
 

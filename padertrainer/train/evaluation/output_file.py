@@ -18,7 +18,7 @@ from padertrainer._types import Checkpoint, Dataset, Example, Output, PathLike, 
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.data import loader_context
 from padertrainer.data.loader import Loader
-from padertrainer.train.core.strategy import SingleDevice
+from padertrainer.train.distributed.ranks import Ranks
 from padertrainer.train.evaluation.output_values import full_digest, json_lines
 from padertrainer.train.evaluation.partial_output import PartialOutput
 from padertrainer.train.signals.workers import loads_data
@@ -167,9 +167,7 @@ def _obstacle(kept: Checkpoint, done: Sequence[int], weights: list[int], dataset
         return 'other data' if _ranks.anyone(not source.still_gives(done)) else ''
 
 
-def write(
-    target: Path, dataset: Dataset, model: UserModel, strategy: SingleDevice, compute: Compute
-) -> None:
+def write(target: Path, dataset: Dataset, model: UserModel, ranks: Ranks, compute: Compute) -> None:
     """Compute what an earlier call has left undone, and write `target`. All ranks must call it."""
     targets, digests = zip(
         *_ranks.gather((str(target), full_digest(dict(get_weights(model))))), strict=True
@@ -196,10 +194,10 @@ def write(
         remaining = source.remaining(done)
         first = list(itertools.islice(remaining, 1))
         starts = _ranks.gather(first[0][1] if first else None)
-        if None in starts and not strategy.needs_lockstep and any(starts):
+        if None in starts and not ranks.needs_lockstep and any(starts):
             # A rank without a batch cannot see whether the model calls collectives.
-            strategy.needs_lockstep = True
-            stack.callback(setattr, strategy, 'needs_lockstep', False)
+            ranks.needs_lockstep = True
+            stack.callback(setattr, ranks, 'needs_lockstep', False)
         elif type(source) is _AnyData and len(starts) > 1 and first and len(set(starts)) == 1:
             warnings.warn(
                 f'All ranks start on the same example, so {target} may get each line '

@@ -3,48 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from padertrainer._types import Checkpoint
+from padertrainer._types import Checkpoint, UserHook
 from padertrainer.data import loader_context
 from padertrainer.data.position.validation_data import HasData, ValidationData
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.state import Reason
-from padertrainer.train.evaluation.evaluator import Evaluator
-from padertrainer.train.hooks import Phase
-from padertrainer.train.hooks.roles import Measurer
+from padertrainer.train.hooks import Phase, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.signals.handlers import Interrupted
 from padertrainer.train.trigger import repeating
 
 if TYPE_CHECKING:
-    from padertrainer.train.trainer import Trainer
+    from padertrainer.train.run import Run
 
 
 class Validations:
-    def __init__(self, trainer: Trainer, run: Run, evaluator: Evaluator) -> None:
-        self._trainer, self._run, self._evaluator = trainer, run, evaluator
-        self._hooks = by_uid(run.events.roles.validations)
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._run, self._evaluator = run.trainer, run, run.internals.evaluator
+        self._hooks = by_uid(kinds.validation_hooks(run.events.hooks))
         self._data: dict[int, ValidationData] = {}
-        run.state.add('validation', self._state, {Reason.RESUME: self._load}, per_rank=True)
-        run.seek = partial(self._seek, run.seek)
 
     def _data_of(self, hook: HasData) -> ValidationData:
         return self._data.setdefault(id(hook), ValidationData(hook))
 
-    def _state(self) -> Checkpoint:
+    def state_dict(self) -> Checkpoint:
         return {uid: self._data_of(hook).state_dict() for uid, hook in self._hooks.items()}
 
-    def _load(self, state: Checkpoint | None) -> None:
-        if state is not None:
-            for uid, hook in self._hooks.items():
-                try:
-                    with loader_context.evaluating():
-                        self._data_of(hook).load_state_dict(state.get(uid, {}))
-                except Exception as error:  # it reads some examples, to check the data
-                    self._run.requests.absorb(error)
+    def load_state_dict(self, state: Checkpoint) -> None:
+        for uid, hook in self._hooks.items():
+            try:
+                with loader_context.evaluating():
+                    self._data_of(hook).load_state_dict(state.get(uid, {}))
+            except Exception as error:  # it reads some examples, to check the data
+                self._run.requests.absorb(error)
 
     @contextlib.contextmanager
     def data_preserved(self) -> Iterator[None]:
@@ -54,18 +47,14 @@ class Validations:
                 stack.enter_context(self._data_of(hook).rewound())
             yield
 
-    def _seek(self, inner: Callable[[], bool]) -> bool:
-        with self.data_preserved():  # it may share a generator with the training data
-            return inner()
-
-    def measure(self, hook: Measurer, name: str | None) -> dict[str, float]:
+    def measure(self, hook: UserHook, name: str | None) -> dict[str, float]:
         """Validate for `hook`.
 
         In `pre_step`, a signal or a StopTraining from the model or the data raises Interrupted. A
         resume then repeats the validation.
         """
         run, trainer, data = self._run, self._trainer, self._data_of(hook)
-        run.settle()
+        run.wait_for_background()
         may_leave = run.phase is Phase.BOUNDARY and hook in trainer.hooks
         is_interrupted = (lambda: bool(run.signals.received)) if may_leave else None
         write = partial(hook.dump_summary, trainer)
@@ -75,9 +64,9 @@ class Validations:
                 try:
                     return self._evaluator.measure(hook, data.dataset, name, write, is_interrupted)
                 except Exception as error:
-                    if not may_leave or run.strategy.has_peers:
+                    if not may_leave:
                         raise
-                    run.requests.absorb(error)
+                    run.absorb_stop(error)
                     raise Interrupted from None
         finally:
             repeating.reset(token)

@@ -4,11 +4,9 @@ import io
 import sys
 from pathlib import Path
 
-import torch
-
-from padertrainer import _console, _random, _ranks, _streams
+from padertrainer import _console, _random, _ranks, _streams, _tensors
 from padertrainer._nested import map_nested
-from padertrainer._types import Example, UserValue
+from padertrainer._types import Example
 from padertrainer.train.faults import error_state
 
 _MOST_FILES = 10
@@ -33,10 +31,5 @@ def _save(examples: list[Example], path: Path) -> bool:
     if len(set(path.parent.glob('dropped_update_*.pth')) - {path}) >= _MOST_FILES:
         return False
     with _random.preserved():  # pickling calls the user's code
-        error_state.save(map_nested(_own_copy, examples), path, io.StringIO())
+        error_state.save(map_nested(_tensors.host_copy, examples), path, io.StringIO())
     return True
-
-
-def _own_copy(value: UserValue) -> UserValue:
-    """torch would save a slice together with all of its base, which may be the whole dataset."""
-    return value.detach().to('cpu', copy=True) if isinstance(value, torch.Tensor) else value

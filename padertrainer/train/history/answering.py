@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from padertrainer import _console
+from padertrainer import _console, _ranks
 from padertrainer._checks import is_number
 from padertrainer._types import UserValue
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.history.mailbox import Mailbox
-from padertrainer.train.core.requests import Request, Rollback, Save, Stop
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.state import Reason
-from padertrainer.train.evaluation.final_validation import FinalValidation
-from padertrainer.train.history.recorder import Recorder
-from padertrainer.train.hooks import ValidationHook, services_of
-from padertrainer.train.listeners import roles_of
+from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.optim.rate_watch import RateWatch
 from padertrainer.train.optimizer import param_groups, scale_rates
-from padertrainer.train.saving.saver import Saver
+from padertrainer.train.requests import Command, Rollback, Save, Stop
 from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
-    from padertrainer.train.trainer import Trainer
+    from padertrainer.train.run import Run
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -35,81 +26,68 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 class AskedRate:
     """Owns the product of all factors that were asked for. A rollback does not take them back."""
 
-    def __init__(self, trainer: Trainer, run: Run, recorder: Recorder) -> None:
-        self._trainer, self._run, self._recorder = trainer, run, recorder
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._run = run.trainer, run
         self._product = 1.0
-        loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
-        anew = {Reason.BRANCH: lambda _: None}  # its rates are its script's
-        run.state.add('asked_rate', lambda: self._product, {**loaders, **anew})
 
     def multiply(self, factor: float) -> None:
         self._product *= factor
-        self._recorder.add_event('rate', factor=factor)
+        self._run.recorder.add_event('rate', factor=factor)
         self._scale(factor)
 
     def _scale(self, factor: float) -> None:
         """A schedule scales its base rates in `on_rollback`. No other hook hears of a rollback."""
         scale_rates(self._trainer.optimizer, factor)
         table = self._run.events.table['on_rollback']
-        schedules = [(hook, method) for hook, method in table if roles_of([hook]).schedules]
+        schedules = [
+            (hook, method) for hook, method in table if getattr(hook, 'sets_learning_rate', False)
+        ]
         for _, on_rollback in schedules:
             on_rollback(self._trainer, factor)
         if factor != 1:
-            RateWatch(self._run, factor, [hook for hook, _ in schedules])
+            informed = [hook for hook, _ in schedules]
+            self._run.pre_step.rate_watch = RateWatch(self._trainer, factor, informed)
 
-    def _resume(self, product: float | None) -> None:
-        self._product = product or 1.0
+    def state_dict(self) -> float:
+        return self._product
 
-    def _roll_back(self, product: float | None) -> None:
-        if self._product != (product or 1.0):
-            self._scale(self._product / (product or 1.0))
+    def load_state_dict(self, product: float) -> None:
+        self._product = product
 
-
-@dataclasses.dataclass(frozen=True)
-class _Asked(Request):
-    """It has no handler, as `Answering` serves it after all `pre_step` calls."""
-
-    order = 15
-    action: str
-    factor: float
-
-    def merged(self, other: _Asked) -> _Asked:
-        return self  # rank 0 takes one request at a time
+    def roll_back(self, product: float) -> None:
+        """`product` is that of the checkpoint, whose rates lack the later factors."""
+        if self._product != product:
+            self._scale(self._product / product)
 
 
 class Answering:
-    """Rank 0 has the `mailbox`. Only a new rate changes what the run computes afterwards."""
+    """Rank 0 has the mailbox. Only a new rate changes what the run computes afterwards."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        run: Run,
-        mailbox: Mailbox | None,
-        saver: Saver,
-        rate: AskedRate,
-        final: FinalValidation,
-    ) -> None:
-        self._trainer, self._run, self._mailbox = trainer, run, mailbox
-        self._saver, self._rate, self._final = saver, rate, final
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._run = run.trainer, run
+        self._mailbox = Mailbox(run.trainer.storage_dir) if _ranks.rank() == 0 else None
         self._name: str | None = None  # of the request that awaits its answer
         self._next_look = 0.0
-        if mailbox is not None:
-            run.polls.append(partial(self._poll, mailbox))
-        run.serve = partial(self._serve, run.serve)
+        #: The command that is being carried out, whether that has worked, and what to answer.
+        self._outcome: tuple[Command, bool, str] | None = None
 
-    def _poll(self, mailbox: Mailbox) -> None:
-        if monotonic() < self._next_look or self._name is not None:
+    def close(self) -> None:
+        if self._mailbox is not None:
+            self._mailbox.close()
+
+    def poll(self) -> None:
+        if self._mailbox is None or monotonic() < self._next_look or self._name is not None:
             return
         self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
-        if taken := mailbox.take():
+        if taken := self._mailbox.take():
             name, request = taken
             if refusal := self._refusal(request):
-                return mailbox.answer(name, False, refusal)
+                return self._mailbox.answer(name, False, refusal)
             self._name = name
-            self._run.requests.add(_Asked(request['action'], request.get('factor') or 1.0))
+            self._run.requests.add(Command(request['action'], request.get('factor') or 1.0))
 
     def _validators(self) -> list[ValidationHook]:
-        return [x for x in self._run.events.roles.validations if isinstance(x, ValidationHook)]
+        return [x for x in self._run.events.hooks if isinstance(x, ValidationHook)]
 
     def _refusal(self, request: UserValue) -> str | None:
         action = request.get('action') if isinstance(request, dict) else None
@@ -121,33 +99,37 @@ class Answering:
             return 'It has no validation hook. Ask it to save, and evaluate that checkpoint.'
         return None
 
-    def _serve(self, inner: Callable[[], bool]) -> bool:
-        requests = self._run.requests
-        if not requests.pending or (asked := requests.get(_Asked)) is None:
-            return inner()
-        requests.drop(_Asked)
-        requests.serve(Rollback)  # the answer must be true of the state that the run goes on with
+    def carry_out(self) -> None:
+        """Do what a command asks for, up to requesting its save. `answer` follows that save."""
+        run = self._run
+        if (asked := run.requests.take(Command)) is None:
+            return
+        run.checkpoints.serve(only_rollback=True)  # the answer must be true of what goes on
         is_done, text = True, ''
         if asked.action == 'validate':
             is_done, text = self._validate()
         elif asked.action == 'lr':
-            self._rate.multiply(asked.factor)
+            run.asked_rate.multiply(asked.factor)
         elif asked.action == 'stop':
-            requests.add(Stop(), is_agreed=True)
-        is_saved_anyway = asked.action == 'stop' and self._run.events.roles.saves_at_end
+            run.requests.add(Stop(), is_agreed=True)
+        is_saved_anyway = asked.action == 'stop' and run.checkpoints.saves_at_end()
         if asked.action != 'validate' and not is_saved_anyway:
             # This file must not steer the run, for example as the target of a rollback.
-            requests.add(Save(is_extra=True), is_agreed=True)
-        goes_on = inner()
-        self._saver.checkpointer.wait()
+            run.requests.add(Save(is_extra=True), is_agreed=True)
+        self._outcome = (asked, is_done, text)
+
+    def answer(self) -> None:
+        if self._outcome is None:
+            return
+        (asked, is_done, text), self._outcome = self._outcome, None
+        self._run.checkpoints.writer.wait()
         text = text or self._describe(asked)
         _console.say(f'On request: {text}')
         if self._mailbox is not None and self._name is not None:
             self._mailbox.answer(self._name, is_done, text)
         self._name = None
-        return goes_on
 
-    def _describe(self, asked: _Asked) -> str:
+    def _describe(self, asked: Command) -> str:
         saved = f'Saved {file_name(self._trainer.iteration)}'
         if asked.action == 'lr':
             groups = param_groups(self._trainer.optimizer)
@@ -158,11 +140,11 @@ class Answering:
     def _validate(self) -> tuple[bool, str]:
         """Validate and log, but rank nothing and count towards no patience."""
         run, scores = self._run, []
-        with self._final.taken_back():
+        with run.final_validation.taken_back():
             for hook in self._validators():
                 hook.is_provisional = True
                 try:
-                    score = services_of(self._trainer).measure(hook, hook.name)[hook.metric]
+                    score = run.validations.measure(hook, hook.name)[hook.metric]
                 except Interrupted:
                     run.poll_signal()
                     break
@@ -170,7 +152,7 @@ class Answering:
                     hook.is_provisional = False
                 scores.append(f'{hook.summary_prefix} {hook.metric} {score:.6g}')
         run.requests.drop(Rollback)  # this score must cause none
-        run.strategy.agree()
+        run.agree()
         if len(scores) < len(self._validators()):
             return False, 'The run was stopped during the validation.'
         return True, f'Iteration {self._trainer.iteration}: {", ".join(scores)}'

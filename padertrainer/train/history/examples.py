@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _random
+from padertrainer._tensors import host_copy
 from padertrainer._types import Dataset, Example
 from padertrainer.checkpoint import encoding
 from padertrainer.checkpoint.weights import get_weights
@@ -16,10 +17,9 @@ from padertrainer.data import loader_context
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, prepare_once
 from padertrainer.history.record import Record
-from padertrainer.train.evaluation.checkpoint_weights import host_copy
 from padertrainer.train.history import revisiting
+from padertrainer.train.internals import internals_of
 from padertrainer.train.saving.settings import set_trainable, trainable
-from padertrainer.train.services import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

@@ -7,9 +7,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
-from time import monotonic
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,19 +21,17 @@ from padertrainer.checkpoint import encoding, files
 from padertrainer.data.loader import Loader
 from padertrainer.data.position.digest import digest
 from padertrainer.history.record import FOLDER, INDEX, ROW, ROWS, VERSION, Record
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.state import Reason
 from padertrainer.train.history.rows import Rows
 from padertrainer.train.hooks import Phase
 from padertrainer.train.optim.optimizer_state import saved_groups
 
 if TYPE_CHECKING:
-    from padertrainer.train.trainer import Trainer
+    from padertrainer.train.run import Run
 
 #: Rows are written this many at a time, and before each save. The ranks then add up their losses.
 _ROWS_PER_WRITE = 100
 #: What the save after a rollback changes in its target file, besides the optimizers' groups.
-_REPLACED = ('run', 'hooks', 'training', 'loss_scale')
+_REPLACED = ('format_version', 'run', 'hooks', 'training', 'loss_scale')
 
 
 class Recorder:
@@ -44,29 +40,18 @@ class Recorder:
     A rollback cuts nothing, but adds an event. A disk error loses rows and ends no run.
     """
 
-    def __init__(self, trainer: Trainer, run: Run, seed: int) -> None:
-        self._trainer, self._run, self._seed = trainer, run, seed
-        self._folder = trainer.storage_dir / FOLDER
-        self._rows = Rows(trainer, run, _ROWS_PER_WRITE, self._write_full_rows)
+    def __init__(self, run: Run, seed: int) -> None:
+        self._trainer, self._run, self._seed = run.trainer, run, seed
+        self._folder = run.trainer.storage_dir / FOLDER
+        self.rows = Rows(run, _ROWS_PER_WRITE)
         self._taken = self._written = 0  # rows; on a GPU, some are on their way between the two
         self._events: list[Checkpoint] = []
         self._events_on_disk: int | None = None
-        self._synced, self._last_write, self._has_warned = (-1, -1), monotonic(), False
-        self._loaded: Checkpoint = {}
-
-        loaders = {Reason.RESUME: self._resume, Reason.ROLLBACK: self._roll_back}
-        loaders[Reason.BRANCH] = lambda _: self._write(0, b'')  # its record starts empty
-        run.state.add('record', self._state, loaders)
-        events = run.events
-        events.on_load_checkpoint = partial(self._note_loaded, events.on_load_checkpoint)
-        run.seek = partial(self._seek, run.seek)
-        run.begin_epoch = partial(self._begin_epoch, run.begin_epoch)
-        run.settle = partial(self._settle, run.settle)
-        run.close = partial(self._close, run.close)
+        self._synced, self._has_warned = (-1, -1), False
 
     @property
     def _count(self) -> int:
-        return self._taken + len(self._rows)
+        return self._taken + len(self.rows)
 
     def add_event(self, kind: str, **facts: UserValue) -> None:
         """Note something that happens before the next update."""
@@ -75,20 +60,17 @@ class Recorder:
 
     # The place in the data
 
-    def _seek(self, inner: Callable[[], bool]) -> bool:
-        goes_on = inner()
-        if self._run.data.in_epoch and self._note_data() and self._rows.data_checksum:
-            self._rows.data_checksum = _checksum(self._run.data.cursor.pending)
-        return goes_on
+    def note_resumed_data(self) -> None:
+        if self._run.data.in_epoch and self._note_data() and self.rows.data_checksum:
+            self.rows.data_checksum = _checksum(self._run.data.cursor.pending)
 
-    def _begin_epoch(self, inner: Callable[[], None]) -> None:
-        inner()
+    def note_new_epoch(self) -> None:
         self._note_data()
-        self._rows.data_checksum = _checksum(self._run.data.cursor.pending)
+        self.rows.data_checksum = _checksum(self._run.data.cursor.pending)
 
     def _note_data(self) -> bool:
         """Return whether a Loader has other arguments than the last event says, and add one."""
-        cursor, rows, facts = self._run.data.cursor, self._rows, None
+        cursor, rows, facts = self._run.data.cursor, self.rows, None
         rows.data_epoch, rows.offset, rows.stride = cursor.passes - 1, 0, 1
         if planned := cursor.planned():
             loader: Loader = planned.source
@@ -104,16 +86,13 @@ class Recorder:
 
     # Writing
 
-    def _write_full_rows(self) -> None:
-        self._flush(waits=False)
-        if _ranks.world_size() == 1 and torch.device(self._trainer.device or 'cpu').type == 'cpu':
-            # A write takes as long as several updates of a small model, so make it rarer for those.
-            seconds, self._last_write = monotonic() - self._last_write, monotonic()
-            self._rows.limit = _ROWS_PER_WRITE * (10 if seconds < self._rows.limit / 500 else 1)
+    def write_if_full(self) -> None:
+        if len(self.rows) >= _ROWS_PER_WRITE:
+            self._flush(waits=False)
 
     def _flush(self, waits: bool, alone: bool = False) -> None:
-        self._taken += len(self._rows)
-        if len(table := self._rows.take(waits, alone)):
+        self._taken += len(self.rows)
+        if len(table := self.rows.take(waits, alone)):
             start, self._written = self._written, self._written + len(table)
             self._write(start, table.tobytes())
 
@@ -148,37 +127,37 @@ class Recorder:
                     stacklevel=2,
                 )
 
-    def _settle(self, inner: Callable[[], None]) -> None:
+    def sync(self) -> None:
         """No checkpoint may count rows that a crash of the machine could still lose."""
         self._flush(waits=True)
         if self._synced != (now := (self._count, len(self._events))):
             self._synced = now
             self._write(self._written, b'', syncs=True)
-        inner()
 
-    def _close(
-        self, inner: Callable[[BaseException | None], None], error: BaseException | None
-    ) -> None:
-        with contextlib.suppress(RuntimeError):  # the GPU may be the cause of the `error`
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the GPU may be why the run has failed
             self._flush(waits=True, alone=True)
-        inner(error)
 
     # Checkpoints
 
-    def _state(self) -> Checkpoint:
+    def state_dict(self) -> Checkpoint:
         place = {'rows': self._count, 'events': list(self._events)}
-        return {**place, 'data_checksum': self._rows.data_checksum}
+        return {**place, 'data_checksum': self.rows.data_checksum}
 
-    def _resume(self, state: Checkpoint | None) -> None:
-        if state is not None:
-            self._taken = self._written = state['rows']
-            self._events, self._rows.data_checksum = list(state['events']), state['data_checksum']
-        elif _ranks.rank() == 0:
+    def load_state_dict(self, state: Checkpoint) -> None:
+        self._taken = self._written = state['rows']
+        self._events, self.rows.data_checksum = list(state['events']), state['data_checksum']
+
+    def cut_file(self, is_counted: bool) -> None:
+        """After a load, drop the rows that came after the checkpoint.
+
+        One that was saved outside a run has not counted them, so their iteration decides.
+        """
+        if not is_counted and _ranks.rank() == 0:
             self._keep_earlier_rows()
         self._write(self._written, b'')
 
     def _keep_earlier_rows(self) -> None:
-        """A checkpoint may not count the rows, as when an older release has saved it."""
         iteration, run = self._trainer.iteration, self._trainer.storage_dir
         with contextlib.suppress(OSError, ValueError):
             record = Record(run)
@@ -188,14 +167,10 @@ class Recorder:
                 self._events = [x for x in record.events if x['row'] < count]
                 self._write(0, record.rows[:count].tobytes())
 
-    def _note_loaded(self, inner: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
-        self._loaded = {key: checkpoint[key] for key in _REPLACED if key in checkpoint}
-        self._loaded['groups'] = saved_groups(checkpoint)
-        inner(checkpoint)
-
-    def _roll_back(self, _: object) -> None:
-        """Keep what the target file is about to lose, for a revisit of the abandoned updates."""
-        number, loaded, self._loaded = len(self._events), self._loaded, {}
+    def note_rollback(self, target: Checkpoint) -> None:
+        """Keep what the `target` file is about to lose, for a revisit of the abandoned updates."""
+        loaded = {key: target[key] for key in _REPLACED if key in target}
+        number, loaded['groups'] = len(self._events), saved_groups(target)
         self.add_event('rollback')
         if _ranks.rank() == 0 and self._run.phase is not Phase.ENDED:
             with self._forgiving():

@@ -6,7 +6,7 @@ import contextlib
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,11 +22,14 @@ from padertrainer._types import (
     Dataset,
     Example,
     Output,
+    PathLike,
     Review,
+    Summary,
+    Untyped,
     UserOptimizer,
     UserValue,
 )
-from padertrainer.checkpoint import encoding, files
+from padertrainer.checkpoint import encoding, files, migrations
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.data.loader import Loader
@@ -35,18 +38,18 @@ from padertrainer.data.position.digest import digest
 from padertrainer.history.record import Record
 from padertrainer.summary.output import SilentWriter
 from padertrainer.train import hooks
-from padertrainer.train.core.events import Events
-from padertrainer.train.core.requests import Rollback, Stop
-from padertrainer.train.core.run import Run
+from padertrainer.train.distributed.ranks import Ranks
 from padertrainer.train.faults.buffers import BufferCopy
 from padertrainer.train.history.one_process import AllRanksInOne
 from padertrainer.train.history.recorder import before_rollback
+from padertrainer.train.internals import internals_of
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.optimizer_state import saved_groups
 from padertrainer.train.optimizer import unique_parameters
+from padertrainer.train.requests import Rollback, Save, Stop
+from padertrainer.train.run import Run
+from padertrainer.train.saving.checkpoints import Checkpoints
 from padertrainer.train.saving.settings import set_trainable
-from padertrainer.train.saving.trainer_state import TrainerState
-from padertrainer.train.services import internals_of
 from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
@@ -66,23 +69,22 @@ def revisit(
     check_iterable('train_dataset', data)
     record = Record(trainer.storage_dir)
     row = record.find(iteration, abandoned)
-    replay = _Replay(trainer, record, row)
+    replay = _Revisit(trainer, device, record, row)
     _console.say(
         f'Revisiting iteration {iteration} takes {len(replay.rows) - 1:,} updates, from '
         f'{replay.path.name}.'
     )
-    data, services = as_in_the_run(data, record, row), internals_of(trainer)
-    if (settings := services.state.settings) is not None and trainer.iteration >= 0:
+    if (settings := replay.state.settings) is not None and trainer.iteration >= 0:
         # What hooks have unfrozen in this trainer's last run must not pass for the script's choice.
         set_trainable(trainer.model, settings.state_dict()['built'])
     with tempfile.TemporaryDirectory() as folder, _in_folder(trainer, Path(folder)):
         with _console.silenced():
-            services.train(data, [services.state.frozen], False, True, device, replay)
+            replay.train(as_in_the_run(data, record, row), resume=False, replay=True)
         if _ranks.rank() == 0:
             _compare(replay.rows, Record(folder).rows)
     trainer.iteration = int(iteration)
-    by_rank = _ranks.gather(replay.results)
-    return [own[index] for index in range(len(replay.results)) for own in by_rank]
+    by_rank = _ranks.gather(replay.inspector.results)
+    return [own[index] for index in range(len(by_rank[0])) for own in by_rank]
 
 
 def as_in_the_run(data: Dataset, record: Record, row: int) -> Dataset:
@@ -97,22 +99,14 @@ def as_in_the_run(data: Dataset, record: Record, row: int) -> Dataset:
 
 @contextlib.contextmanager
 def _in_folder(trainer: Trainer, folder: Path) -> Iterator[None]:
-    """Within the block, the trainer saves and logs nothing, and its hooks see `folder`."""
+    """Within the block, the hooks see `folder`, and those that write elsewhere are off."""
     own = internals_of(trainer).stages.hooks()
-    changes = {
-        'storage_dir': folder,
-        'hooks': [hook for hook in own if not isinstance(hook, _LEFT_OUT)],
-        'writer_cls': lambda _: SilentWriter(),
-        'save_checkpoint': lambda *args, **kwargs: None,
-        'virtual_minibatch_size': trainer.virtual_minibatch_size,
-    }
-    before = {name: vars(trainer)[name] for name in changes if name in vars(trainer)}
-    vars(trainer).update(changes)
+    before = trainer.storage_dir, trainer.hooks, trainer.virtual_minibatch_size
+    trainer.storage_dir, trainer.hooks = folder, [x for x in own if not isinstance(x, _LEFT_OUT)]
     try:
         yield
     finally:
-        del vars(trainer)['save_checkpoint']
-        vars(trainer).update(before)
+        trainer.storage_dir, trainer.hooks, trainer.virtual_minibatch_size = before
         internals_of(trainer).state.resume_state = None
 
 
@@ -168,11 +162,32 @@ def _copy_of(leaf: UserValue) -> UserValue:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-class _Replay:
+class _NoFiles(Checkpoints):
+    """The run made no rollback among the updates to repeat, and nothing is saved."""
+
+    def save(self, path: Path, may_lag: bool) -> None:
+        pass
+
+    def request_checked_rollback(self, to: PathLike, lr_factor: float) -> None:
+        pass
+
+    def _serve_save(self, request: Save) -> None:
+        pass
+
+    def _roll_back(self, rollback: Rollback, through_trainer: bool = True) -> None:
+        pass
+
+
+class _Revisit(Run):
     """Resumes in another folder, repeats the recorded updates, and takes the last one apart."""
 
-    def __init__(self, trainer: Trainer, record: Record, row: int) -> None:
-        self._trainer, self._record, self._row = trainer, record, row
+    muted_events = ('on_summary', 'on_train_end')
+
+    def __init__(self, trainer: Trainer, device: torch.device, record: Record, row: int) -> None:
+        self.inspector = _Inspector()
+        super().__init__(trainer, device, [internals_of(trainer).state.frozen, self.inspector])
+        self.checkpoints = _NoFiles(self)
+        self._record, self._row = record, row
         find = partial(_start_for, trainer.storage_dir, record, row)
         self.path, self._earlier, self._first = _ranks.on_first(find)
         self._target = int(record.rows['iteration'][row])
@@ -189,118 +204,134 @@ class _Replay:
                 f'The updates from {self._first} to {self._target} were made on {ranks} ranks, and '
                 f'this job has {trainer.world_size}. Use as many ranks as the run had.'
             )
-        self._in_one = AllRanksInOne(ranks[0]) if ranks[0] > trainer.world_size else None
-        self._factors: list[Checkpoint] = []
-        self._losses: list[tuple[UserValue, UserValue]] = []
-        self._norms: list[UserValue] = []
-        self.results: list[Checkpoint] = []
+        self._in_one = AllRanksInOne(trainer, ranks[0]) if ranks[0] > trainer.world_size else None
+        self._asked_rates: list[Checkpoint] = []
 
-    def load(self, run: Run, state: TrainerState, events: Events, device: torch.device) -> None:
-        def edit(checkpoint: Checkpoint) -> None:
-            if self._earlier is not None:
-                earlier = encoding.decode(files.load(self._earlier))
-                for name, groups in earlier.pop('groups').items():
-                    saved_groups(checkpoint)[name][:] = groups
-                checkpoint.update(earlier)
-            uids, saved = by_uid(state.hooks()), checkpoint.get('run', {})
-            checkpoint['hooks'] = {
-                k: x for k, x in checkpoint.get('hooks', {}).items() if k in uids
-            }
-            known = len(saved.pop('record', {}).get('events', ()))
-            later = self._record.events[known:]
-            self._factors = [x for x in later if x['kind'] == 'rate' and x['row'] <= self._row]
-            if self._in_one is not None:
-                self._in_one.take_over(checkpoint, self._trainer, device)
-
-        state.resume_state = state.apply(files.load(self.path), device, edit)
-
-    def plug_in(self, run: Run) -> None:
-        self._run, events = run, run.events
-        events.table['on_summary'] = []
-        events.on_summary, events.on_train_end = lambda *_: None, lambda: None
-        # The run made no rollback among these updates, and a NaN is a result like any other.
-        run.requests.handle(Rollback, lambda _: None)
-        events.roles.rescuers.insert(0, lambda *_: True)
-        run.serve = partial(self._serve, run.serve)
-        run.pre_step.end = partial(self._end_pre_step, run.pre_step.end)  # type: ignore[method-assign]
-        run.update.run = partial(self._update, run.update.run)
+    def load(self, resumes: bool) -> bool:
+        checkpoint = self.state.decode(files.load(self.path), self.device)
+        if self._earlier is not None:
+            earlier = migrations.migrated_before_rollback(
+                encoding.decode(files.load(self._earlier))
+            )
+            for name, groups in earlier.pop('groups').items():
+                saved_groups(checkpoint)[name][:] = groups
+            checkpoint.update(earlier)
+        uids = by_uid(self.state.hooks())
+        checkpoint['hooks'] = {k: x for k, x in checkpoint.get('hooks', {}).items() if k in uids}
+        known = len(checkpoint.get('run', {}).pop('record', {}).get('events', ()))
+        later = self._record.events[known:]
+        self._asked_rates = [x for x in later if x['kind'] == 'rate' and x['row'] <= self._row]
         if self._in_one is not None:
-            self._in_one.plug_in(run, lambda: self.rows[self._trainer.iteration - self._first])
+            self._in_one.take_over(checkpoint, self.device)
+        self.state.resume_state = self.state.load(checkpoint)
+        return True
 
-    def _serve(self, inner: Callable[[], bool]) -> bool:
-        if not self._run.requests.signal:  # the script may stop earlier than the run did
-            self._run.requests.drop(Stop)
-        return inner()
+    def place(self) -> Ranks:
+        ranks = super().place()
+        return self._in_one or ranks
 
-    def _end_pre_step(self, inner: Callable[[], None]) -> None:
-        trainer, features = self._trainer, internals_of(self._trainer).features
-        assert features is not None
-        for event in self._factors:
-            if event['iteration'] == trainer.iteration:
-                features.rate.multiply(event['factor'])
-        if trainer.world_size == 1:
-            row = self.rows[trainer.iteration - self._first]
-            trainer.virtual_minibatch_size = int(row['batches']) * int(row['ranks'])
-        inner()
+    def open_writer(self, first_step: int) -> Untyped:
+        return SilentWriter()
 
-    # The last update
+    def is_rescued(self, iteration: int, what: str) -> bool:
+        return True  # a NaN is a result like any other
 
-    def _update(self, inner: Callable[[Batches], None], batches: Batches) -> None:
-        if self._trainer.iteration < self._target:
-            return inner(batches)
-        update, model = self._run.update, self._trainer.model
-        is_manual = hasattr(model, 'manual_step')  # its forward pass steps by itself
-        weights = [(p, p.detach().clone()) for p in model.parameters() if is_manual]
-        buffers = BufferCopy(model)
-        update.report = partial(self._report, update.report)
-        update.learn = partial(self._learn, update.learn)
-        update.step = partial(self._step, update.step) if is_manual else update.drop
-        inner(batches)
-        buffers.restore()
-        for parameter, values in weights:
-            parameter.data.copy_(values)
+    def _next_row(self) -> np.void:
+        return self.rows[self.trainer.iteration - self._first]
+
+    def agree(self, has_more: bool = True, loads: bool = False) -> bool:
+        # The ranks have left out the last batches of an epoch, unless there was one for each.
+        if self._in_one is not None and self._next_row()['position'] == 0:
+            return False
+        return super().agree(has_more, loads)
+
+    def serve_requests(self) -> bool:
+        """Only a signal ends a revisit early. The script may stop earlier than the run did."""
+        if self.requests.signal:
+            return False
+        self.requests.drop(Stop)
+        self.final_validation.take_back()
+        self.checkpoints.serve()
+        while self._asked_rates and self._asked_rates[0]['iteration'] <= self.trainer.iteration:
+            self.asked_rate.multiply(self._asked_rates.pop(0)['factor'])
+        if self.trainer.world_size == 1:
+            row = self._next_row()
+            self.trainer.virtual_minibatch_size = int(row['batches']) * int(row['ranks'])
+        return True
+
+    def make_update(self) -> None:
+        batches = self.data.next_batches()
+        batches = self._in_one.in_turn(batches) if self._in_one else batches
+        if self.trainer.iteration < self._target:
+            return self.update.run(batches)
+        self._take_apart(batches)
         raise Interrupted
 
-    def _report(
-        self,
-        inner: Callable[[UserValue, Example, Output, Review], None],
-        loss: UserValue,
-        example: Example,
-        output: Output,
-        review: Review,
-    ) -> None:
-        if loss is not None:
-            self._losses.append((torch.as_tensor(loss).item(), float(review.get('weight', 1))))
-        inner(loss, example, output, review)
+    def _take_apart(self, batches: Batches) -> None:
+        model, update = self.trainer.model, self.update
+        buffers, self.inspector.is_on = BufferCopy(model), True
+        sends = _is_sharded(model)  # FSDP needs its last pass, and DDP would mix the ranks' batches
+        update.begin(batches)
+        update.try_out((index, example, is_last and sends) for index, example, is_last in batches)
+        update.row.end(was_dropped=True)
+        update.release()
+        model.zero_grad()
+        buffers.restore()
 
-    def _note_norm(self, optimizer: UserOptimizer) -> None:
-        services = internals_of(self._trainer)
-        parameters = unique_parameters(optimizer)
-        if any(map(_tensors.is_sharded, parameters)):  # FSDP has only the mean over the ranks
-            return self._norms.append(math.nan)
-        norm = _tensors.total_norm(_tensors.gradients(parameters))
-        factor = float(services.gradient_weights[0]) * services.state.precision.scale
-        self._norms.append(float(norm) / (factor or 1))
 
-    def _step(self, inner: Callable[[UserOptimizer], None], optimizer: UserOptimizer) -> None:
-        self._note_norm(optimizer)
-        inner(optimizer)
+def _is_sharded(model: torch.nn.Module) -> bool:
+    return any(map(_tensors.is_sharded, model.parameters()))
 
-    def _learn(
-        self, inner: Callable[[Example, bool], None], example: Example, reduces: bool
-    ) -> None:
-        self._losses, self._norms = [], []
-        is_sharded = any(map(_tensors.is_sharded, self._trainer.model.parameters()))
-        before, checksum = map_nested(_copy_of, example), digest(example)
-        inner(example, reduces and is_sharded)
-        if digest(example) != checksum:  # the model has changed it in place
-            example = before
-        if not hasattr(self._trainer.model, 'manual_step'):
-            self._note_norm(self._trainer.optimizer)
-            if not is_sharded:
-                self._trainer.model.zero_grad()
+
+class _Inspector(hooks.Hook):
+    """Once it `is_on`, it notes the loss and the gradient norm that each batch causes by itself."""
+
+    accepts_tensors = True
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.results: list[Checkpoint] = []
+
+    @property
+    def priority(self) -> int:
+        return hooks.Priority.SUMMARY + 1000  # before another hook changes batch or gradients
+
+    def on_train_batch_start(self, trainer: Trainer, example: Example) -> None:
+        self._losses: list[tuple[float, float]] = []
+        self._norms: list[float] = []
+        if self.is_on:
+            self._copy, self._checksum = map_nested(_copy_of, example), digest(example)
+
+    def post_step(self, trainer: Trainer, example: Example, output: Output, review: Review) -> None:
+        if self.is_on and (loss := review.get('scalars', review).get('loss')) is not None:
+            self._losses.append((float(loss), float(review.get('weight', 1))))
+
+    def on_before_optimizer_step(self, trainer: Trainer) -> None:
+        if self.is_on:  # a manual step applies its gradients, which are unscaled by now
+            self._norms.append(_norm(hooks.services_of(trainer).applied_optimizer))
+
+    def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
+        if self.is_on and hooks.services_of(trainer).update_was_dropped:
+            self._norms.append(math.nan)
+
+    def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
+        if not self.is_on:
+            return
+        if _is_sharded(trainer.model):  # FSDP has only the mean over the ranks
+            self._norms.append(math.nan)
+        elif not self._norms:
+            factor = float(hooks.services_of(trainer).gradient_weights[0])
+            factor *= internals_of(trainer).state.precision.scale
+            self._norms.append(_norm(trainer.optimizer) / (factor or 1))
+            trainer.model.zero_grad()
+        if digest(example) != self._checksum:  # the model has changed it in place
+            example = self._copy
         weight = sum(weight for _, weight in self._losses)  # a split example has several losses
         loss = sum(x * own for x, own in self._losses) / weight if weight else math.nan
         self.results.append(
             {'example': example, 'loss': loss, 'grad_norm': math.hypot(*self._norms)}
         )
+
+
+def _norm(optimizer: UserOptimizer) -> float:
+    return float(_tensors.total_norm(_tensors.gradients(unique_parameters(optimizer))))

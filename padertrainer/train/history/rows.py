@@ -1,25 +1,22 @@
-"""Collecting the numbers of each update, at the least cost for the loop and without a GPU wait."""
+"""Collecting the numbers of each update, without waiting for a GPU."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from padertrainer import _ranks
-from padertrainer._types import Batches, Example, Output, Review, Summary, UserValue
+from padertrainer._types import Batches, Summary, UserValue
 from padertrainer.history.record import ROW
 from padertrainer.summary.readback import AsyncReadback
 from padertrainer.train.compute import devices
-from padertrainer.train.core.run import Run
-from padertrainer.train.faults.finite_state import NotFinite
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, param_groups
 
 if TYPE_CHECKING:
-    from padertrainer.train.trainer import Trainer
+    from padertrainer.train.run import Run
 
 _COLUMNS = (
     'total_loss', 'weight', 'grad_norm', 'lr', 'iteration', 'position', 'data_epoch',
@@ -32,90 +29,59 @@ class _Slot(int):
 
 
 class Rows:
-    """Notes one row for each update, and calls `on_full` once it has `limit` of them."""
+    """Notes one row for each update. Call `take` once it has `limit` of them."""
 
-    def __init__(self, trainer: Trainer, run: Run, limit: int, on_full: Callable[[], None]) -> None:
-        self.limit = limit
+    def __init__(self, run: Run, limit: int) -> None:
+        self._trainer, self._data = run.trainer, run.data
         #: A batch with the index `i` has the position `offset + i * stride` in its epoch.
         self.offset, self.stride = 0, 1
         self.data_epoch = self.data_checksum = 0
         self._values: list[UserValue] = []
         self._buffer: torch.Tensor | None = None
-        if devices.reads_asynchronously(device := torch.device(trainer.device or 'cpu')):
+        if devices.reads_asynchronously(device := run.device):
             self._buffer = torch.zeros(4 * limit, dtype=torch.float32, device=device)
         # The stage's readback would lose the last values before a rollback, which hold the spike.
         self._readback = AsyncReadback()
         self._readback.UPDATES_PER_BATCH = 1
         self._arrived: list[float] = []
-        self._wrap(trainer, run, on_full)
 
     def __len__(self) -> int:
         """The number of rows since the last `take`."""
         return len(self._values) // len(_COLUMNS)
 
-    def _wrap(self, trainer: Trainer, run: Run, on_full: Callable[[], None]) -> None:
-        """These are closures, since methods would cost a small model a hundredth of its time."""
-        update, events, data, values = run.update, run.events, run.data, self._values
-        inner_report, inner_run = update.report, update.run
-        inner_post_optimize, wrappers = events.post_optimize, by_name(trainer.optimizer)
-        width, is_async = len(_COLUMNS), self._buffer is not None
-        keys = [f'{name}_grad_norm' if name else 'grad_norm' for name in wrappers]
-        wrapper = next(iter(wrappers.values()))
-        total: UserValue = 0.0
-        weight: UserValue = 0.0
-        norm: UserValue = None
-        rate: UserValue = None
+    def begin(self, batches: Batches) -> None:
+        self._total: UserValue = 0.0
+        self._weight: UserValue = 0.0
+        self._norm: UserValue = None
+        self._rate: UserValue = None
+        # A list has been taken from the data already. An iterator takes its batches later.
+        self._listed = len(batches) if isinstance(batches, list) else 0
+        self._first = next(iter(batches))[0] if self._listed else self._data.cursor.position
 
-        def report(loss: UserValue, example: Example, output: Output, review: Review) -> None:
-            nonlocal total, weight
-            if loss is not None:
-                value = review.get('scalars', review).get('loss', loss)
-                if type(value) is not float and isinstance(value, torch.Tensor):
-                    value = value.detach().float()
-                own = review.get('weight', 1.0)
-                total, weight = total + value * own, weight + own
-            inner_report(loss, example, output, review)
+    def add_loss(self, loss: float | torch.Tensor, weight: float | torch.Tensor) -> None:
+        loss = loss.detach().float() if isinstance(loss, torch.Tensor) else loss
+        self._total, self._weight = self._total + loss * weight, self._weight + weight
 
-        def post_optimize(summary: Summary) -> None:
-            nonlocal norm, rate
-            rate = wrapper.optimizer.param_groups[0].get('lr')
-            if type(rate) is not float and isinstance(rate, torch.Tensor):
-                rate = rate.clone()
-            scalars: UserValue = summary.get('scalars', ()) if summary else ()
-            for key in keys:
-                if key in scalars:
-                    norm = scalars[key] if norm is None else (norm**2 + scalars[key] ** 2) ** 0.5
-            inner_post_optimize(summary)
+    def add_step(self, summary: Summary) -> None:
+        """Called after each step of a manual step too, whose norms add up."""
+        self._rate = self._read_rate()
+        scalars = summary.get('scalars', {}) if summary else {}
+        for name in by_name(self._trainer.optimizer):
+            if (norm := scalars.get(f'{name}_grad_norm' if name else 'grad_norm')) is not None:
+                self._norm = norm if self._norm is None else (self._norm**2 + norm**2) ** 0.5
 
-        def run_update(batches: Batches) -> None:
-            nonlocal total, weight, norm, rate
-            total, weight, norm, rate, cursor = 0.0, 0.0, None, None, data.cursor
-            # A list has been taken from the data already. An iterator takes its batches later.
-            taken = batches if type(batches) is list else None
-            first, failure = taken[0][0] if taken else cursor.position, None
-            try:
-                inner_run(batches)
-            except NotFinite as error:  # this is the update that the user will want to see
-                failure = error
-            if not is_async and type(norm) is torch.Tensor:
-                norm = norm.item()
-            if not type(total) is type(weight) is type(norm) is type(rate) is float:
-                rate = wrapper.optimizer.param_groups[0].get('lr') if rate is None else rate
-                total, weight, norm, rate = map(self._keep, (total, weight, norm, rate), range(4))
-            values.extend(
-                (
-                    total, weight, norm, rate, trainer.iteration, self.offset + first * self.stride,
-                    self.data_epoch, self.data_checksum,
-                    len(taken) if taken else cursor.position - first,
-                    update.was_dropped or failure is not None,
-                )
-            )  # fmt: skip
-            if failure is not None:
-                raise failure
-            if len(values) >= width * self.limit:
-                on_full()
+    def _read_rate(self) -> UserValue:
+        rate = param_groups(self._trainer.optimizer)[0].get('lr')
+        return rate.clone() if isinstance(rate, torch.Tensor) else rate
 
-        update.report, events.post_optimize, update.run = report, post_optimize, run_update
+    def end(self, was_dropped: bool) -> None:
+        rate = self._read_rate() if self._rate is None else self._rate
+        numbers = list(map(self._keep, (self._total, self._weight, self._norm, rate), range(4)))
+        position = self.offset + self._first * self.stride
+        batches = self._listed or self._data.cursor.position - self._first
+        self._values += [*numbers, self._trainer.iteration, position, self.data_epoch]
+        self._values += [self.data_checksum, batches, was_dropped]
+        self._total = self._weight = self._norm = self._rate = None  # they may be tensors
 
     def _keep(self, value: UserValue, column: int) -> float:
         if isinstance(value, torch.Tensor) and self._buffer is not None and not value.is_cpu:

@@ -18,7 +18,6 @@ from padertrainer.train.hooks.jsonl import JsonlLoggerHook
 from padertrainer.train.hooks.profiler import ProfilerHook
 from padertrainer.train.hooks.progress import ProgressBarHook
 from padertrainer.train.hooks.release import TensorReleaseHook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.rollback import RollbackHook
 from padertrainer.train.hooks.scheduler import LRSchedulerHook
 from padertrainer.train.hooks.services import Phase, Services, services_of
@@ -50,7 +49,6 @@ __all__ = [
     'Priority',
     'ProfilerHook',
     'ProgressBarHook',
-    'Roles',
     'RollbackHook',
     'Services',
     'StopTraining',

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from padertrainer._checks import is_number, one_of
 from padertrainer._types import (
     Checkpoint,
+    UserHook,
     UserTrigger,
     UserValue,
 )
 from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook
-from padertrainer.train.hooks.roles import Roles, Schedule, state_in_parent
+from padertrainer.train.hooks.kinds import is_a
+from padertrainer.train.hooks.schedules import state_in_parent
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, IntervalTrigger, describe, parse_unit
 
@@ -60,9 +62,6 @@ class AnnealingHook(TriggeredHook):
         """Set the annealed value. Called whenever the trigger fires, and after a load."""
         raise NotImplementedError
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.schedules.append(Schedule(self.uid, self._targets, overwrites=True))
-
     def schedule_settings(self) -> Checkpoint:
         """Return the settings by which two runs are compared."""
         return {
@@ -70,9 +69,6 @@ class AnnealingHook(TriggeredHook):
             'breakpoints': self.breakpoints,
             'unit': self.unit,
         }
-
-    def _targets(self, trainer: Trainer) -> set[int | str]:
-        return {f'{type(self).set_value.__qualname__} {self.name}'} if self.name else set()
 
     def _factor(self, counter: float) -> float:
         passed = bisect.bisect_right(self.breakpoints, counter, key=operator.itemgetter(0))
@@ -161,6 +157,8 @@ class LRAnnealingHook(AnnealingHook):
     Each parameter group is annealed relative to its own initial rate.
     """
 
+    sets_learning_rate = True
+
     def __init__(
         self,
         trigger: UserTrigger,
@@ -175,9 +173,6 @@ class LRAnnealingHook(AnnealingHook):
                 'Give factors >= 0.'
             )
         self._ratios: list[float] = []  # each group's initial rate, divided by `scale`
-
-    def _targets(self, trainer: Trainer) -> set[int | str]:
-        return rates_of(self.name, trainer)
 
     def _groups(self, trainer: Trainer) -> list[dict[str, UserValue]]:
         if self.name is None:
@@ -222,7 +217,11 @@ class LRAnnealingHook(AnnealingHook):
             self.scale = self.scale * lr_factor
 
 
-def rates_of(name: str | None, trainer: Trainer) -> set[int | str]:
-    """Return the ids of the parameter groups of the optimizer `name`, or of all optimizers."""
-    chosen = {key: one for key, one in by_name(trainer.optimizer).items() if name in (None, key)}
+def targets_of(hook: UserHook, trainer: Trainer) -> set[int | str]:
+    """Return a key for each value that an annealing hook sets: a group's id, or a string."""
+    if not is_a(hook, LRAnnealingHook):
+        return {f'{type(hook).set_value.__qualname__} {hook.name}'} if hook.name else set()
+    chosen = {
+        key: one for key, one in by_name(trainer.optimizer).items() if hook.name in (None, key)
+    }
     return set(map(id, param_groups(chosen)))

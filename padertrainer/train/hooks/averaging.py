@@ -19,7 +19,6 @@ from padertrainer.checkpoint.weights import get_weights, plain_key
 from padertrainer.train.hooks import spectral
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 
 if TYPE_CHECKING:
@@ -49,10 +48,6 @@ class WeightAveragingHook(TriggeredHook):
     @property
     def priority(self) -> int:
         return BEFORE_SUMMARY  # update the average before a summary or a validation
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.evaluation_weights.append(self._averaged_weights)
-        roles.evaluation_entry = 'averaged_model'
 
     def _weights(self, trainer: Trainer) -> dict[str, torch.Tensor]:
         """Return the model's tensors to average, and move their averages to the same devices."""
@@ -96,7 +91,7 @@ class WeightAveragingHook(TriggeredHook):
         _torch.foreach_lerp_(averages, news, share)
 
     @contextlib.contextmanager
-    def _averaged_weights(self, trainer: Trainer) -> Iterator[None]:
+    def evaluation_weights(self, trainer: Trainer) -> Iterator[None]:
         weights, averages = get_weights(trainer.model), self._to_evaluate(trainer)
         own = {key: weights[key].clone() for key in averages}
         try:

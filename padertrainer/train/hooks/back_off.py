@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
@@ -15,7 +14,7 @@ from padertrainer._types import (
 )
 from padertrainer.checkpoint import ranking
 from padertrainer.checkpoint.retention import file_name
-from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.kinds import validation_hooks
 from padertrainer.train.hooks.services import services_of
 from padertrainer.train.hooks.validation import ValidationHook
 from padertrainer.train.optimizer import param_groups
@@ -85,25 +84,20 @@ class BackOffValidationHook(ValidationHook):
         remaining = state_dict['remaining_back_offs'] + granted
         self.remaining_back_offs = min(max(remaining, 0), self.n_back_off)
 
-    def register_roles(self, roles: Roles) -> None:
-        super().register_roles(roles)
-        roles.hooks_that_back_off += self.n_back_off > 0
-        roles.kept_files.append(functools.partial(self._files_of_others, roles))
-
-    def _restart(self) -> None:
-        super()._restart()
+    def reset_hook_state(self) -> None:
+        super().reset_hook_state()
         self.remaining_back_offs = self.n_back_off
 
-    def _files_of_others(self, roles: Roles, saving: str) -> list[str]:
+    def kept_files(self, trainer: Trainer, name: str) -> list[str]:
         """Return the other validation hooks' best files from the time of this hook's best.
 
         A back-off restores all rankings of that time, so these files must not be deleted.
         """
         if not self.remaining_back_offs:
             self._best_of_others = []
-        elif ranking.best_of(self) == saving:
-            bests = map(ranking.best_of, roles.validations)
-            self._best_of_others = [best for best in bests if best and best != saving]
+        elif ranking.best_of(self) == name:
+            bests = map(ranking.best_of, validation_hooks(trainer.hooks))
+            self._best_of_others = [best for best in bests if best and best != name]
         return self._best_of_others
 
     def run_validation(self, trainer: Trainer) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,13 +22,10 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.train import trigger as triggers
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
-
-_SAME_ON_ALL_RANKS = (triggers.IntervalTrigger, triggers.EndTrigger)
 
 
 class Priority(enum.IntEnum):
@@ -68,6 +66,13 @@ class Hook:
     Arguments are passed by position, so their names are yours to choose.
     """
 
+    #: Whether `post_step` and `on_evaluation_batch_end` take a review with tensors in place of
+    #: floats. If all hooks do, values are read from a GPU asynchronously, which is faster.
+    accepts_tensors = False
+    #: Whether the hook computes learning rates from a base rate of its own. Its `on_rollback` is
+    #: then also called when `padertrainer ask` changes the rate, and a branch starts it anew.
+    sets_learning_rate = False
+
     @property
     def priority(self) -> int:
         return Priority.DEFAULT
@@ -99,11 +104,30 @@ class Hook:
         if state is not None:
             self.load_state_dict(state)
 
-    def register_roles(self, roles: Roles) -> None:
-        """Tell the trainer what this hook does besides its events, by adding to `roles`.
+    def reset_hook_state(self) -> None:
+        """Forget what an earlier run has left, because a new run starts at iteration 0.
 
-        It may be called at any time and more than once, so it should change nothing else.
+        A hook that overrides this also starts a branch without the parent's state.
         """
+
+    def kept_files(self, trainer: Trainer, name: str) -> Iterable[str]:
+        """Return the names of the checkpoints that the save of the file `name` must not delete."""
+        return ()
+
+    def evaluation_weights(self, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+        """Return a context within which the model has the weights to evaluate, such as averaged.
+
+        To have a checkpoint evaluated with them too, put them under 'averaged_model' in
+        `on_save_checkpoint`.
+        """
+        return contextlib.nullcontext()
+
+    def on_not_finite(self, trainer: Trainer, iteration: int, what: str) -> bool:
+        """Called when the run is about to fail, because `what` was not finite at `iteration`.
+
+        To rescue the run, call `trainer.roll_back` and return True.
+        """
+        return False
 
     def setup(self, trainer: Trainer, stage: str) -> None:
         """Called first in `train`, `evaluate`, `test` and `predict`.
@@ -227,7 +251,7 @@ class TriggeredHook(Hook):
             return False
         trigger = self.trigger
         fires = trigger(trainer.iteration, trainer.epoch)
-        if type(trigger) in _SAME_ON_ALL_RANKS or triggers.is_built_in(trigger):
+        if triggers.is_built_in(trigger):
             return fires
         # A user's trigger may answer differently on each rank, for example if it reads a clock. So
         # in a run it fires on all ranks if it fires on any.

@@ -9,7 +9,6 @@ from padertrainer._types import Checkpoint, UserTrigger
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Priority, TriggeredHook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.trigger import AnyTrigger, EndTrigger, as_limits
 
@@ -29,10 +28,6 @@ class CheckpointHook(TriggeredHook):
     @property
     def priority(self) -> int:
         return Priority.CHECKPOINT
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.save_triggers.append(self.trigger)
-        roles.saves_at_end = True
 
     def pre_step(self, trainer: Trainer) -> None:
         services = services_of(trainer)
@@ -56,10 +51,11 @@ class MilestoneHook(TriggeredHook):
         super().__init__(trigger)
         self._iterations: set[int] = set()
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.save_triggers.append(self.trigger)
-        roles.kept_files.append(lambda _: map(file_name, self._iterations))
-        roles.restarts.append(self._iterations.clear)
+    def kept_files(self, trainer: Trainer, name: str) -> list[str]:
+        return list(map(file_name, self._iterations))
+
+    def reset_hook_state(self) -> None:
+        self._iterations.clear()
 
     def pre_step(self, trainer: Trainer) -> None:
         if self._fires(trainer):
@@ -94,9 +90,6 @@ class StopTrainingHook(TriggeredHook):
     @property
     def priority(self) -> int:
         return Priority.END
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.stop_triggers.append(self.trigger)
 
     def pre_step(self, trainer: Trainer) -> None:
         if not self._fires(trainer):

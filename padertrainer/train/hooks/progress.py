@@ -14,7 +14,6 @@ from padertrainer._types import (
 )
 from padertrainer.train import units
 from padertrainer.train.hooks.base import Priority, TriggeredHook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 from padertrainer.train.trigger import EndTrigger, count_limit, total_updates
 
@@ -51,9 +50,6 @@ class ProgressBarHook(TriggeredHook):
     @property
     def priority(self) -> int:
         return Priority.PROGRESS
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.shows_progress = True
 
     def set_last(self, iteration: int, epoch: int) -> None:
         super().set_last(iteration, epoch)

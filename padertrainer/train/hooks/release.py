@@ -18,6 +18,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.kinds import summary_hooks
 from padertrainer.train.hooks.services import services_of
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class TensorReleaseHook(TriggeredHook):
     def _new_tensors(self, trainer: Trainer) -> list[torch.Tensor]:
         # Leave out the summaries' tensors, which pile up by design until their interval ends.
         services = services_of(trainer)
-        roots: dict[str, object] = {str(id(h)): h.summary for h in services.roles.summaries}
+        roots: dict[str, object] = {str(id(h)): h.summary for h in summary_hooks(trainer.hooks)}
         roots['optimizer'] = trainer.optimizer  # LBFGS keeps a growing history.
         expected = {id(x) for _, x in held_tensors({**roots, 'readback': services.readback})}
         expected |= _recomputed(trainer.model)

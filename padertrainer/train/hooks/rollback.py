@@ -10,11 +10,11 @@ import torch
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import is_number, whole
-from padertrainer._types import Checkpoint, Summary, UserValue
+from padertrainer._types import Checkpoint, Summary, UserTrigger, UserValue
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.hooks.base import Hook, Priority
 from padertrainer.train.hooks.divergence import Series
-from padertrainer.train.hooks.roles import Roles
+from padertrainer.train.hooks.kinds import save_triggers
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.trigger import may_fire, repeating
 
@@ -58,9 +58,10 @@ class RollbackHook(Hook):
         self.max_rollbacks, self.lr_factor = whole('max_rollbacks', max_rollbacks), lr_factor
         self._settings = (whole('window', window, 2), whole('patience', patience, 2), tolerance)
         self._loads_a_regular_save = False
-        self._restart()
+        self._save_triggers: list[UserTrigger] = []
+        self.reset_hook_state()
 
-    def _restart(self) -> None:
+    def reset_hook_state(self) -> None:
         #: One line for each rollback so far.
         self.history: list[str] = []
         self._series = {
@@ -84,12 +85,10 @@ class RollbackHook(Hook):
         # Run early, so that ruined weights are not summarised, validated or saved.
         return Priority.SUMMARY + 50
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.kept_files.append(self._files_to_keep)
-        roles.rescuers.append(self._rescue)
-        roles.restarts.append(self._restart)
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._save_triggers = save_triggers(trainer.hooks)
 
-    def _files_to_keep(self, saving: str) -> list[str]:
+    def kept_files(self, trainer: Trainer, name: str) -> list[str]:
         return list(map(file_name, self._saved))
 
     def _note_regular_save(self, iteration: int) -> None:
@@ -155,7 +154,7 @@ class RollbackHook(Hook):
             self._judge(trainer, end)
             if trainer.world_size > 1 and services.serve_rollback():
                 return
-        may_save = any(may_fire(x, now, trainer.epoch) for x in services.roles.save_triggers)
+        may_save = any(may_fire(x, now, trainer.epoch) for x in self._save_triggers)
         # Keep `_foreseen` when a resume repeats this call. The triggers have already fired then, so
         # `may_save` is False.
         self._foreseen = now if may_save or (repeating.get() and self._foreseen == now) else None
@@ -188,7 +187,7 @@ class RollbackHook(Hook):
         onset = min([iteration, *(x.onset for x in self._series.values() if x.onset is not None)])
         return max((x for x in self._saved if x < onset), default=min(self._saved, default=None))
 
-    def _rescue(self, trainer: Trainer, iteration: int, what: str) -> bool:
+    def on_not_finite(self, trainer: Trainer, iteration: int, what: str) -> bool:
         if self._cause is None and services_of(trainer).phase is not Phase.ENDED and self._saved:
             self._go_back(trainer, iteration, f'the {what} is not finite')
         return self._cause is not None
@@ -220,10 +219,10 @@ class RollbackHook(Hook):
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
         if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
-            self._restart()
+            self.reset_hook_state()
         elif state is None:
             history, cause = self.history, self._cause
-            self._restart()
+            self.reset_hook_state()
             self.history, self._cause = history, cause
         super().restore_hook_state(trainer, state)
         # A checkpoint does not list itself in `_saved`, so add it now.

@@ -23,8 +23,9 @@ from padertrainer.checkpoint.live_parts import with_live_parts, without_live_par
 from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook
-from padertrainer.train.hooks.roles import Roles, Schedule, state_in_parent
+from padertrainer.train.hooks.kinds import validation_hooks
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
+from padertrainer.train.hooks.schedules import state_in_parent
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
 from padertrainer.train.optimizer import Optimizer, param_groups
@@ -56,6 +57,7 @@ class LRSchedulerHook(TriggeredHook):
     `metric`. The scheduler's state is saved in checkpoints.
     """
 
+    sets_learning_rate = True
     _steps = _group_count = 0
     _one_cycle: Sequence[Mapping[str, UserValue]] = ()
     _has_state = False  # True during `set_last` if a saved state is about to be loaded
@@ -80,16 +82,16 @@ class LRSchedulerHook(TriggeredHook):
         parts = [x for x in with_inner(lr_scheduler) if isinstance(x, schedulers.OneCycleLR)]
         self._one_cycle = [
             {key: copy.copy(group[key]) for key in _ONE_CYCLE if key in group}
-            for group in (_groups_of(lr_scheduler) if parts else ())
+            for group in (groups_of(lr_scheduler) if parts else ())
         ]
 
     @property
-    def _on_plateau(self) -> bool:
+    def steps_on_scores(self) -> bool:
         kind: Untyped = type(self.lr_scheduler)
         return _needs_scores(kind)
 
     def _fit_to_groups(self) -> None:
-        if (count := len(_groups_of(self.lr_scheduler))) != self._group_count:
+        if (count := len(groups_of(self.lr_scheduler))) != self._group_count:
             fit_to_groups(self.lr_scheduler)
             self._group_count = count
 
@@ -107,22 +109,22 @@ class LRSchedulerHook(TriggeredHook):
         steps = 1
         if type(self.trigger) is IntervalTrigger and units.is_count(self.trigger.unit):
             steps = multiples_since_last_call(self.trigger)
-        if self._fires(trainer) and trainer.iteration > 0 and not self._on_plateau:
+        if self._fires(trainer) and trainer.iteration > 0 and not self.steps_on_scores:
             for _ in range(steps):
                 self._step()
 
-    def _check_optimizer(self, trainer: Trainer) -> None:
+    def check_optimizer(self, trainer: Trainer) -> None:
         own = set(map(id, param_groups(trainer.optimizer)))
-        if (groups := _groups_of(self.lr_scheduler)) and own.isdisjoint(map(id, groups)):
+        if (groups := groups_of(self.lr_scheduler)) and own.isdisjoint(map(id, groups)):
             warnings.warn(
                 f'The {type(self.lr_scheduler).__name__} belongs to another optimizer, so it does '
                 "not change the trainer's rate. Build it on trainer.optimizer.optimizer.",
                 stacklevel=3,
             )
 
-    def _warn_if_advanced(self) -> None:
+    def reset_hook_state(self) -> None:
         steps = getattr(self.lr_scheduler, 'last_epoch', self._steps)
-        if steps > 0 and not self._on_plateau:
+        if steps > 0 and not self.steps_on_scores:
             warnings.warn(
                 f'The run starts at iteration 0, but its {type(self.lr_scheduler).__name__} has '
                 f'already made {steps} steps, and continues from there. To continue the earlier '
@@ -131,32 +133,21 @@ class LRSchedulerHook(TriggeredHook):
                 stacklevel=2,
             )
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.checks.append(self._check_optimizer)
-        roles.schedules.append(schedule_of(self.lr_scheduler))
-        roles.restarts.append(self._warn_if_advanced)
-        if self._on_plateau:
-            roles.needed_metrics.append(self.metric)
-            roles.score_listeners.append(self._step_on_score)
-
     def on_train_start(self, trainer: Trainer) -> None:
-        services = services_of(trainer)
-        if self._on_plateau and services.phase is not Phase.IDLE and not services.roles.validations:
+        is_in_a_run = services_of(trainer).phase is not Phase.IDLE
+        if self.steps_on_scores and is_in_a_run and not validation_hooks(trainer.hooks):
             name = type(self.lr_scheduler).__name__
             raise ValueError(f'{name} needs scores. Call register_validation_hook.')
 
     def on_evaluation_end(
         self, trainer: Trainer, name: str | None, metrics: dict[str, float]
     ) -> None:
-        if self._on_plateau:
-            self._step_on_score(trainer, services_of(trainer).measuring_hook, metrics)
+        self.step_on_score(trainer, services_of(trainer).measuring_hook, metrics)
 
-    def _step_on_score(
-        self, trainer: Trainer, hook: UserHook, metrics: Mapping[str, float]
-    ) -> None:
+    def step_on_score(self, trainer: Trainer, hook: UserHook, metrics: Mapping[str, float]) -> None:
         services = services_of(trainer)
         counts = services.phase is not Phase.IDLE and not getattr(hook, 'is_provisional', False)
-        if counts and hook is services.roles.validations[0]:
+        if self.steps_on_scores and counts and hook is validation_hooks(trainer.hooks)[0]:
             self._fit_to_groups()
             self.lr_scheduler.step(score_of('metric', self.metric, metrics))
 
@@ -197,7 +188,7 @@ class LRSchedulerHook(TriggeredHook):
             )
             state = None
         if state is None:  # the script's scheduler holds, so take back what the groups have loaded
-            for group, built in zip(_groups_of(self.lr_scheduler), self._one_cycle, strict=False):
+            for group, built in zip(groups_of(self.lr_scheduler), self._one_cycle, strict=False):
                 group.update(copy.deepcopy(built))
         self._has_state = state is not None
         self.set_last(trainer.iteration, trainer.epoch)
@@ -214,7 +205,7 @@ class LRSchedulerHook(TriggeredHook):
         super().set_last(iteration, epoch)
         unit, counters = getattr(self.trigger, 'unit', ''), {'iteration': iteration, 'epoch': epoch}
         counter = units.total(unit) if units.is_count(unit) else counters.get(unit)
-        if self._on_plateau or self._has_state or iteration <= 0:
+        if self.steps_on_scores or self._has_state or iteration <= 0:
             return
         if counter is None:
             warnings.warn(
@@ -232,13 +223,13 @@ class LRSchedulerHook(TriggeredHook):
             # Go back to the scheduler's own last rate first. Most schedulers scale the current
             # rate, and the checkpoint has just replaced that with a rate that is already scaled.
             # In a branch it has not, and another scheduler may have been stepped forward already.
-            groups, rates = _groups_of(self.lr_scheduler), self.lr_scheduler.get_last_lr()
+            groups, rates = groups_of(self.lr_scheduler), self.lr_scheduler.get_last_lr()
             for group, rate in zip(groups, rates, strict=False):
                 if not self._is_branching:
                     group['lr'] = rate
                 group.setdefault('initial_lr', rate)
             # A group that a hook has added has not existed for all steps that scale its rate.
-            if not schedule_of(self.lr_scheduler).overwrites:
+            if not overwrites_the_rate(self.lr_scheduler):
                 added = [(group, copy.copy(group['lr'])) for group in groups[len(rates) :]]
         for _ in range(steps):
             self._step()
@@ -267,12 +258,9 @@ def _needs_scores(kind: Untyped) -> bool:
     return metrics is not None and metrics.default is metrics.empty
 
 
-def _groups_of(scheduler: Untyped) -> list[Untyped]:
+def groups_of(scheduler: Untyped) -> list[Untyped]:
     return getattr(getattr(scheduler, 'optimizer', None), 'param_groups', [])
 
 
-def schedule_of(scheduler: Untyped) -> Schedule:
-    overwrites = not all(isinstance(part, _RELATIVE) for part in with_inner(scheduler))
-    return Schedule(
-        type(scheduler).__name__, lambda _: set(map(id, _groups_of(scheduler))), overwrites
-    )
+def overwrites_the_rate(scheduler: Untyped) -> bool:
+    return not all(isinstance(part, _RELATIVE) for part in with_inner(scheduler))

@@ -11,14 +11,18 @@ import torch
 from padertrainer._types import Checkpoint, UserHook, UserOptimizer
 from padertrainer.checkpoint import files
 from padertrainer.checkpoint.retention import LATEST
+from padertrainer.data.module import dataset_for
 from padertrainer.summary.readback import Readback
 from padertrainer.train.compute.modes import eval_mode
-from padertrainer.train.hooks.roles import Measurer, Roles
+from padertrainer.train.internals import ATTRIBUTE, Internals
 from padertrainer.train.optimizer import scale_rates
 
 if TYPE_CHECKING:
     from padertrainer.train.hooks.base import Hook
+    from padertrainer.train.run import Run
+    from padertrainer.train.stages import Stage
     from padertrainer.train.trainer import Trainer
+    from padertrainer.train.update import Update
 
 P = ParamSpec('P')
 T = TypeVar('T')
@@ -52,26 +56,36 @@ class Phase(enum.Enum):
 class Services:
     """What a hook may ask of the run. Get it with :func:`services_of`.
 
-    The built-in hooks need nothing else from a run. This base class behaves as if no run were in
-    progress, so that hooks also work with a stand-in for the trainer.
+    The built-in hooks need nothing else from a run. Each member also works outside a run, and for
+    a stand-in for the trainer, as in a unit test.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+        self._trainer, internals = trainer, getattr(trainer, ATTRIBUTE, None)
+        self._internals = internals if isinstance(internals, Internals) else None
+
+    @property
+    def _run(self) -> Run | None:
+        return self._internals.run if self._internals else None
+
+    @property
+    def _stage(self) -> Stage | None:
+        return self._internals.stages.innermost if self._internals else None
+
+    @property
+    def _update(self) -> Update | None:
+        return self._internals.update if self._internals else None
 
     @property
     def phase(self) -> Phase:
         """What the run is doing at the moment."""
-        return Phase.IDLE
-
-    @property
-    def roles(self) -> Roles:
-        """What all hooks have registered. Do not change it."""
-        return Roles()
+        return run.phase if (run := self._run) else Phase.IDLE
 
     @property
     def provenance(self) -> Checkpoint:
         """How the run was started: `command`, `git`, `versions` and `settings`, as saved."""
+        if self._internals:
+            return self._internals.state.provenance()
         return {'command': [], 'git': {}, 'versions': {}, 'settings': {}}
 
     @property
@@ -80,24 +94,26 @@ class Services:
 
         `put(values, receiver)` calls `receiver` with the values as numbers, once they are there.
         """
-        return Readback()
+        return stage.readback if (stage := self._stage) else Readback()
 
     def fire(
         self, event: Callable[Concatenate[Hook, Trainer, P], None], *args: P.args, **_: P.kwargs
     ) -> None:
         """Call `event`, such as `Hook.on_summary`, on all hooks that define it."""
+        if self._internals:
+            self._internals.stages.current.events.bind(event)(*args, **_)
 
     # Updates
 
     @property
     def update_was_dropped(self) -> bool:
         """Whether the last update was dropped. In `post_optimize` that is the current update."""
-        return False
+        return self._update is not None and self._update.was_dropped
 
     @property
     def applied_optimizer(self) -> UserOptimizer:
         """`trainer.optimizer`, or the part of it that `apply_gradients(name)` is stepping."""
-        return self._trainer.optimizer
+        return (self._update and self._update.chosen) or self._trainer.optimizer
 
     @property
     def gradient_weights(self) -> tuple[float | torch.Tensor, float | torch.Tensor]:
@@ -106,31 +122,39 @@ class Services:
         If the example was split, the factor is the weight of the current part. In
         `on_train_batch_end` it is the weight of all parts together.
         """
-        return 1.0, 1.0
+        update = self._update
+        return (update.weights.factor, update.weights.divisor) if update else (1.0, 1.0)
 
     @property
     def updates_per_epoch(self) -> int | None:
         """The number of updates in an epoch, or None if the training data has no length."""
-        return None
+        return run.data.updates_per_epoch() if (run := self._run) and run.is_built else None
 
     def autocast(self, function: Callable[P, T]) -> Callable[P, T]:
         """Return `function`, wrapped to run under autocast in the trainer's `precision`."""
-        return function
+        if self._internals is None:
+            return function
+        return self._internals.state.precision.wrap(function, self._trainer.device)
 
     # Validation
 
     @property
     def measuring_hook(self) -> UserHook:
         """The hook whose `measure` is in progress, or None."""
-        return None
+        return stage.collector if (stage := self._stage) else None
 
-    def measure(self, hook: Measurer, name: str | None = None) -> dict[str, float]:
+    def measure(self, hook: UserHook, name: str | None = None) -> dict[str, float]:
         """Validate on `hook.iterator`, have `hook` write the summary, and return its scalars.
 
-        All ranks must call it. If a signal arrives meanwhile, an exception ends the caller's
-        `pre_step`, and the resumed run calls that again.
+        `hook` is a SummaryHook. All ranks must call it. If a signal arrives meanwhile, an exception
+        ends the caller's `pre_step`, and the resumed run calls that again.
         """
         trainer = self._trainer
+        if (run := self._run) and run.is_built:
+            return run.validations.measure(hook, name)
+        if self._internals:
+            dataset, write = dataset_for('validation', hook.iterator), hook.dump_summary
+            return self._internals.evaluator.measure(hook, dataset, name, lambda: write(trainer))
         hook.reset_summary()
         with eval_mode(trainer.model):
             trainer.model.create_snapshot = True
@@ -147,31 +171,39 @@ class Services:
 
     def request_save(self) -> None:
         """Ask for a checkpoint. It is saved during these `pre_step` calls, or else the next."""
+        if run := self._run:
+            run.checkpoints.request_save()
 
     @property
     def save_is_due(self) -> bool:
         """Whether a save is requested and all ranks know of it."""
-        return False
+        return self._run is not None and self._run.checkpoints.save_is_due()
 
     def save_now(self) -> None:
         """Save now. A large checkpoint is written in the background.
 
         All ranks must call it in the same `pre_step`.
         """
-        self._trainer.save_checkpoint()
+        if run := self._run:
+            run.checkpoints.request_save()
+            run.checkpoints.serve_now()
+        else:
+            self._trainer.save_checkpoint()
 
     def request_rollback(self, to: str, lr_factor: float) -> None:
         """Like `trainer.roll_back`, but without checking that the file `to` exists.
 
         Rank 0 may still be writing that file.
         """
+        if run := self._run:
+            run.checkpoints.request_rollback(to, lr_factor)
 
     def serve_rollback(self) -> bool:
         """Carry out a rollback that any rank has requested, and return whether there was one.
 
         All ranks must call it in one `pre_step`.
         """
-        return False
+        return self._run is not None and self._run.checkpoints.serve_now(only_rollback=True)
 
     def roll_back_now(self, to: str, lr_factor: float) -> bool:
         """Roll back to the file `to` at once, and return whether that happened.
@@ -179,6 +211,9 @@ class Services:
         All ranks must call it in the same `pre_step`.
         """
         trainer = self._trainer
+        if self._run:
+            self.request_rollback(to, lr_factor)
+            return self.serve_rollback()
         if to != trainer.default_checkpoint_path().name:
             files.link(trainer.checkpoint_dir / LATEST, to)
             trainer.load_checkpoint()
@@ -191,5 +226,4 @@ class Services:
 
 def services_of(trainer: Trainer) -> Services:
     """Return the services of the trainer that a hook was called with, which may be a stand-in."""
-    services = getattr(trainer, '_Trainer__services', None)
-    return services if isinstance(services, Services) else Services(trainer)
+    return Services(trainer)

@@ -11,6 +11,7 @@ import torch
 
 from padertrainer import _random, _ranks
 from padertrainer._nested import map_nested
+from padertrainer._tensors import host_copy
 from padertrainer._types import (
     Example,
     Output,
@@ -26,7 +27,6 @@ from padertrainer.train import units
 from padertrainer.train.compute.timer import ContextTimerDict, reduce_timings
 from padertrainer.train.faults import error_state
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
 
 if TYPE_CHECKING:
@@ -64,20 +64,7 @@ class SummaryHook(TriggeredHook):
     def summary(self, summary: Summary) -> None:
         self._summary = summary
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.summaries.append(self)
-        roles.restarts.append(self._restart)
-        self._accept_tensors(roles)
-
-    def _accept_tensors(self, roles: Roles) -> None:
-        """Declare that reviews may contain tensors, unless an override may expect floats."""
-        own: list[object] = [SummaryHook.post_step, SummaryHook.update_summary]
-        own += [Hook.post_step, Hook.on_evaluation_batch_end]
-        methods = (self.post_step, self.update_summary, self.on_evaluation_batch_end)
-        if all(getattr(method, '__func__', None) in own for method in methods):
-            roles.accept_tensors.append(self)
-
-    def _restart(self) -> None:
+    def reset_hook_state(self) -> None:
         self.set_last(-1, -1)
 
     @staticmethod
@@ -111,7 +98,7 @@ class SummaryHook(TriggeredHook):
     def _reduce(self, trainer: Trainer, timer: ContextTimerDict) -> None:
         phase = services_of(trainer).phase
         alone = _ranks.world_size() == 1 or phase is Phase.FAILED
-        parts = [self._summary] if alone else _ranks.gather(map_nested(_on_host, self._summary))
+        parts = [self._summary] if alone else _ranks.gather(map_nested(host_copy, self._summary))
         summary = accumulate.close(parts)
         summary['timings'].update(self.compute_timings(timer))
         self._check(summary)
@@ -213,10 +200,6 @@ class SummaryHook(TriggeredHook):
         super().set_last(iteration, epoch)
         self._written_at, self._written_keys = max(iteration, 0), None
         self.reset_summary()
-
-
-def _on_host(leaf: UserValue) -> UserValue:
-    return leaf.to('cpu', copy=True) if hasattr(leaf, 'untyped_storage') else leaf
 
 
 def _is_empty_list(value: UserValue) -> bool:

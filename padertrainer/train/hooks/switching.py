@@ -13,7 +13,6 @@ from padertrainer._types import Checkpoint, UserOptimizer, UserValue
 from padertrainer.checkpoint.live_parts import without_live_parts
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train.hooks.base import Hook, Priority
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
 
 if TYPE_CHECKING:
@@ -42,10 +41,6 @@ class OptimizerModes(Hook):
     @property
     def priority(self) -> int:
         return Priority.SUMMARY + 100  # switch before other hooks see the weights
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.evaluation_weights.insert(0, self._evaluating)
-        roles.alike_on_all_ranks.append(self)
 
     def _parameters(self, trainer: Trainer, tied: bool = False) -> dict[str, torch.Tensor]:
         wrappers = with_modes(trainer.optimizer).values()
@@ -80,7 +75,7 @@ class OptimizerModes(Hook):
         self._kept, self._is_training = {}, True
 
     @contextlib.contextmanager
-    def _evaluating(self, trainer: Trainer) -> Iterator[None]:
+    def evaluation_weights(self, trainer: Trainer) -> Iterator[None]:
         was_training = self._trains(trainer)
         self._eval(trainer)
         try:
@@ -106,7 +101,7 @@ class OptimizerModes(Hook):
             self._kept = {k: x for k, x in self._kept.items() if not _tensors.is_sharded(x)}
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        with self._evaluating(trainer):
+        with self.evaluation_weights(trainer):
             checkpoint['training_weights'] = self._kept
             for name, parameter in self._parameters(trainer, tied=True).items():
                 if name in checkpoint['model']:

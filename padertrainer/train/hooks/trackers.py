@@ -18,7 +18,6 @@ from padertrainer import _random
 from padertrainer._checks import plain
 from padertrainer._types import Checkpoint, Untyped, UserValue
 from padertrainer.train.hooks.base import Hook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
 
 if TYPE_CHECKING:
@@ -97,13 +96,10 @@ class _Tracker(Hook):
 
     def setup(self, trainer: Trainer, stage: str) -> None:
         if stage == 'train':  # start a new run, unless a checkpoint brings an id
-            self._restart()
+            self.reset_hook_state()
 
-    def _restart(self) -> None:
+    def reset_hook_state(self) -> None:
         self.run_id, self._rollbacks = None, 0
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.restarts.append(self._restart)
 
     def on_train_start(self, trainer: Trainer) -> None:
         if trainer.rank == 0:

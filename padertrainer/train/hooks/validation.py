@@ -21,7 +21,6 @@ from padertrainer.checkpoint import ranking
 from padertrainer.data.module import check_iterable
 from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Hook, Priority
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 from padertrainer.train.hooks.summary import SummaryHook
 
@@ -113,15 +112,7 @@ class ValidationHook(SummaryHook):
     def priority(self) -> int:
         return Priority.VALIDATION
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.validations.append(self)
-        roles.save_triggers.append(self.trigger)
-        roles.restarts.append(self._restart)
-        self._accept_tensors(roles)
-        if self.validate_at_end:
-            roles.final_validations.append(self._validate_final_weights)
-
-    def _validate_final_weights(self, trainer: Trainer) -> None:
+    def validate_final_weights(self, trainer: Trainer) -> None:
         if self.last_validation == trainer.iteration:
             return
         if isinstance(self.iterator, Iterator) and self.last_validation >= 0:
@@ -137,8 +128,8 @@ class ValidationHook(SummaryHook):
             finally:
                 self._due, self.is_provisional = due, False
 
-    def _restart(self) -> None:
-        super()._restart()
+    def reset_hook_state(self) -> None:
+        super().reset_hook_state()
         self._forget_scores()
 
     @property

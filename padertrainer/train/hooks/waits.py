@@ -14,7 +14,6 @@ import torch
 from padertrainer import _console
 from padertrainer._types import Summary, Untyped
 from padertrainer.train.hooks.base import Hook
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import services_of
 
 if TYPE_CHECKING:
@@ -36,9 +35,6 @@ class WaitFinder(Hook):
         self._watching = contextlib.ExitStack()
         #: For each hook's name and line of code, the updates in which that line has synchronised.
         self._found: dict[tuple[str, str], set[int]] = collections.defaultdict(set)
-
-    def register_roles(self, roles: Roles) -> None:
-        roles.alike_on_all_ranks.append(self)
 
     def post_optimize(self, trainer: Trainer, summary: Summary) -> None:
         if trainer.iteration == self._iteration:  # a manual step applies several optimizers

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 from padertrainer._checks import flag, is_number
 from padertrainer._types import Example, Output, UserValue
 from padertrainer.train.hooks.base import Hook, Priority
-from padertrainer.train.hooks.roles import Roles
 from padertrainer.train.hooks.services import Phase, services_of
 
 if TYPE_CHECKING:
@@ -36,6 +35,8 @@ class WatchdogHook(Hook):
     works while native code holds Python's global lock. It needs Linux.
     """
 
+    accepts_tensors = True
+
     def __init__(self, seconds: float = 600, exit: bool = False) -> None:
         if not (is_number(seconds) and 0 < seconds < math.inf):
             raise ValueError(f'seconds={seconds!r} is not valid. Give a number above 0.')
@@ -49,20 +50,16 @@ class WatchdogHook(Hook):
     def priority(self) -> int:
         return Priority.SUMMARY + 200  # start first, as the other hooks' `setup` may stall too
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.replay_listeners.append(self._advance)
-        roles.accept_tensors.append(self)
-
-    def _advance(self) -> None:
+    def note_progress(self) -> None:
         self._progress[0] += 1
 
     def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
-        self._advance()
+        self.note_progress()
 
     def on_evaluation_batch_end(
         self, trainer: Trainer, example: Example, model_output: Output, review: UserValue
     ) -> None:
-        self._advance()
+        self.note_progress()
 
     def _owns(self, trainer: Trainer, stage: str) -> bool:
         return stage == 'train' or services_of(trainer).phase is Phase.IDLE

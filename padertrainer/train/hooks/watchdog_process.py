@@ -12,14 +12,14 @@ import time
 _SECONDS_FOR_PEERS = 2
 #: The innermost frame of the stack that matches one of these tells what the process is doing.
 _ACTIVITIES = {
-    r'padertrainer/(_ranks|_connection|.*/reducer)\.py|distributed_c10d': 'a collective',
-    r'saving/(saver|restorer|checkpointer)\.py': 'saving or loading a checkpoint',
+    r'padertrainer/(_ranks/.*|.*/reducer)\.py|distributed_c10d': 'a collective',
+    r'saving/(checkpoints|writer)\.py': 'saving or loading a checkpoint',
     r'evaluation/evaluator\.py': 'validation',
     r'inputs/train_data\.py|distributed/uneven_data\.py': 'loading data',
-    r'core/update\.py.* in _backward$': 'backward',
-    r'core/update\.py.* in _step$|manual_step\.py.* in apply_gradients$': 'the optimizer',
-    r'core/update\.py|wrappers/manual_step\.py': 'forward',
-    r'core/events\.py.* in call_hooks$': 'a hook',
+    r'train/update\.py.* in backward$': 'backward',
+    r'train/update\.py.* in step$|manual_update\.py.* in apply_gradients$': 'the optimizer',
+    r'train/(manual_)?update\.py.* in compute$': 'forward',
+    r'train/(pre_step|stages|run|update)\.py': 'a hook',
 }
 
 

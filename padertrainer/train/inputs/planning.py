@@ -11,7 +11,8 @@ from padertrainer import _random, _ranks
 from padertrainer._types import Dataset, UserTrigger
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length, prepare_once
-from padertrainer.train.hooks import Phase, services_of
+from padertrainer.train.hooks import Phase, kinds, services_of
+from padertrainer.train.internals import internals_of
 from padertrainer.train.trigger import COUNTERS, AllTrigger, AnyTrigger, EndTrigger, Trigger
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ _REMEDY = "Stop by (n, 'iteration'), or give the scheduler a number of your own.
 
 def planned_updates(trainer: Trainer, data: Dataset) -> int:
     check_iterable('train_dataset', data)
-    stops = [Trigger.new(trigger) for trigger in services_of(trainer).roles.stop_triggers]
+    hooks = internals_of(trainer).stages.hooks()
+    stops = [Trigger.new(trigger) for trigger in kinds.stop_triggers(hooks)]
     per_epoch = functools.cache(lambda: _updates_per_epoch(trainer, data))
     limit = update_limit(stops, per_epoch)
     if limit == math.inf:

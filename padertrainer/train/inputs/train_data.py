@@ -1,23 +1,30 @@
 """The training data of a run: its epochs, the batches of each update, and data modules."""
 
+from __future__ import annotations
+
 import copy
 import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Batches, Checkpoint, Dataset, Example
+from padertrainer.checkpoint.migrations import positions
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position.cursor import END, Cursor, warn_inexact
 from padertrainer.train.faults.stopping import is_stop
+from padertrainer.train.requests import Requests, Stop
 from padertrainer.train.signals.handlers import Signals
 from padertrainer.train.signals.workers import loads_data
-from padertrainer.train.trainer_like import TrainerLike
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 def _settings_of(source: Dataset) -> Checkpoint:
@@ -30,19 +37,19 @@ class TrainData:
     """Owns the position in the data, and hands out the batches of one update at a time.
 
     If the data raises StopTraining, or fails after a signal, the update gets the batches so far
-    and `request_stop` is called with the signal's number or 0. Without `replay`, a resume that
+    and a stop is added to `requests`. Without `replay`, a resume that
     would have to load a part of its epoch again starts that epoch anew.
     """
 
     def __init__(
         self,
         data: Dataset,
-        trainer: TrainerLike,
+        trainer: Trainer,
         signals: Signals,
-        request_stop: Callable[[int], None],
+        requests: Requests,
         replay: bool,
     ) -> None:
-        self._trainer, self._signals, self._request_stop = trainer, signals, request_stop
+        self._trainer, self._signals, self._requests = trainer, signals, requests
         self._replays = replay
         self._module = data if isinstance(data, DataModule) else None
         self.cursor = Cursor([] if self._module else data)
@@ -80,7 +87,9 @@ class TrainData:
             trainer.iteration, trainer.epoch = now
         check_iterable('train_dataset()', source)
         order, self.cursor = self.cursor.order, Cursor(source, self.cursor.passes)
-        self.cursor.order, self.settings = order, _settings_of(source)
+        self.cursor.order = order
+        self.settings.clear()
+        self.settings.update(_settings_of(source))
 
     def _needs_a_new_dataset(self) -> bool:
         every = self._module.reload_every_n_epochs if self._module is not None else 0
@@ -168,7 +177,7 @@ class TrainData:
             self._source_has_stopped, self._source_has_failed = True, not is_stop(error)
             if self._source_has_failed:  # the signal has ended a worker, or a program that it ran
                 print(f'After the signal, loading failed: {error!r}', file=sys.stderr)
-            self._request_stop(self._signals.received * self._source_has_failed)
+            self._requests.add(Stop(self._signals.received * self._source_has_failed))
         duration = perf_counter() - start
         self._loading += duration
         if duration > self._longest_fetch:
@@ -202,7 +211,7 @@ class TrainData:
             self._module.load_state_dict(copy.deepcopy(state['module']))
 
     @loads_data
-    def seek(self, tick: Callable[[], None]) -> bool:
+    def seek(self, tick: Callable[[Example], None]) -> bool:
         """Go to the position that was loaded. Return False if a rank has no batch left there.
 
         `tick` is called for each batch that is loaded only to get there.
@@ -220,8 +229,9 @@ class TrainData:
                 warn_of_lost_position(saved['from_ranks'], self._trainer.epoch)
             saved, self.cursor.passes, self.in_epoch = {}, 0, False
         if 'length' in saved and (module is None or self._built is not None):
+            saved = positions.upgraded(saved, self.cursor)
             count = 0 if replay else int(_ranks.maxima(self.cursor.replay_count(saved))[0])
-            self.cursor.load_state_dict(saved, tick, ends_pass=count > 0)
+            positions.load_cursor(self.cursor, saved, tick, ends_pass=count > 0)
             if count:
                 self.in_epoch = False
                 if _ranks.rank() == 0:

@@ -8,7 +8,6 @@ gradient or state in another layout, they silently update the wrong elements.
 
 import dataclasses
 import weakref
-from ctypes import c_float
 
 import torch
 from torch import Tensor, float32, strided
@@ -171,10 +170,10 @@ def step_adam_directly(optimizer: Untyped) -> bool:
         if arguments is None:
             return False
         work.append((group, arguments))
-    halted, grad_was_enabled = notes.halted, _torch.swap_grad_mode(False)
-    try:
+    halted = notes.halted
+    with torch.no_grad():
         for group, arguments in work:
-            _count_step(arguments[-1])
+            _torch.foreach_add_(arguments[-1], 1)
             decoupled = group.get('decoupled_weight_decay', type(optimizer) is AdamW)
             (_torch.fused_adamw_ if decoupled else _torch.fused_adam_)(
                 *arguments,
@@ -187,8 +186,6 @@ def step_adam_directly(optimizer: Untyped) -> bool:
                 maximize=group['maximize'],
                 found_inf=None if halted is None else halted.to(arguments[0][0].device),
             )
-    finally:
-        _torch.set_grad_enabled(grad_was_enabled)
     _torch.note_step(optimizer)
     return True
 
@@ -222,15 +219,3 @@ def _kernel_arguments(
             squares.append(state['exp_avg_sq'])
             steps.append(state['step'])
     return (active, gradients, means, squares, [], steps) if len(kinds) == 1 else None
-
-
-def _count_step(steps: list[Tensor]) -> None:
-    if not steps[0].is_cpu:
-        _torch.foreach_add_(steps, 1)
-        return
-    for step in steps:
-        # Write to the memory directly, because `add_` would take ten times as long.
-        if step.dtype is float32 and step.is_cpu:
-            c_float.from_address(step.data_ptr()).value += 1
-        else:
-            step.add_(1)

@@ -45,7 +45,7 @@ def start_stage(
         if checkpoint is None:
             continue
         saved, own = _saved_states(checkpoint, optimizer)[name], own_layouts[name]
-        # Format 1 does not name the parameters, so they must be the script's.
+        # padertorch does not name the parameters, so they must be the script's.
         theirs = checkpoint.get('training', {}).get('groups', {}).get(name, own)
         if _sizes(theirs) != _saved_sizes(saved):
             raise ValueError(
@@ -84,7 +84,7 @@ def load(
 ) -> None:
     """Load the optimizers' state from `checkpoint`."""
     saved, own_layouts = _saved_states(checkpoint, optimizer), layouts(optimizer, model)
-    record = checkpoint.get('training')  # format 1 has none
+    record = checkpoint.get('training')  # padertorch's files have none
     for name, wrapper in by_name(optimizer).items():
         state, own = saved[name], own_layouts[name]
         if is_same_script and _drop_users_choice(
@@ -120,7 +120,7 @@ def _drop_users_choice(
 ) -> bool:
     """Put all parameters into one group if the saved run did, and return whether that happened.
 
-    Runs of format 1 were trained in one group, whatever `set_parameters` had been given.
+    padertorch trains all parameters in one group, whatever `set_parameters` had been given.
     """
     if module is None or not binding.holds_users_choice(wrapper):
         return False
@@ -172,7 +172,7 @@ def _check_class(
 ) -> None:
     own, theirs = wrapper.optimizer.param_groups[0], state['param_groups'][0]
     own_class = type(wrapper.optimizer).__name__
-    # Format 1 does not name the class, and two libraries may use one name. Then the settings tell.
+    # padertorch does not name the class, and two libraries may use one name. Then settings tell.
     telling = {'betas', 'momentum', 'rho', 'alpha'} | (set() if saved_class else {'amsgrad'})
     if saved_class not in (None, own_class):
         other = f'is {saved_class}'

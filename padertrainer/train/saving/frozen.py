@@ -15,7 +15,7 @@ from padertrainer import _ranks, _tensors
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint import slim
 from padertrainer.checkpoint.weights import plain_key
-from padertrainer.train.hooks import Hook, Roles
+from padertrainer.train.hooks import Hook
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -54,9 +54,6 @@ class Frozen(Hook):
     def priority(self) -> int:
         return -1  # last, so that it sees what other hooks freeze in `on_train_start`
 
-    def register_roles(self, roles: Roles) -> None:
-        roles.alike_on_all_ranks.append(self)
-
     def _known(self, model: torch.nn.Module) -> dict[str, str]:
         if self._checksums is None:
             frozen = {name: p for name, p in _parameters(model).items() if not p.requires_grad}
@@ -82,7 +79,7 @@ class Frozen(Hook):
         checksums = self._known(model)
         for name, p in _parameters(model).items():
             if name in checksums and (p.requires_grad or p.grad is not None):
-                self.bases[name] = _tensors.unsharded(p.detach()).to('cpu', copy=True)
+                self.bases[name] = _tensors.host_copy(_tensors.unsharded(p))
                 del checksums[name]
 
     def _forget_changed(self, model: torch.nn.Module) -> list[str]:

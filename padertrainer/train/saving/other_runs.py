@@ -6,27 +6,23 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, PathLike
-from padertrainer.checkpoint import encoding, formats, weight_files
+from padertrainer.checkpoint import encoding, migrations, weight_files
 from padertrainer.checkpoint.loading import load_into
 from padertrainer.checkpoint.store import Store
-from padertrainer.train.core.events import Events
-from padertrainer.train.core.requests import Save
-from padertrainer.train.core.run import Run
-from padertrainer.train.core.state import Reason
 from padertrainer.train.distributed import meta_model
-from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook
-from padertrainer.train.hooks.roles import IN_PARENT
-from padertrainer.train.listeners import by_uid, roles_of
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, ValidationHook, kinds
+from padertrainer.train.hooks.schedules import IN_PARENT
+from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.requests import Save
 from padertrainer.train.saving.settings import group_settings, optimizer_label
-from padertrainer.train.saving.trainer_state import TrainerState
+from padertrainer.train.saving.trainer_state import Reason, TrainerState
 
 if TYPE_CHECKING:
+    from padertrainer.train.run import Run
     from padertrainer.train.trainer import Trainer
 
 #: The entries of a parameter group that a scheduler may set.
@@ -67,8 +63,8 @@ class Branch:
             return Store(folder).newest('meta')[0].resolve()
         return weight_files.file_at(self._given).resolve()
 
-    def load(self, run: Run, state: TrainerState, events: Events, device: torch.device) -> None:
-        trainer, path = self._trainer, _ranks.on_first(self._locate)
+    def load(self, run: Run) -> None:
+        trainer, state, path = self._trainer, run.state, _ranks.on_first(self._locate)
         if trainer.iteration >= 0:
             raise ValueError(
                 'branch_from needs the rates and schedules that your script starts with, but this '
@@ -81,20 +77,23 @@ class Branch:
                 'weights at iteration 0, call trainer.init_from with it.'
             )
         state.reason = Reason.BRANCH
-        state.resume_state = state.apply(content, device, lambda x: self._edit(x, state))
+        checkpoint = state.decode(content, run.device)
+        self._edit(checkpoint, run)
+        state.resume_state = state.load(checkpoint)
         state.origin = f'a branch of {path} at iteration {trainer.iteration}'
         rates = ', '.join(f'{float(x["lr"]):.6g}' for x in param_groups(trainer.optimizer))
         _console.say(f'Starting {state.origin}, with the learning rate {rates}.')
-
-    def plug_in(self, run: Run) -> None:
         run.requests.add(Save(), is_agreed=True)  # so that the branch no longer needs its parent
 
-    def _edit(self, checkpoint: Checkpoint, state: TrainerState) -> None:
+    def _edit(self, checkpoint: Checkpoint, run: Run) -> None:
+        state = run.state
         self._use_own_settings(checkpoint)
         # A hook keeps its state, unless it ranks, logs to a service or follows a schedule.
         hooks = by_uid(state.hooks())
-        roles = {uid: roles_of([hook]) for uid, hook in hooks.items()}
-        kept = {uid for uid, x in roles.items() if not (x.restarts or x.schedules or x.validations)}
+        anew = [hook for hook, _ in run.events.table['reset_hook_state']]
+        anew += [x for x in hooks.values() if getattr(x, 'sets_learning_rate', False)]
+        anew += kinds.of_kind(hooks.values(), AnnealingHook, LRSchedulerHook, ValidationHook)
+        kept = {uid for uid, hook in hooks.items() if id(hook) not in map(id, anew)}
 
         def of_kept(by_hook: Checkpoint) -> Checkpoint:
             return {uid: x for uid, x in by_hook.items() if uid in kept}
@@ -112,11 +111,13 @@ class Branch:
             elif isinstance(hook, LRSchedulerHook):
                 checkpoint['hooks'][uid] = {IN_PARENT: {}}
         if saved := checkpoint.get('run'):
-            triggers = saved.get('triggers', {})
+            saved.pop('asked_rate', None)  # its rates are its script's
+            saved.pop('record', None)
+            triggers = saved['triggers']
             saved['triggers'] = {k: x for k, x in triggers.items() if k in kept | fires_alike}
             # Undo the parent's final validation, but not by bringing back its rates or its files.
-            for part in (saved, *saved['ranks']):
-                if notes := part.get('provisional'):
+            for part in saved['ranks']:
+                if notes := part['provisional']:
                     values = {
                         k: x for k, x in notes['values'].items() if not k.startswith('group ')
                     }
@@ -158,7 +159,7 @@ def start_stage(
                 f'optimizer=True needs the checkpoint of a run, and {path} has no optimizer state '
                 'of one. Give a file ckpt_<iteration>.pth, or leave out optimizer=True.'
             )
-        whole = formats.migrated(encoding.decode(content))
+        whole = migrations.migrated(encoding.decode(content))
     optimizer_state.start_stage(trainer.optimizer, trainer.model, whole)
     load_into(trainer.model, content, path)
     state.origin = f'a second stage of {path}'

@@ -1,10 +1,14 @@
-"""Claiming the folder of a run before anything is trained."""
+"""Claiming the folder of a run before anything is trained, and finding a file in it."""
 
 import contextlib
 import errno
+import os
 import tempfile
 from pathlib import Path
 
+from padertrainer._checks import suggestion
+from padertrainer._types import PathLike
+from padertrainer.checkpoint import files
 from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.store import Store
 from padertrainer.summary.tfevents import event_files, read_events
@@ -12,7 +16,7 @@ from padertrainer.summary.tfevents import event_files, read_events
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-def claim_folder(folder: Path, resume: bool | str, stack: contextlib.ExitStack) -> bool:
+def claim(folder: Path, resume: bool | str, stack: contextlib.ExitStack) -> bool:
     """Lock the folder, and return whether the run resumes. A refusal changes nothing."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f'storage_dir={folder} is a file. Give a folder.')
@@ -49,5 +53,26 @@ def _died_in_first_save(store: Store) -> bool:
 
     Scripts pass `resume=trainer.checkpoint_dir.exists()`, and must be able to start there.
     """
-    files = event_files(store.folder.parent) if store.folder.is_dir() else []
-    return bool(files) and not any(event.step for file in files for event in read_events(file))
+    logs = event_files(store.folder.parent) if store.folder.is_dir() else []
+    return bool(logs) and not any(event.step for file in logs for event in read_events(file))
+
+
+def checked_file(to: PathLike, folder: Path) -> str:
+    """Return the path of the checkpoint `to` as seen from the checkpoint `folder`."""
+    places = [folder / to, Path(to).expanduser()] if isinstance(to, (str, os.PathLike)) else []
+    for path in (place.parent.resolve() / place.name for place in places):
+        if path.is_file() and path.is_relative_to(folder.parent):
+            try:
+                header = files.peek(path)
+            except (RuntimeError, OSError, EOFError):  # it is damaged; another will take its place
+                header = {}
+            if 'format_version' in header and header.keys().isdisjoint({'run', 'store'}):
+                raise ValueError(
+                    f'to={str(to)!r} was not saved between two updates, and may hold half an '
+                    'update. Give a file ckpt_<iteration>.pth.'
+                )
+            return os.path.relpath(path, folder)
+    names = sorted(path.name for path in folder.glob('ckpt_*.pth'))[:9]
+    raise ValueError(
+        f'to={to!r} is no checkpoint of this run. {suggestion(to, ["latest", "best", *names])}'
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +12,7 @@ from padertrainer._checks import plain
 from padertrainer._types import Checkpoint, UserHook, UserOptimizer, UserValue
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train import trigger as triggers
-from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, Roles
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import loaded_settings
 from padertrainer.train.optimizer import by_name, group_entries
@@ -104,9 +104,10 @@ class RunSettings:
     In the methods, `record` is the entry 'training' of a checkpoint.
     """
 
-    def __init__(self, trainer: Trainer, roles: Roles) -> None:
+    def __init__(self, trainer: Trainer, hooks: list[UserHook]) -> None:
         settings = {name: _plain(getattr(trainer, name)) for name in _OPTIONS}
-        for label, given in (('stop', roles.stop_triggers), ('saving', roles.save_triggers)):
+        by_label = {'stop': kinds.stop_triggers(hooks), 'saving': kinds.save_triggers(hooks)}
+        for label, given in by_label.items():
             if all(map(triggers.is_built_in, given)):  # the repr of a function holds an address
                 settings[f'the {label} trigger'] = ', '.join(dict.fromkeys(map(repr, given)))
         self._settings, self._groups = settings, {}
@@ -118,19 +119,21 @@ class RunSettings:
         #: These include the optimizers' settings, whose saved values win on a resume.
         self.all_settings = {**settings, 'ranks': trainer.world_size}
         self.all_settings.update(_optimizer_settings(trainer.optimizer))
-        periods = [getattr(hook, 'trigger', None) for hook in roles.summaries]
+        periods = [getattr(hook, 'trigger', None) for hook in kinds.summary_hooks(hooks)]
         if all(map(triggers.is_built_in, periods)):
             self.all_settings['the summary trigger'] = ', '.join(map(repr, periods))
-        self.all_settings.update(_schedule_settings(trainer.hooks))
-        #: Returns the settings that are known only in a run: its seed, and its data's.
-        self.of_the_run: Callable[[], Checkpoint] = dict
+        self.all_settings.update(_schedule_settings(hooks))
+        #: These are known only in a run.
+        self.seed: int | None = None
+        self.of_the_data: Checkpoint = {}
         #: The names of the trainable parameters now, and after `on_train_start`.
         self._built = self._started = trainable(trainer.model)
         self._resumed: Checkpoint | None = None
         self._optimizers = by_name(trainer.optimizer)
 
     def describe(self) -> Checkpoint:
-        return {**self.all_settings, **self.of_the_run()}
+        seed = {} if self.seed is None else {'seed': self.seed}
+        return {**self.all_settings, **seed, **self.of_the_data}
 
     def state_dict(self) -> Checkpoint:
         names = {'built': self._built, 'started': self._started}
@@ -148,7 +151,7 @@ class RunSettings:
     def note_saved_optimizers(self, trainer: Trainer, saved: Checkpoint | None) -> None:
         """Record the loaded optimizers' settings, which win over the script's.
 
-        `saved` is the checkpoint's provenance. Format 1 has none.
+        `saved` is the checkpoint's provenance. padertorch's files have none.
         """
         for wrapper in self._optimizers.values():
             loaded_settings.forget(wrapper.optimizer)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from padertrainer import _ranks
 from padertrainer._types import Checkpoint, Device, UserHook, UserValue
-from padertrainer.checkpoint import encoding, formats, placement
+from padertrainer.checkpoint import encoding, migrations, placement
 from padertrainer.checkpoint.live_parts import without_live_parts
 from padertrainer.checkpoint.weights import get_weights, set_weights
 from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import units
 from padertrainer.train.compute.precision import Precision
-from padertrainer.train.core.stages import Stages
-from padertrainer.train.core.state import Reason
 from padertrainer.train.distributed import meta_model, rank_states
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
@@ -27,9 +27,21 @@ from padertrainer.train.optimizer import by_name
 from padertrainer.train.saving import provenance, trigger_state
 from padertrainer.train.saving.frozen import Frozen
 from padertrainer.train.saving.settings import RunSettings, trainable
+from padertrainer.train.stages import Stages
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
+
+
+class Reason(enum.Enum):
+    """Why a checkpoint is loaded."""
+
+    #: To go on where a run has stopped.
+    RESUME = enum.auto()
+    #: To go back within a run. The data and the random generators move on.
+    ROLLBACK = enum.auto()
+    #: To start another run from it, whose script may differ on purpose.
+    BRANCH = enum.auto()
 
 
 class TrainerState:
@@ -50,8 +62,20 @@ class TrainerState:
         self.origin: str | None = None
         #: Why a load would happen now. It is None outside a run.
         self.reason: Reason | None = None
-        #: Returns the hooks whose state is saved. A run keeps to those that it began with.
-        self.hooks: Callable[[], list[UserHook]] = stages.hooks
+        #: A run keeps to the hooks that it began with.
+        self.hooks_of_the_run: list[UserHook] | None = None
+
+    @contextlib.contextmanager
+    def in_a_run(self) -> Iterator[None]:
+        self.reason = Reason.RESUME
+        try:
+            yield
+        finally:
+            self.reason = self.hooks_of_the_run = None
+
+    def hooks(self) -> list[UserHook]:
+        """Return the hooks whose state is saved."""
+        return self._stages.hooks() if self.hooks_of_the_run is None else self.hooks_of_the_run
 
     def agree_on_seed(self) -> int:
         """Take the seed of the checkpoint that was last saved or loaded, or else rank 0's."""
@@ -65,7 +89,7 @@ class TrainerState:
         return saved if saved and saved['iteration'] == self._trainer.iteration else None
 
     def _settings(self) -> RunSettings:
-        return self.settings or RunSettings(self._trainer, self._stages.roles)
+        return self.settings or RunSettings(self._trainer, self.hooks())
 
     def provenance(self) -> Checkpoint:
         return provenance.describe(self._settings().describe(), self.origin)
@@ -84,19 +108,15 @@ class TrainerState:
         self.frozen.add_to(checkpoint, trainer.model, not trainer.save_frozen)
         return checkpoint
 
-    def apply(
-        self, encoded: Checkpoint, device: Device, edit: Callable[[Checkpoint], None] | None = None
-    ) -> Checkpoint | None:
-        """Load the content of a file into the trainer, and return its entry 'run'.
+    def decode(self, content: Checkpoint, device: Device) -> Checkpoint:
+        """Return the content of a file as this rank's checkpoint in the current format."""
+        content = rank_states.for_this_rank(placement.restored(content, device), device)
+        return migrations.migrated(encoding.decode(content))
 
-        `edit` may change the content before any hook sees it.
-        """
+    def load(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """Load what `decode` has returned into the trainer, and return its entry 'run'."""
         trainer, events = self._trainer, self._stages.current.events
-        encoded = rank_states.for_this_rank(placement.restored(encoded, device), device)
-        checkpoint = formats.migrated(encoding.decode(encoded))
         self.origin = (checkpoint.get('provenance') or {}).get('origin')
-        if edit is not None:
-            edit(checkpoint)
         checkpoint = self.frozen.load(checkpoint, trainer.model, not trainer.save_frozen)
         events.on_load_checkpoint(checkpoint)
         trainer.load_state_dict(checkpoint)
@@ -124,7 +144,7 @@ class TrainerState:
             if 'param_groups' in one:
                 one['param_groups'] = without_live_parts(one['param_groups'], 'param_groups')
         state = {
-            'format_version': formats.FORMAT_VERSION,
+            'format_version': migrations.FORMAT_VERSION,
             'model': without_live_parts(get_weights(trainer.model), 'model'),
             'optimizer': optimizers.get(None, optimizers),
             'iteration': trainer.iteration,
@@ -148,7 +168,7 @@ class TrainerState:
 
     def load_state_dict(self, state: Mapping[str, UserValue]) -> None:
         trainer = self._trainer
-        formats.check_version(state, 'The state')
+        migrations.check_version(state, 'The state')
         meta_model.materialize(trainer)
         try:
             set_weights(trainer.model, state['model'])

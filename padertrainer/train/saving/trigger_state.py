@@ -1,17 +1,25 @@
 """Saving and loading the triggers of hooks, wherever a hook keeps them."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import itertools
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from padertrainer import _console
 from padertrainer._types import Checkpoint, UserHook, UserTrigger, UserValue
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.compat.objects import TRIGGERS, derives_from
 from padertrainer.data.position.search import is_users_module
 from padertrainer.train import trigger as triggers
 from padertrainer.train.listeners import by_uid
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 _DEEPEST = 4
 _LONGEST_CONTAINER = 64  # a longer one holds data
@@ -108,6 +116,27 @@ def set_others(
             else:
                 lost.append(f'{uid}.{path}')
     return lost
+
+
+def set_others_again(listeners: Sequence[UserHook], saved: Checkpoint, trainer: Trainer) -> None:
+    """Called after `on_train_start` of a resume, in which a hook may have built its triggers."""
+    if lost := set_others(listeners, saved, trainer.iteration, trainer.epoch):
+        warnings.warn(
+            f'The checkpoint holds the state of the triggers {", ".join(lost)}, which do not exist '
+            "now. If a hook builds them later, they may fire again. Build them in the hook's "
+            '__init__ or on_train_start.',
+            stacklevel=2,
+        )
+
+
+def report_other_hooks(hooks: Iterable[UserHook], saved: Checkpoint) -> None:
+    """`saved` is from `get_own`, and so has the uid of each hook that the saved run had."""
+    before, now = set(saved), set(by_uid(hooks))
+    if before != now:
+        _console.say(
+            f'The hooks differ from those of the saved run. Added: {sorted(now - before)}. '
+            f'Removed: {sorted(before - now)}.'
+        )
 
 
 def restart(listeners: Sequence[UserHook]) -> None:

@@ -1,0 +1,61 @@
+"""Laying out the parts of a run's state by rank, and fitting them to other ranks on a resume.
+
+A checkpoint's entry 'run' has the parts that all ranks share, and under 'ranks' those of each rank.
+"""
+
+import torch
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._tensors import host_copy
+from padertrainer._types import Checkpoint
+from padertrainer.checkpoint.encoding import decode, encode
+from padertrainer.data.position.cursor import for_any_ranks
+from padertrainer.train.inputs.train_data import warn_of_lost_position
+
+_PER_RANK = ('feed', 'random', 'validation', 'provisional', 'create_snapshot')
+
+
+def gather(parts: Checkpoint, device: torch.device) -> Checkpoint:
+    """All ranks must call it, and rank 0 gets the parts of all."""
+    shared = {name: state for name, state in parts.items() if name not in _PER_RANK}
+    own = {'device': str(device), **{name: parts[name] for name in _PER_RANK}}
+    if _ranks.world_size() == 1:
+        return {**shared, 'ranks': [own]}
+    return {**shared, 'ranks': decode(_ranks.to_first(encode(own, host_copy)))}
+
+
+def of_this_rank(saved: Checkpoint | None) -> Checkpoint:
+    """Return the parts by name. If the number of ranks has changed, only few of a rank's fit."""
+    if not saved:
+        return {}
+    ranks = saved['ranks']
+    if len(ranks) == _ranks.world_size():
+        return {**saved, **ranks[_ranks.rank()]}
+    return {**saved, 'provisional': ranks[0]['provisional']}
+
+
+def for_a_resume(
+    saved: Checkpoint | None, device: torch.device, iteration: int, epoch: int
+) -> Checkpoint:
+    """Like `of_this_rank`, but fitted to this device and these ranks, and always with 'feed'."""
+    parts, size = of_this_rank(saved), _ranks.world_size()
+    ranks = parts.pop('ranks', ())
+    cursors = [rank['feed']['cursor'] for rank in ranks] if len(ranks) != size else []
+    if cursors and (cursor := for_any_ranks(cursors)):
+        data = '' if 'from_ranks' in cursor else 'data goes on at the same batch; the '
+        _console.say(
+            f'The checkpoint is from {len(ranks)} ranks, not {size}. The {data}'
+            "model's random numbers start from the script's seed."
+        )
+        validation = {uid: x for uid, x in ranks[0]['validation'].items() if 'dealt' in x}
+        parts = {**ranks[0], **parts, 'validation': validation}
+        parts['feed'] = {**parts['feed'], 'cursor': cursor}
+        del parts['random']
+    elif len(ranks) != size:
+        if iteration > 0 and _ranks.rank() == 0:
+            warn_of_lost_position(len(ranks), epoch)
+        return {**parts, 'feed': {'cursor': {'passes': max(epoch, 0)}}}
+    then = parts.get('device', str(device))
+    if then != str(device) and then.startswith(device.type):  # another card of the same kind
+        return _random.for_other_device(parts, then, str(device))
+    return parts

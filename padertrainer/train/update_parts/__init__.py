@@ -1,0 +1,1 @@
+"""The parts that an `Update` calls, one for each feature."""
