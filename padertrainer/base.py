@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from padertrainer import _console
+from padertrainer import _console, _secrets
 from padertrainer._checks import flag
 from padertrainer.checkpoint import encoding, slim, weight_files
 from padertrainer.checkpoint.loading import load_into
@@ -169,7 +169,7 @@ class Model(Module):
         dataclasses. The model's `on_load_checkpoint` is called with None for the trainer.
         """
         checkpoint = _read(weight_files.file_at(path), 'cpu')
-        config = encoding.decode(checkpoint.get('config'))
+        config = _secrets.without_masks(encoding.decode(checkpoint.get('config')))
         if config is None:
             raise ValueError(
                 f'{path} holds no config, as its model was not built from one. '

@@ -14,7 +14,7 @@ import numpy as np
 from padertrainer._checks import whole
 from padertrainer._types import Checkpoint, PathLike
 
-VERSION = 1
+VERSION = 2
 FOLDER, ROWS, INDEX = 'history', 'updates.bin', 'index.json'
 ROW = np.dtype(
     [

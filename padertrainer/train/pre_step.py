@@ -57,6 +57,7 @@ class PreStep:
         #: The number of hooks that were still to come at that save.
         self._saved_to_come = 0
         self.random = RandomState()
+        self.has_reached_the_stop = False
         #: After the rates were multiplied, this looks for a hook that puts them back.
         self.rate_watch: RateWatch | None = None
 
@@ -78,6 +79,7 @@ class PreStep:
                 raise
             except Exception as error:
                 run.requests.absorb(error)
+                self.has_reached_the_stop |= kinds.is_a(hook, StopTrainingHook)
             finally:
                 triggers.repeating.reset(token)
             if watch and watch is self.rate_watch:  # else this hook has caused another rollback

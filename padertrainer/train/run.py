@@ -19,7 +19,7 @@ from padertrainer.summary.output import SilentWriter, open_writer
 from padertrainer.train import preflight, units
 from padertrainer.train import trigger as triggers
 from padertrainer.train.changes import HookList
-from padertrainer.train.compute import devices
+from padertrainer.train.compute import devices, recurrent
 from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.distributed.ranks import Ranks
@@ -27,6 +27,7 @@ from padertrainer.train.distributed.uneven_data import RankData
 from padertrainer.train.evaluation.final_validation import FinalValidation
 from padertrainer.train.evaluation.validations import Validations
 from padertrainer.train.history.answering import Answering, AskedRate
+from padertrainer.train.history.job import Job
 from padertrainer.train.history.recorder import Recorder
 from padertrainer.train.hooks import Hook, Phase, WatchdogHook, kinds
 from padertrainer.train.inputs.train_data import TrainData
@@ -68,7 +69,7 @@ class Run:
         self.phase = Phase.OPENING
         self.requests, self.signals, self.progress = Requests(), Signals(), Progress()
         self.ranks = Ranks()  # until the model is placed
-        self.checkpoints = Checkpoints(self)
+        self.checkpoints, self.job = Checkpoints(self), Job(trainer)
         #: What is released when `train` returns.
         self.resources = contextlib.ExitStack()
         #: Whether `_build` has added the remaining parts.
@@ -129,6 +130,8 @@ class Run:
         self.answering.carry_out()
         stops, failure = Stop in self.requests.pending, None
         if stops:
+            if self.pre_step.has_reached_the_stop:
+                self.job.outcome = 'finished'
             failure = self.final_validation.validate_if_needed()
             self.checkpoints.request_final_save()
         else:
@@ -265,6 +268,7 @@ class Run:
             enter(self.signals)
             resumes = self.checkpoints.claim_folder(resume)
             enter(_ranks.ending_all_on_error())
+            enter(self.job.recording())
             self.resources.callback(self._warn_of_late_requests)
             self.answering = enter(contextlib.closing(Answering(self)))
             sources = [dataset, *(x.iterator for x in kinds.validation_hooks(trainer.hooks))]
@@ -295,7 +299,9 @@ class Run:
         self.progress.clock.hold(0.0)
         for hook in self.events.listeners:
             triggers.use_clock(getattr(hook, 'trigger', None), self.progress.clock)
+        self.job.look_at_earlier_jobs()
         has_loaded = self.load(resumes)
+        self.job.begin()
         for hook in self.own_hooks if has_loaded else ():
             hook.set_last(trainer.iteration, trainer.epoch)
         seed = settings.seed = state.agree_on_seed()
@@ -337,6 +343,7 @@ class Run:
                 trainer.model, trainer.precision, trainer.compile is not False
             )
         )
+        self.resources.enter_context(recurrent.prepared(trainer.model, trainer.precision))
         self.validations = Validations(self)
         self.resources.callback(self.validations.close)
         self.final_validation = FinalValidation(self)

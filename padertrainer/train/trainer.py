@@ -55,6 +55,7 @@ from padertrainer.train.compute.timer import ContextTimerDict
 from padertrainer.train.distributed.meta_model import is_on_meta, materialize, stays_sharded
 from padertrainer.train.distributed.placement import checked_parallel
 from padertrainer.train.doctor.trial import lasting_folder
+from padertrainer.train.evaluation import stored_scores
 from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
@@ -75,6 +76,7 @@ from padertrainer.train.optimizer import (
 from padertrainer.train.routing import RoutedBackward, Routing
 from padertrainer.train.run import Run
 from padertrainer.train.saving.other_runs import Branch, start_stage
+from padertrainer.train.saving.settings import hparams_of
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.saving.writer import Writer
 from padertrainer.train.stages import Stages
@@ -110,6 +112,8 @@ class Trainer(Configurable):
     :param save_frozen: If False, parameters that have never been trainable are left out of the
         checkpoints. Loading takes them from the script's model, and compares a checksum.
     :param sharded_checkpoints: Under FSDP, each rank writes its own part of a checkpoint.
+    :param hparams: Your script's own settings, as a mapping, an `argparse.Namespace` or a
+        dataclass. They are saved, and shown by the commands and the trackers.
     """
 
     def __init__(
@@ -131,6 +135,7 @@ class Trainer(Configurable):
         parallel: str = 'ddp',
         save_frozen: bool = True,
         sharded_checkpoints: bool = False,
+        hparams: UserValue = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f'model={model!r} is no torch module. Give an instance of a pt.Model.')
@@ -161,6 +166,8 @@ class Trainer(Configurable):
         self.parallel = checked_parallel(parallel)
         self.save_frozen = flag('save_frozen', save_frozen)
         self.sharded_checkpoints = flag('sharded_checkpoints', sharded_checkpoints)
+        self.hparams = hparams
+        hparams_of(self)  # refuses what cannot be saved
         self.hooks: list[UserHook] = [
             _hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
             _hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),
@@ -506,8 +513,14 @@ class Trainer(Configurable):
         name: str | None = None,
         device: Device = None,
     ) -> dict[str, float]:
-        """Like `evaluate`, but hooks and data modules see the stage 'test'."""
-        return self._evaluate('test', dataset, checkpoint, name, device)
+        """Like `evaluate`, but hooks and data modules see the stage 'test'.
+
+        Scores of one of the run's checkpoints are stored in its folder, for `pt.io.read_results`
+        and `padertrainer table`.
+        """
+        scores = self._evaluate('test', dataset, checkpoint, name, device)
+        stored_scores.store(self, checkpoint, name, scores)
+        return scores
 
     def _evaluate(
         self,

@@ -28,7 +28,7 @@ from padertrainer.data.module import DataModule, check_iterable, dataset_for, le
 from padertrainer.summary import reductions
 from padertrainer.summary.accumulate import take_means
 from padertrainer.summary.readback import AsyncReadback, Readback
-from padertrainer.train.compute import devices
+from padertrainer.train.compute import devices, recurrent
 from padertrainer.train.compute.modes import eval_mode
 from padertrainer.train.compute.review import is_skipped
 from padertrainer.train.compute.timer import set_aside
@@ -264,6 +264,7 @@ class Evaluator:
             if not self._is_in_a_run:
                 ranks = place(trainer, target, trains=False)
                 stack.enter_context(stages.within(dataclasses.replace(stage, ranks=ranks)))
+                stack.enter_context(recurrent.prepared(trainer.model, trainer.precision))
             with set_aside(trainer.validate_timer):
                 yield dataset_for(name, data)
             if not self._is_in_a_run:  # not after an error, as the other ranks may not answer

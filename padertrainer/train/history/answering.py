@@ -112,6 +112,7 @@ class Answering:
             run.asked_rate.multiply(asked.factor)
         elif asked.action == 'stop':
             run.requests.add(Stop(), is_agreed=True)
+            run.job.outcome = 'interrupted'
         is_saved_anyway = asked.action == 'stop' and run.checkpoints.saves_at_end()
         if asked.action != 'validate' and not is_saved_anyway:
             # This file must not steer the run, for example as the target of a rollback.

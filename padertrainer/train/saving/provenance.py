@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from padertrainer import _secrets
 from padertrainer._types import Checkpoint
 
 
@@ -30,6 +31,10 @@ def _code() -> tuple[str | None, bool | None]:
         return None, None
 
 
+def command() -> list[str]:
+    return _secrets.masked_command(sys.orig_argv)
+
+
 def describe(settings: Checkpoint, origin: str | None) -> Checkpoint:
     commit, is_changed = _code()
     versions = {
@@ -38,9 +43,9 @@ def describe(settings: Checkpoint, origin: str | None) -> Checkpoint:
         'padertrainer': sys.modules['padertrainer'].__version__,
     }
     return {
-        'command': list(sys.orig_argv),
+        'command': command(),
         'git': {'commit': commit, 'changed': is_changed},
         'versions': versions,
-        'settings': settings,
+        'settings': _secrets.masked(settings),
         **({'origin': origin} if origin else {}),
     }

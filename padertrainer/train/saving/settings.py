@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import enum
+import os
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -11,6 +16,7 @@ from padertrainer import _console
 from padertrainer._checks import plain
 from padertrainer._types import Checkpoint, UserHook, UserOptimizer, UserValue
 from padertrainer.checkpoint.weights import plain_key
+from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, kinds
 from padertrainer.train.listeners import by_uid
@@ -56,7 +62,38 @@ def _plain(value: UserValue) -> UserValue:
         return tuple(map(_plain, value))
     if getattr(value, 'shape', None) == ():
         return value.item()
-    return value if isinstance(value, (int, float, str, type(None))) else type(value).__name__
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, (os.PathLike, torch.dtype, torch.device)):
+        return str(value)
+    is_simple = isinstance(value, (int, float, str, type(None)))
+    return value if is_simple else getattr(value, '__name__', type(value).__name__)
+
+
+def _flat(prefix: str, value: UserValue) -> Checkpoint:
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if not isinstance(value := plain(value), Mapping):
+        return {prefix: _plain(value)}
+    return {k: x for key, item in value.items() for k, x in _flat(f'{prefix}.{key}', item).items()}
+
+
+def hparams_of(trainer: Trainer) -> Checkpoint:
+    given = getattr(trainer, 'hparams', None)
+    if 'hparams' in (flat := {} if given is None else _flat('hparams', given)):
+        raise TypeError(
+            f'hparams, a {type(given).__name__}, has no names. Give a dict, an argparse.Namespace '
+            'or a dataclass.'
+        )
+    return flat
+
+
+def _model_settings(model: torch.nn.Module) -> Checkpoint:
+    config = getattr(model, 'config', None)
+    is_ours = isinstance(config, Mapping) and 'factory' in config
+    return _flat('model', recursive_class_to_str(config)) if is_ours else {}
 
 
 def group_settings(groups: list[Checkpoint]) -> list[Checkpoint]:
@@ -123,6 +160,7 @@ class RunSettings:
         if all(map(triggers.is_built_in, periods)):
             self.all_settings['the summary trigger'] = ', '.join(map(repr, periods))
         self.all_settings.update(_schedule_settings(hooks))
+        self.all_settings.update({**_model_settings(trainer.model), **hparams_of(trainer)})
         #: These are known only in a run.
         self.seed: int | None = None
         self.of_the_data: Checkpoint = {}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _ranks
+from padertrainer import _ranks, _secrets
 from padertrainer._types import Checkpoint, Device, UserHook, UserValue
 from padertrainer.checkpoint import encoding, migrations, placement
 from padertrainer.checkpoint.live_parts import without_live_parts
@@ -161,7 +161,7 @@ class TrainerState:
         }
         config = getattr(trainer.model, 'config', None)
         if isinstance(config, Mapping) and 'factory' in config:
-            state['config'] = recursive_class_to_str(config)
+            state['config'] = _secrets.masked(recursive_class_to_str(config))
         if self.precision.scales:
             state['loss_scale'] = self.precision.state_dict()
         return state
