@@ -3,11 +3,18 @@
 import difflib
 import math
 import numbers
+import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+_RISING = re.compile(
+    'accuracy|precision|recall|bleu|rouge|meteor|chrf|pesq|stoi|ssim|auroc|auprc|reward|correlation'
+    '|spearman|pearson|exact_match|f_?score|(?<![a-z])(acc|f1|auc|m?ap|m?iou|dice|mcc|uar|mos|'
+    'dnsmos|r2|top_?[0-9]+|(si|p|seg|ci)?s[dnia]ri?)(?![a-z])'
+)
 
 
 def suggestion(word: Any, choices: Iterable[Any], list_all: bool = True) -> str:
@@ -45,16 +52,17 @@ def flag(name: str, value: Any, choices: str = '') -> bool:
     return bool(value)
 
 
-def direction(name: str, value: Any) -> bool:
-    """Return whether to maximize. None means False; 'max' and 'true' mean True, and warn.
-
-    These strings stay accepted because scripts use them: any non-empty string used to mean True.
-    """
-    if value is None or (isinstance(value, str) and value.lower() in ('max', 'true')):
-        if value is not None:
-            warnings.warn(f'{name}={value!r} is taken for True. Give True or False.', stacklevel=3)
-        return value is not None
-    return flag(name, value)
+def direction(name: str, value: Any, metric: str | None) -> bool:
+    """Return whether to maximize. Left out, it is False, unless `metric` usually rises."""
+    words = re.sub('(?<=[a-z])(?=[A-Z])', '_', metric or '').lower()
+    if value is None and _RISING.search(words) and not re.search('loss|err|neg|inacc', words):
+        raise ValueError(
+            f'{metric!r} sounds like a score that should rise, but {name} is left out, which keeps '
+            f'the lowest. Pass {name}=True to keep the highest, or {name}=False if lower is better.'
+        )
+    if isinstance(value, str) and value.lower() in ('max', 'true'):  # as padertorch takes them
+        return True
+    return value is not None and flag(name, value)
 
 
 def is_number(value: Any) -> bool:

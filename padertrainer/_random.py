@@ -14,7 +14,7 @@ from padertrainer._checks import whole
 T = TypeVar('T')
 #: The global generators that the running threads of the training data draw from.
 _in_use_by_threads: set[str] = set()
-_ON_HOST = ('python', 'numpy', 'torch')
+ON_HOST = ('python', 'numpy', 'torch')
 #: The devices in use that are neither the CPU nor CUDA's.
 _other_devices: list[torch.device] = []
 
@@ -33,6 +33,13 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+
+
+def seeded_state(seed: int) -> dict[str, Any]:
+    """Return the state that `seed_host` would give, for `set_state`."""
+    generators = random.Random(seed), np.random.RandomState(seed), torch.Generator()
+    generators[2].manual_seed(seed)
+    return dict(zip(ON_HOST, map(get_generator_state, generators), strict=True))
 
 
 def get_generator_state(generator: Any) -> Any:
@@ -98,7 +105,7 @@ def for_other_device(value: Any, then: str, now: str) -> Any:
         return type(value)(for_other_device(item, then, now) for item in value)
     if type(value) is not dict:
         return value
-    names = {then: now, now: then} if value.keys() >= set(_ON_HOST) else {}
+    names = {then: now, now: then} if value.keys() >= set(ON_HOST) else {}
     return {names.get(key, key): for_other_device(x, then, now) for key, x in value.items()}
 
 
@@ -121,7 +128,7 @@ def set_state(state: dict[str, Any]) -> None:
             continue
         # Set a device's generator only if its state differs. Setting a CUDA generator, even to its
         # current state, reseeds the dropout of cuDNN's RNNs.
-        if name in _ON_HOST or get_generator_state(generator) != state[name]:
+        if name in ON_HOST or get_generator_state(generator) != state[name]:
             set_generator_state(generator, state[name])
 
 

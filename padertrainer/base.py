@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from padertrainer import _console, _secrets
+from padertrainer import _secrets
 from padertrainer._checks import flag
 from padertrainer.checkpoint import encoding, slim, weight_files
-from padertrainer.checkpoint.loading import load_into
+from padertrainer.checkpoint.loading import as_evaluated, load_into
 from padertrainer.checkpoint.weights import set_weights
 from padertrainer.configurable import Configurable
 from padertrainer.configurable.dogmatic import merged
@@ -27,6 +27,13 @@ T = TypeVar('T', bound='Module')
 _Path = str | os.PathLike[str]
 
 
+class _Default(str):
+    """Tells an argument that was left out from the same string."""
+
+
+_EVALUATED = _Default('model')
+
+
 class Module(torch.nn.Module, Configurable, abc.ABC):
     """A torch module that can be built from a config and loaded from a run."""
 
@@ -37,7 +44,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         config_name: str = 'config.json',
         checkpoint_name: str = 'ckpt_best_loss.pth',
         in_config_path: str = 'trainer.model',
-        in_checkpoint_path: str = 'model',
+        in_checkpoint_path: str = _EVALUATED,
         consider_mpi: bool = False,
         weights_only: bool = True,
     ) -> T:
@@ -57,7 +64,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         config_path: _Path,
         checkpoint_path: _Path,
         in_config_path: str = 'trainer.model',
-        in_checkpoint_path: str = 'model',
+        in_checkpoint_path: str = _EVALUATED,
         map_location: Any = 'cpu',
         consider_mpi: bool = False,
         weights_only: bool = True,
@@ -75,7 +82,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
     def load_checkpoint(
         self: T,
         checkpoint_path: _Path,
-        in_checkpoint_path: str = 'model',
+        in_checkpoint_path: str = _EVALUATED,
         map_location: Any = 'cpu',
         consider_mpi: bool = False,
         weights_only: bool = True,
@@ -86,7 +93,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         """Load weights from a checkpoint, a state dict, safetensors or a Hugging Face folder.
 
         `in_checkpoint_path` is the dotted path of the weights in the file, such as 'model.encoder'.
-        With the default, a file that is no checkpoint of a run is read in the one way that fits
+        If it is left out, a run that has averaged its weights gives the average, which has earned
+        its scores. A file that is no checkpoint of a run is read in the one way that fits
         this module. If there are several ways, or none, an error says what to give.
 
         `ignore` lists submodules, keys or glob patterns whose weights stay unchanged. With
@@ -97,7 +105,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
         """
         path, in_file = weight_files.file_at(checkpoint_path), in_checkpoint_path or ''
         weights_only = weights_only is None or flag('weights_only', weights_only)
-        content = _read(path, map_location, in_file, weights_only)
+        content = _read(path, map_location, weights_only)
+        content = as_evaluated(content) if in_file is _EVALUATED else content
         load_into(self, content, path, in_file, strict, ignore)
         return self
 
@@ -107,14 +116,9 @@ def _if_given(weights_only: bool) -> dict[str, Any]:
     return {} if weights_only is True else {'weights_only': weights_only}
 
 
-def _read(path: Path, map_location: Any, wanted: str = 'model', weights_only: bool = True) -> Any:
+def _read(path: Path, map_location: Any, weights_only: bool = True) -> Any:
     checkpoint = weight_files.read(path, map_location, weights_only)
     if 'format_version' in checkpoint:
-        if 'averaged_model' in checkpoint and wanted.split('.')[0] == 'model':
-            _console.say(
-                f'{path} also holds averaged weights, which were the ones validated. '
-                "Load them with load_checkpoint(path, in_checkpoint_path='averaged_model')."
-            )
         # Drop the training state, because decoding it may need classes that only the training
         # script imports.
         for key in ('run', 'optimizer'):
@@ -173,7 +177,7 @@ class Model(Module):
         if config is None:
             raise ValueError(
                 f'{path} holds no config, as its model was not built from one. '
-                'Build the model and call its load_checkpoint, or use from_storage_dir.'
+                'Build the model and call its load_checkpoint.'
             )
         # The class was defined in the training script, so the config has no module for it.
         if config['factory'] == cls.__qualname__:
@@ -185,7 +189,7 @@ class Model(Module):
         if hasattr(model, 'on_load_checkpoint'):
             checkpoint = encoding.decode(checkpoint)
             model.on_load_checkpoint(None, checkpoint)  # type: ignore[operator]
-        set_weights(model, encoding.decode(checkpoint['model']))
+        set_weights(model, encoding.decode(as_evaluated(checkpoint)['model']))
         return model
 
 

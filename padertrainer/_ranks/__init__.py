@@ -107,13 +107,13 @@ def talking() -> Iterator[Any]:
                 'torch.distributed.init_process_group(timeout=...) at the start of the script.'
             ) from error
         if _LOST_PEER.search(str(error)):
-            raise _rank_failed(link.notes.failure()) from error
+            raise rank_failed(link.notes.failure()) from error
         raise
     finally:
         _is_talking = False
 
 
-def _rank_failed(cause: str) -> RankFailed:
+def rank_failed(cause: str) -> RankFailed:
     cause = cause or 'The cause is in the traceback or the log of that rank.'
     return RankFailed(f'Rank {rank()} stops because another rank has failed. {cause}')
 
@@ -215,7 +215,7 @@ def ending_all_on_error() -> Iterator[None]:
             print(f'Rank {rank()} failed:\n{traceback.format_exc()}', file=sys.stderr)
         connection.abandon()
         if cause:
-            raise _rank_failed(cause) from error
+            raise rank_failed(cause) from error
         raise
     except BaseException:
         connection.note_failure()

@@ -1,8 +1,10 @@
 """Loading a file's weights into a module, with short errors that say what to give instead."""
 
 import collections
+import copy
 import fnmatch
 import re
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
@@ -15,6 +17,22 @@ from padertrainer.checkpoint.matching import Match, best_matches, shapes_differ
 from padertrainer.checkpoint.weight_files import is_of_a_run
 from padertrainer.checkpoint.weights import plain_key, renamed, set_weights
 
+#: The modules into which a script has loaded a file.
+_loaded: 'weakref.WeakSet[torch.nn.Module]' = weakref.WeakSet()
+
+
+def has_loaded_weights(model: torch.nn.Module) -> bool:
+    return any(module in _loaded for module in model.modules())
+
+
+def as_evaluated(content: Checkpoint) -> Checkpoint:
+    """Return a run's checkpoint with the weights that its validation has scored under 'model'."""
+    if not (is_of_a_run(content) and 'averaged_model' in content):
+        return content
+    weights = copy.copy(content['model'])  # A copy keeps the layers' versions in `_metadata`.
+    weights.update(content['averaged_model'])
+    return {**content, 'model': weights}
+
 
 def load_into(
     module: torch.nn.Module,
@@ -23,8 +41,8 @@ def load_into(
     in_file: str = 'model',
     strict: bool = True,
     ignore: Iterable[str] = (),
-) -> None:
-    """Load `content`, which was read from `path`, as `Module.load_checkpoint` describes."""
+) -> set[str]:
+    """Load `content` as `Module.load_checkpoint` describes, and return the keys that it skips."""
     content = slim.with_checksums(content)
     own = {plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
     in_adapter_file = _adapter_keys(own)
@@ -77,6 +95,7 @@ def load_into(
             f'{path} does not fit {type(module).__name__}. {differences} {advice}'
             + _hint_at_renaming(module)
         ) from (error if len(str(error)) < 1000 else None)
+    _loaded.add(module)
     if not strict:
         # An override of load_state_dict may return nothing.
         unmatched = result or (
@@ -89,6 +108,7 @@ def load_into(
         listed = ', '.join(f'{key} ({reason})' for key, reason in skipped.items())
         is_renamed = {'not in the checkpoint', 'not in the model'} <= set(skipped.values())
         _console.say(f'Loaded {path} without {listed}.{_hint_at_renaming(module) * is_renamed}')
+    return set(skipped)
 
 
 def _hint_at_renaming(module: torch.nn.Module) -> str:

@@ -20,6 +20,16 @@ class Cause(enum.Enum):
     STOP = 'stop'
     #: A signal or `padertrainer ask`.
     SIGNAL = 'signal'
+    #: Too much time has passed since the last save. The next save deletes this file.
+    TIMER = 'timer'
+
+
+#: Who keeps which files. A keeper is a hook's uid, or one of the two below.
+Keepers = dict[str, list[str]]
+#: What a user has asked for, and what a hook had kept when it was taken out of the script.
+FOR_GOOD = 'for good'
+#: What a hook has asked for, and the files of a run that kept all. Only `keep_last` rotates them.
+UNLESS_ROTATED = 'unless rotated'
 
 
 def is_abandoned(name: str) -> bool:
@@ -60,3 +70,15 @@ def obsolete(
         earlier = sorted((i for i in iterations if i < current), reverse=True)
         doomed += earlier[max(keep_last - 1, 0) :]
     return [file_name(i) for i in sorted(doomed) if file_name(i) not in wanted]
+
+
+def keepers(before: Keepers, present: Keepers, last: float) -> Keepers:
+    """Return what the `present` keepers want, and what absent ones kept `before`.
+
+    Files of iterations after `last` belong to updates that a rollback has abandoned.
+    """
+    result = {keeper: list(names) for keeper, names in present.items()}
+    for keeper in before.keys() - present.keys():
+        heir = result.setdefault(keeper if keeper == UNLESS_ROTATED else FOR_GOOD, [])
+        heir += [name for name in before[keeper] if (iteration_of(name) or 0) <= last]
+    return {keeper: sorted(set(names)) for keeper, names in result.items() if names}

@@ -6,17 +6,19 @@ finish a save that a killed job left half done.
 """
 
 import contextlib
+import dataclasses
 import errno
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from padertrainer.checkpoint import files, parts, retention
+from padertrainer.checkpoint import files, migrations, parts, retention
 from padertrainer.checkpoint.entries import check_entries
-from padertrainer.checkpoint.retention import LATEST, Cause, iteration_of
+from padertrainer.checkpoint.retention import LATEST, UNLESS_ROTATED, Cause, Keepers, iteration_of
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
@@ -26,6 +28,19 @@ def _is_file(entry: os.DirEntry[str]) -> bool:
         if error.errno != errno.ELOOP:
             raise
         return False
+
+
+@dataclasses.dataclass
+class Retention:
+    """Which files a save links and keeps. With the defaults it deletes none."""
+
+    links: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    #: The keepers that are present. None outside a run, where the last run's remain.
+    keepers: Keepers | None = None
+    keep_last: int | None = None
+    cause: Cause = Cause.REGULAR
+    #: The keeper of the new file, besides the hooks.
+    keeper: str | None = UNLESS_ROTATED
 
 
 class Store:
@@ -41,6 +56,8 @@ class Store:
         self.regular: str | None = None
         #: The files that were saved on a signal since the last regular checkpoint, oldest first.
         self._by_signal: list[str] = []
+        self._by_timer: str | None = None
+        self._kept: Keepers | None = None
         self._discarded: set[str] = set()
         self._links: dict[str, str] = {}
 
@@ -84,12 +101,13 @@ class Store:
         return self._iterations != {0} and bool(self.candidates())
 
     def start_over(self) -> None:
-        """Delete the links and temporary files of a run that never got beyond iteration 0."""
-        self._serial = 0
+        """Delete the files of a run that has saved nothing but its start."""
+        self._serial, self._kept = 0, {}
         self._remove_temporaries()
         for name in filter(self._is_link_name, self._names()):
             if self.target(name) is not None:
                 (self.folder / name).unlink()
+        self._delete(list(map(retention.file_name, self._iterations)))
 
     def _remove_temporaries(self) -> None:
         for path in self.folder.glob('.ckpt_*.tmp'):
@@ -130,6 +148,8 @@ class Store:
                 "or pass resume='auto' to start a new run when there is none."
             )
         damage, latest = [], self.target(LATEST)
+        if readable and latest != readable[0] and (chosen := self.chosen_by_the_user()):
+            readable.insert(0, chosen if chosen in readable else LATEST)
         # Without a serial number, only the link and the name can say that a file is the newest.
         reached = (iteration_of(latest or readable[0]) or 0) if readable else -1
         for name in unreadable + readable:
@@ -157,16 +177,23 @@ class Store:
                     f'Using {name}, passing over files that cannot be loaded: {"; ".join(damage)}.',
                     stacklevel=2,
                 )
-            elif latest not in (None, name) and name != LATEST:
-                warnings.warn(
-                    f'{LATEST} points to {latest}, but the newest checkpoint is {name}, which is '
-                    f'used. To use {latest}, move the newer files out of the folder.',
-                    stacklevel=2,
-                )
             return self.folder / name, checkpoint
         raise files.DamagedCheckpoint(
             f'No checkpoint is intact: {"; ".join(damage)}. Restore one from a backup.'
         )
+
+    def chosen_by_the_user(self) -> str | None:
+        """Return the earlier file that the user has pointed ckpt_latest.pth to, if any.
+
+        A job that is killed between writing a file and linking it also leaves the link behind.
+        """
+        target, link = self.target(LATEST), self.folder / LATEST
+        newest = next(iter(self.by_age()[0]), None) if target and link.is_file() else None
+        if newest in (None, LATEST, target) or not self.is_intact(newest):
+            return None
+        previous = files.peek(self.folder / newest).get('store', {}).get('previous', target)
+        is_newer = link.lstat().st_mtime_ns > (self.folder / newest).stat().st_mtime_ns
+        return target if is_newer or previous != target else None
 
     def is_intact(self, name: str) -> bool:
         try:
@@ -186,10 +213,10 @@ class Store:
         self._iterations.add(iteration)
         return True
 
-    def recover(self, path: Path, iteration: int, plan: Mapping[str, Any]) -> None:
-        """Finish the save of the checkpoint at `path`, which a run now resumes from."""
+    def recover(self, path: Path, checkpoint: Mapping[str, Any]) -> Cause:
+        """Finish the save of the checkpoint at `path`, and return why it was saved."""
         self._remove_temporaries()
-        name = path.name
+        name, iteration, plan = path.name, int(checkpoint['iteration']), checkpoint.get('store', {})
         if self._is_link_name(name) or retention.is_abandoned(name):
             name = retention.file_name(iteration)
             files.duplicate(path.resolve(), self.folder / name)
@@ -198,6 +225,14 @@ class Store:
         self._by_signal = list(plan.get('by_signal', ()))
         self.link({LATEST: name})
         self._delete([n for n in plan.get('delete', ()) if n != name])
+        cause = Cause(plan.get('cause', 'regular'))
+        self._by_timer = name if cause is Cause.TIMER else None
+        self._kept = kept = migrations.keepers_in(checkpoint)
+        # No keeper is known for the other files, so only an explicit `keep_last` deletes them.
+        known = {name, self.regular, *self._by_signal, *itertools.chain(*kept.values())}
+        others = [x for x in map(retention.file_name, self._iterations) if x not in known]
+        kept[UNLESS_ROTATED] = [*kept.get(UNLESS_ROTATED, ()), *others]
+        return cause
 
     def set_aside(self, name: str, in_use: Collection[str]) -> str:
         """Give a file a second name and return it. A save deletes that name once it is unranked."""
@@ -212,36 +247,41 @@ class Store:
         """Have the next save delete the file, and not count it for `keep_last`."""
         self._discarded.add(name)
 
-    def plan(
-        self,
-        name: str,
-        links: Mapping[str, str | None],
-        wanted: Collection[str],
-        keep_last: int | None,
-        rolled_back: bool,
-        cause: Cause,
-    ) -> dict[str, Any]:
+    def _keepers_after(self, name: str, wish: Retention, rolled_back: bool) -> Keepers:
+        if self._kept is None:  # outside a run
+            newest = self.by_age()[0][:1]
+            self._kept = (
+                migrations.keepers_in(files.peek(self.folder / newest[0])) if newest else {}
+            )
+        before = {k: [x for x in v if x not in self._discarded] for k, v in self._kept.items()}
+        if wish.keeper is not None:
+            before.setdefault(wish.keeper, []).append(name)
+        last = (iteration_of(name) or 0) if rolled_back else math.inf
+        return retention.keepers(before, before if wish.keepers is None else wish.keepers, last)
+
+    def plan(self, name: str, wish: Retention, rolled_back: bool) -> dict[str, Any]:
         """Return what a checkpoint carries under 'store'; see `retention.obsolete`.
 
         A signal must not change which files the run has later. So files that are saved on a signal
-        count towards `keep_last` only among themselves, and the next save for another cause deletes
-        them.
+        count towards `keep_last` only among themselves, and the next regular save deletes them.
         """
         if self._serial is None:
             self.by_age()
         self._serial = (self._serial or 0) + 1
-        links = {**links, LATEST: name}
+        self._kept = self._keepers_after(name, wish, rolled_back)
+        wanted, keep_last = set(itertools.chain(*self._kept.values())), wish.keep_last
+        links, cause, previous = {**wish.links, LATEST: name}, wish.cause, self.target(LATEST)
         by_signal = [other for other in self._by_signal if other != name]
-        discarded, self._discarded = self._discarded, set()
-        delete = list(discarded)
+        delete, self._discarded = [*self._discarded, *filter(None, [self._by_timer])], set()
+        self._by_timer = name if cause is Cause.TIMER else None
         if cause is Cause.SIGNAL:
             by_signal.append(name)
             delete += by_signal[:-keep_last] if keep_last else []
-        elif (iteration := iteration_of(name)) is not None:
+        elif cause is not Cause.TIMER and (iteration := iteration_of(name)) is not None:
             delete += by_signal if keep_last else []
             counted = self._iterations - set(map(iteration_of, delete))
             delete += retention.obsolete(counted, iteration, wanted, keep_last, rolled_back)
-            delete += self._abandoned if rolled_back or wanted else ()
+            delete += self._abandoned if wish.keepers is not None else ()
             by_signal = []
         delete = [other for other in delete if other != name and other not in wanted]
         self._by_signal = [other for other in by_signal if other not in delete]
@@ -257,7 +297,9 @@ class Store:
             'delete': delete,
             'cause': cause.value,
             'regular': self.regular,
+            'previous': previous,
             'by_signal': list(self._by_signal),
+            'keepers': {keeper: list(names) for keeper, names in self._kept.items()},
         }
 
     def commit(self, state: dict[str, Any]) -> None:

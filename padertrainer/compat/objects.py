@@ -29,3 +29,9 @@ def trigger_recipe(trigger: object) -> tuple[str, tuple[object, ...]] | None:
     if 'period' in fields:
         return type(trigger).__name__, (fields['period'], fields['unit'])
     return type(trigger).__name__, tuple(fields.get('triggers') or [fields['trigger']])
+
+
+def takes_plain_means(modify_summary: object) -> bool:
+    """Whether this is the method that padertorch's Model defines, and no override."""
+    function = getattr(modify_summary, '__func__', None)
+    return getattr(function, '__module__', '') == 'padertorch.base'

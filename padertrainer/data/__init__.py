@@ -7,7 +7,7 @@ from padertrainer.data import batch, utils
 from padertrainer.data.batch import Sorter, example_to_device, example_to_numpy
 from padertrainer.data.loader import Loader
 from padertrainer.data.mixture import mix
-from padertrainer.data.subsets import shard, take
+from padertrainer.data.subsets import replicate, shard, take
 from padertrainer.data.tar_shards import TarShards
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     'example_to_device',
     'example_to_numpy',
     'mix',
+    'replicate',
     'shard',
     'take',
     'utils',

@@ -1,9 +1,6 @@
 """A loader whose batches are a pure function of seed and epoch."""
 
 import copy
-import hashlib
-import random
-import struct
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,10 +12,12 @@ from torch.utils import data
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import flag, whole, whole_or_none
 from padertrainer._types import Dataset, Example, UserValue
-from padertrainer.data import arguments, loader_context
+from padertrainer.data import arguments, loader_context, workers
 from padertrainer.data.batching import ByCount, ByLength, ByPaddedLength, Plan
+from padertrainer.data.loading import Batches, Loaded, Pass
 from padertrainer.data.mixture import Mixture
 from padertrainer.data.orders import Interleaving, Permutation, Source
+from padertrainer.data.position import search
 from padertrainer.data.tar_shards import TarShards
 
 _Lengths = Sequence[float] | np.ndarray | torch.Tensor
@@ -36,6 +35,9 @@ class Loader:
     Python, NumPy and torch: the Loader seeds these for each batch and restores them afterwards. An
     evaluation always gets epoch 0.
 
+    An item that is None, or raises lazy_dataset's `FilterException`, is left out of its batch. A
+    batch without any item is skipped.
+
     Under torchrun, rank 0 gets the first batch, rank 1 the second, and so on. Training leaves out
     the last batches of an epoch if there are not enough for every rank. An evaluation gets each
     item exactly once, or one epoch of a mixture.
@@ -44,13 +46,15 @@ class Loader:
     :param batch_size: Items per batch, or their upper limit with `max_padded_length`. Without
         `batch_size` and `lengths`, the Loader yields single items.
     :param seed: With None, the Loader uses torch's seed on rank 0 at the start of the run.
-        Checkpoints keep that seed.
+        Checkpoints keep that seed. An evaluation then has one fixed seed.
     :param collate_fn: Turns a list of items into a batch. The default is torch's.
     :param lengths: The length of each item. Items of similar length are then batched together.
         For a mixture, give a dict with the lengths of each of its datasets.
     :param max_padded_length: The limit for a batch's number of items times its longest length.
     :param workers: Processes that load ahead. Their number does not change the batches.
     :param drop_last: Leave out the items that do not fill a batch of `batch_size`.
+    :param max_bad_items: Leave out up to this many items whose loading raises an error, in each
+        epoch and on each rank. The run's log names them.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Loader:
         max_padded_length: float | None = None,
         workers: int = 0,
         drop_last: bool = False,
+        max_bad_items: int = 0,
     ) -> None:
         is_mixture = isinstance(dataset, Mixture)
         total = len(dataset) if is_mixture else arguments.checked_length(dataset)
@@ -81,6 +86,7 @@ class Loader:
         self.items = data.ConcatDataset(dataset.datasets.values()) if is_mixture else dataset
         self.sizes: Sizes = (size, None if limit is None else float(limit), drop_last)
         self.workers = whole('workers', workers)
+        self.max_bad_items = whole('max_bad_items', max_bad_items)
         self._seed = whole_or_none('seed', seed)
         self._collate = None
         if size is not None or lengths is not None:
@@ -169,11 +175,13 @@ class Loader:
         """
         return self.continuing(batch, ())
 
-    def continuing(self, batch: int, changes: SizeChanges) -> Iterator[Example]:
+    def continuing(self, batch: int, changes: SizeChanges) -> Pass:
         """Like `starting_at`, for an epoch that may have begun with other sizes."""
         plan = self.plan(changes)
         if not loader_context.current().is_evaluation:
             self._report(batch, len(plan))
+            if self._seed is None and self._order.shuffles:
+                loader_context.note_unseeded(self)
         return self.load(self._share(batch, len(plan)), plan)
 
     def seed_and_epoch(self) -> tuple[int, int]:
@@ -195,7 +203,7 @@ class Loader:
             plan.first = first
         return plan
 
-    def load(self, numbers: Sequence[int], plan: Plan | None = None) -> Iterator[Example]:
+    def load(self, numbers: Sequence[int], plan: Plan | None = None) -> Pass:
         """Iterate over the batches of the present epoch that have these numbers in the plan."""
         if self._count_items() != self._total:
             raise ValueError(
@@ -206,13 +214,13 @@ class Loader:
         if isinstance(self.dataset, Mixture) and loader_context.current().is_evaluation:
             self.dataset.warn_unless_whole()
         seed, epoch = self.seed_and_epoch()
-        batches = _Batches(self.items, plan or self.plan(), self._collate, f'{seed} {epoch}')
+        key, limit = f'{seed} {epoch}', self.max_bad_items
+        batches = Batches(self.items, plan or self.plan(), self._collate, key, forgives=limit > 0)
         if not self.workers or not numbers:
-            return batches.in_this_process(numbers)
-        # Give the DataLoader its own generator, so that it does not draw from the global one.
-        options = {'num_workers': self.workers, 'generator': torch.Generator()}
-        loader = data.DataLoader(batches, None, sampler=numbers, collate_fn=_unchanged, **options)  # type: ignore[arg-type]
-        return iter(loader)
+            return Pass(_in_this_process(batches, numbers), limit)
+        # A generator in a module's variable would go on in a worker that is kept.
+        needs_new = any(map(_random.is_generator, search.reachable(self.items).values()))
+        return Pass(workers.load(batches, numbers, self.workers, needs_new), limit)
 
     def _report(self, first: int, count: int) -> None:
         ranks, run = _ranks.world_size(), loader_context.current()
@@ -232,54 +240,23 @@ class Loader:
                 f'{ranks} ranks get the same number.'
             )
 
-    def has_own_seed(self) -> bool:
-        """Return whether `seed` was given. If not, the Loader follows the seed of the run."""
-        return self._seed is not None
+    def unshuffled(self) -> 'Loader':
+        """Return a copy that keeps the dataset's order, unless it batches by length."""
+        twin = copy.copy(self)
+        vars(twin).update(_order=_order_of(self.dataset, False)[0], sizes=None)
+        return twin.with_sizes(self.sizes)
 
 
-class _Batches(data.Dataset):
-    """The batches of one epoch, by their number. Loading one seeds the global generators."""
-
-    def __init__(
-        self, dataset: Dataset, plan: Plan, collate: Callable[..., Example] | None, key: str
-    ) -> None:
-        self._dataset, self._plan, self._collate, self._key = dataset, plan, collate, key
-
-    def __getitem__(self, number: int) -> Example:
-        # Python and NumPy use one algorithm, so equal seeds would give them equal numbers.
-        digest = hashlib.blake2b(f'{self._key} {number}'.encode(), digest_size=24).digest()
-        for_python, for_torch, *for_numpy = struct.unpack('<QQII', digest)
-        random.seed(for_python)
-        np.random.seed(for_numpy)
-        torch.default_generator.manual_seed(for_torch)
-        indices, dataset = self._plan[number], self._dataset
-        try:
-            if self._collate is None:
-                return dataset[indices[0]]
-            if fetch_all := getattr(dataset, '__getitems__', None):
-                return self._collate(fetch_all(indices))
-            return self._collate([dataset[index] for index in indices])
-        except StopIteration as error:
-            # A StopIteration from the dataset would silently end the epoch.
-            raise RuntimeError(
-                f'Loading the items {indices} raised StopIteration. Look for a next() on an '
-                'exhausted iterator in the dataset or in collate_fn.'
-            ) from error
-
-    def in_this_process(self, numbers: Sequence[int]) -> Iterator[Example]:
-        if loader_context.is_foreign_thread():
-            warnings.warn(
-                'A Loader without workers runs in a prefetching thread. It seeds the global '
-                'random generators while the model draws from them, so the run cannot be '
-                'repeated. Remove the thread, and load ahead with Loader(..., workers=n).',
-                stacklevel=2,
-            )
-        for number in numbers:
-            yield _random.call_without_trace(self.__getitem__, number)
-
-
-def _unchanged(batch: Example) -> Example:
-    return batch
+def _in_this_process(batches: Batches, numbers: Sequence[int]) -> Iterator[Loaded]:
+    if loader_context.is_foreign_thread():
+        warnings.warn(
+            'A Loader without workers runs in a prefetching thread. It seeds the global '
+            'random generators while the model draws from them, so the run cannot be '
+            'repeated. Remove the thread, and load ahead with Loader(..., workers=n).',
+            stacklevel=2,
+        )
+    for number in numbers:
+        yield _random.call_without_trace(batches.__getitem__, number)
 
 
 def _order_of(dataset: Dataset, shuffles: bool) -> tuple[Permutation, str]:

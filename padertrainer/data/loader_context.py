@@ -44,3 +44,28 @@ def entered(context: LoaderContext) -> Iterator[None]:
 def evaluating(seed: int | None = None) -> contextlib.AbstractContextManager[None]:
     """Tell Loaders that an evaluation runs. Without `seed`, they keep the current seed."""
     return entered(LoaderContext(current().seed if seed is None else seed, is_evaluation=True))
+
+
+#: The Loaders that have begun to shuffle by the run's seed, while `refusing_twins` watches.
+_unseeded: list[set[int]] = []
+
+
+def note_unseeded(loader: object) -> None:
+    for found in _unseeded:
+        found.add(id(loader))
+
+
+@contextlib.contextmanager
+def refusing_twins() -> Iterator[None]:
+    """Raise if the block, which loads the first batch, begins several Loaders without a seed."""
+    _unseeded.append(found := set[int]())
+    try:
+        yield
+    finally:
+        _unseeded.pop()
+    if len(found) > 1:
+        raise ValueError(
+            'train_dataset reads several Loaders without a seed side by side. They would all '
+            'shuffle alike, and pair the same items in every epoch. Give each another seed, as in '
+            'Loader(..., seed=1). If their items belong together, give them the same seed.'
+        )

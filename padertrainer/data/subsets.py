@@ -13,6 +13,7 @@ from padertrainer import _ranks
 from padertrainer._checks import whole
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
+from padertrainer.data.position.search import Part, reachable
 from padertrainer.data.position.skipping import is_lazy_dataset
 
 
@@ -71,12 +72,44 @@ def shard(dataset: Any) -> Any:
     part = slice(_ranks.rank(), None, _ranks.world_size())
     if is_lazy_dataset(dataset):
         return _shard_pipeline(dataset, part)
-    if isinstance(dataset, (list, tuple, range, np.ndarray)):
+    if isinstance(dataset, (list, tuple)):
+        return Part(dataset[part])
+    if isinstance(dataset, (range, np.ndarray)):
         return dataset[part]
     total = length(dataset)
     if isinstance(dataset, IterableDataset) or total is None or not hasattr(dataset, '__getitem__'):
         return _Slice(dataset, part)
     return Subset(dataset, range(total)[part])
+
+
+def is_sharded(source: Any) -> bool:
+    """Whether `source` is or holds a result of `shard` that its items need not show."""
+    return isinstance(getattr(source, 'dataset', source), Part) or shards_a_stream(source)
+
+
+def shards_a_stream(source: Any) -> bool:
+    return any(isinstance(x, _Slice) and x.part.step for x in reachable(source).values())
+
+
+class Replicated:
+    """What `replicate` returns. The trainer takes `dataset` out of it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+def replicate(dataset: Any) -> Any:
+    """Have each rank read all of `dataset`, which the trainer would else divide among them."""
+    _check(dataset)
+    if isinstance(dataset, Loader):
+        raise TypeError('dataset is a Loader, which always divides. Give a list or a DataLoader.')
+    return dataset if _ranks.world_size() == 1 else Replicated(dataset)
 
 
 def _shard_pipeline(dataset: Any, part: slice) -> Any:

@@ -1,5 +1,6 @@
 """Collecting the reviews of an interval in one summary."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,12 +10,17 @@ from torch import Tensor
 
 from padertrainer._checks import suggestion
 from padertrainer._nested import detach
+from padertrainer.checkpoint.encoding import storable
 from padertrainer.summary import reductions
 
 LAST_VALUE = ('audios', 'images', 'texts', 'figures', 'snapshots')
 KINDS = ('scalars', 'histograms', 'buffers', *LAST_VALUE)
 _OTHER_KEYS = ('weight', 'progress', 'counts', 'ratios')
 _KEYS = frozenset((*KINDS, *_OTHER_KEYS))
+_NUMBERS = ('scalars', 'histograms', 'weights')
+_LISTS = (*_NUMBERS, 'buffers')
+#: The trainer adds this entry to the review of an evaluated batch whose size it knows.
+ITEMS = 'items in the batch'
 _HISTOGRAM_SIZE = 1_000_000
 _LONGEST_UNFOLDED = 30_000
 
@@ -24,6 +30,27 @@ def empty() -> dict[str, Any]:
         kind: defaultdict(list) for kind in ('scalars', 'histograms', 'buffers')
     }
     return {**lists, **{kind: {} for kind in (*LAST_VALUE, 'timings')}}
+
+
+def packed(summary: Any) -> dict[str, Any]:
+    """Return what a checkpoint can hold of an unfinished summary. Arrays save much faster."""
+
+    def pack(kind: str, value: Any) -> Any:
+        is_numbers = kind in _NUMBERS and type(value) is list and set(map(type, value)) == {float}
+        return np.array(value) if is_numbers else copy.copy(value) if kind in _LISTS else value
+
+    entries = {kind: {k: pack(kind, x) for k, x in summary[kind].items()} for kind in summary}
+    return {kind: {k: x for k, x in own.items() if storable(x)} for kind, own in entries.items()}
+
+
+def unpacked(saved: Mapping[str, Any]) -> dict[str, Any]:
+    summary = empty()
+    for kind, entries in saved.items():
+        for key, value in entries.items():
+            is_packed = kind in _NUMBERS and isinstance(value, np.ndarray)
+            value = value.tolist() if is_packed else copy.copy(value) if kind in _LISTS else value
+            summary.setdefault(kind, {})[key] = value
+    return summary
 
 
 def check_keys(review: Mapping[str, Any]) -> None:
@@ -57,6 +84,8 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
     With `folds`, a long list of scalars is replaced by its weighted mean, to save memory. Use it
     only if `modify_summary` needs nothing but that mean.
     """
+    if (items := review.get(ITEMS)) is not None:
+        review = {kind: entries for kind, entries in review.items() if kind != ITEMS}
     if not _KEYS.issuperset(review):
         if review.keys() != {'reduced'}:  # which `trainer.log` gives
             check_keys(review)
@@ -77,7 +106,7 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                 if type(value) is float:
                     values.append(value)
                     # The usual case: no weight to record, and too few values to fold.
-                    if weight is None and len(values) <= _LONGEST_UNFOLDED:
+                    if weight is None and not items and len(values) <= _LONGEST_UNFOLDED:
                         continue
                     count = 1
                 elif type(value) is Tensor and not value.ndim:
@@ -91,9 +120,11 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
                     if len(values) > 2 * _HISTOGRAM_SIZE:
                         del values[:-_HISTOGRAM_SIZE]
                     continue
-                if weight is not None and count:
+                # One number is the batch's mean. Several are those of its items or frames.
+                own = items if weight is None and count == 1 else weight
+                if own is not None and count:
                     weights = _weights(summary, key, len(values) - count)
-                    weights += [float(weight) / count] * count
+                    weights += [float(own) / count] * count
                 if folds and len(values) > _LONGEST_UNFOLDED:
                     _fold(summary, key)
         elif kind == 'buffers':

@@ -1,9 +1,11 @@
-"""Refusing changes to a trainer that would take effect only in part once a run has begun."""
+"""Assigning a trainer's options, which is refused once it would take effect only in part."""
 
+import copy
 import warnings
+from collections.abc import Callable
 
-from padertrainer._types import Untyped, UserHook
-from padertrainer.train.hooks import Phase
+from padertrainer._types import Untyped, UserHook, UserTrigger
+from padertrainer.train.hooks import Hook, Phase, TriggeredHook, kinds
 from padertrainer.train.internals import ATTRIBUTE
 
 #: A run reads these attributes once, after `setup` and after loading its checkpoint. The same is
@@ -19,7 +21,7 @@ def check(trainer: Untyped, name: str, value: object) -> None:
     run = getattr(vars(trainer).get(ATTRIBUTE), 'run', None)
     if run is None or run.phase in (Phase.ENDED, Phase.FAILED) or value == getattr(trainer, name):
         return
-    if name != 'storage_dir' and not run.is_built:
+    if name != 'storage_dir' and not (run.is_built or run.state.hooks_of_the_run):
         return
     shown = f'a {type(value).__name__}' if name == 'model' else repr(value)
     where = 'before train' if name == 'storage_dir' else "before train, or in a hook's setup"
@@ -54,6 +56,43 @@ class _Checked:
     def __delete__(self, trainer: object) -> None:
         self.__get__(trainer)
         del vars(trainer)[self._name]
+
+
+def hook_for(argument: str, kind: Callable[[UserTrigger], Hook], trigger: UserTrigger) -> UserHook:
+    try:
+        if trigger is None:
+            raise ValueError("Give (period, unit), such as (1, 'epoch').")
+        return kind(trigger)
+    except ValueError as error:
+        raise ValueError(f'{argument}={trigger!r} is not valid: {error}') from None
+
+
+class TriggerOption:
+    """One of the Trainer's triggers. Assigning it between two runs gives it to its hook."""
+
+    def __init__(self, kind: type[TriggeredHook]) -> None:
+        self._kind = kind
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: object, kind: type | None = None) -> UserTrigger:
+        return self if trainer is None else getattr(trainer, f'_{self._name}')
+
+    def __set__(self, trainer: Untyped, trigger: UserTrigger) -> None:
+        if 'hooks' in vars(trainer):  # a subclass may assign it before it calls the constructor
+            check(trainer, self._name, trigger)
+            new = hook_for(self._name, self._kind, trigger)
+            own = [
+                x
+                for x in kinds.of_kind(trainer.hooks, self._kind)
+                if not kinds.validation_hooks([x])
+            ]
+            followers = [x for x in trainer.hooks if getattr(x, f'follows_{self._name}', False)]
+            for hook in (*own[:1], *followers):
+                hook.trigger = copy.deepcopy(new.trigger)
+            trainer.hooks += [new] * (not own)
+        setattr(trainer, f'_{self._name}', trigger)
 
 
 class HookList:

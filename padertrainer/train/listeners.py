@@ -14,6 +14,7 @@ from padertrainer.checkpoint.encoding import encode
 from padertrainer.checkpoint.ranking import link_of
 from padertrainer.compat.objects import HOOKS, derives_from
 from padertrainer.data.position.digest import digest
+from padertrainer.train import foreign_names
 from padertrainer.train.hooks import Hook, kinds
 from padertrainer.train.trigger import Trigger, parts
 
@@ -36,7 +37,8 @@ def warn_of_near_misses(owner: object) -> None:
                 continue
             if is_hook or name.startswith('on_'):
                 cutoff = 0.7 if name.startswith('on_') else 0.85
-                for event in difflib.get_close_matches(name, EVENTS, 1, cutoff):
+                known = [foreign_names.EVENTS[name]] if name in foreign_names.EVENTS else []
+                for event in known or difflib.get_close_matches(name, EVENTS, 1, cutoff):
                     warnings.warn(
                         f'{kind.__name__}.{name} is no event and is never called by the trainer. '
                         f'Did you mean {event}? If it is a helper, start its name with _.',

@@ -21,7 +21,7 @@ from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.optimizer import by_name, unique_parameters, with_rates
 from padertrainer.train.routing import RoutedBackward
 from padertrainer.train.update import Update
-from padertrainer.train.update_parts.leaks import LeakWatch
+from padertrainer.train.update_parts.leaks import Leaks
 
 if TYPE_CHECKING:
     from padertrainer.train.run import Run
@@ -40,7 +40,7 @@ class ManualUpdate(Update):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._routing = run.internals.routing
-        self._leaks = LeakWatch(self.trainer.optimizer, self.stage)
+        self._leaks = Leaks(self.trainer.optimizer)
         self._update_has_stepped = self._batch_has_stepped = self._has_warned = False
         #: With `max_skipped_updates`, the weights and the optimizers' state before the update.
         self._weights_before: dict[torch.Tensor, torch.Tensor] = {}
@@ -144,8 +144,11 @@ class ManualUpdate(Update):
         """This is what `trainer.backward` means within `manual_step`; see `routing`."""
         with self._routing.to(), self.precision.suspended(self.trainer.device):
             self.ranks.note_trainable()
-            with self._leaks.backward_pass():
-                self.backward(loss, is_last=False)
+            self.backward(loss, is_last=False)
+
+    def call_backward(self, loss: torch.Tensor) -> None:
+        with self._leaks.backward_pass():
+            self.trainer.backward(loss)
 
     def apply_gradients(self, name: str | None, closure: Callable[[], UserValue] | None) -> None:
         chosen = self.trainer.optimizer

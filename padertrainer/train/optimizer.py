@@ -22,7 +22,7 @@ from padertrainer import _tensors
 from padertrainer._checks import flag, is_number, plain
 from padertrainer._types import Checkpoint, Device, Summary, Untyped, UserOptimizer, UserValue
 from padertrainer.train.compute import devices
-from padertrainer.train.optim import fusing, loaded_settings, state_placement
+from padertrainer.train.optim import fusing, state_placement
 from padertrainer.train.optim.groups import Entry, checked
 
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer', 'wrap']
@@ -68,7 +68,6 @@ class Optimizer:
         """
         self.optimizer = self.optimizer_cls(tuple(parameters), **self.optimizer_kwargs)
         self.parameters = tuple(parameters_of(self))
-        loaded_settings.watch(self.optimizer)
         self._chooses_kernel = type(self.optimizer) in fusing.FUSABLE
         if self._chooses_kernel:
             fusing.prepare(self.optimizer, self.fused)
@@ -237,7 +236,6 @@ def wrap(torch_optimizer: Untyped, gradient_clipping: float | None = None) -> Op
     wrapper = Wrapped(gradient_clipping)
     wrapper.optimizer, wrapper.optimizer_cls = torch_optimizer, type(torch_optimizer)
     wrapper.parameters = tuple(parameters_of(wrapper))
-    loaded_settings.watch(torch_optimizer)
     return wrapper
 
 
@@ -255,6 +253,12 @@ def unique_parameters(optimizer: UserOptimizer) -> list[torch.Tensor]:
     return list({p: None for one in by_name(optimizer).values() for p in parameters_of(one)})
 
 
+def outside_parameters(optimizer: UserOptimizer, model: torch.nn.Module) -> list[torch.Tensor]:
+    """Return what the optimizers train besides the model, such as the scale of a loss."""
+    own = set(model.parameters())
+    return [parameter for parameter in unique_parameters(optimizer) if parameter not in own]
+
+
 def by_name(optimizer: UserOptimizer) -> dict[str | None, Optimizer]:
     """Return a trainer's optimizers; a single one has the name None."""
     return optimizer if isinstance(optimizer, dict) else {None: optimizer}
@@ -267,9 +271,13 @@ def param_groups(optimizer: UserOptimizer) -> list[dict[str, UserValue]]:
 def scale_rates(optimizer: UserOptimizer, factor: float) -> None:
     """Multiply all learning rates, and those that schedulers keep in the groups, by `factor`."""
     for group in param_groups(optimizer):
-        for key in ('lr', 'initial_lr', 'max_lr', 'min_lr'):
-            if key in group:
-                group[key] = group[key] * factor
+        scale_group(group, factor)
+
+
+def scale_group(group: dict[str, UserValue], factor: float) -> None:
+    for key in ('lr', 'initial_lr', 'max_lr', 'min_lr'):
+        if group.get(key) is not None:
+            group[key] = group[key] * factor
 
 
 def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from padertrainer import _random
-from padertrainer._types import Checkpoint
+from padertrainer._types import Checkpoint, UserHook
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks import StopTrainingHook, kinds
 from padertrainer.train.listeners import by_uid
@@ -56,6 +56,8 @@ class PreStep:
         self._called_before_save: Collection[str] = ()
         #: The number of hooks that were still to come at that save.
         self._saved_to_come = 0
+        #: The hook whose `pre_step` is being called.
+        self.caller: UserHook = None
         self.random = RandomState()
         self.has_reached_the_stop = False
         #: After the rates were multiplied, this looks for a hook that puts them back.
@@ -73,6 +75,7 @@ class PreStep:
                 watch.check(None)
             token = triggers.repeating.set(self._uids.get(id(hook)) in self._called_before_save)
             try:
+                self.caller = hook
                 pre_step(run.trainer)
             except Interrupted:
                 self.was_interrupted = True
@@ -81,6 +84,7 @@ class PreStep:
                 run.requests.absorb(error)
                 self.has_reached_the_stop |= kinds.is_a(hook, StopTrainingHook)
             finally:
+                self.caller = None
                 triggers.repeating.reset(token)
             if watch and watch is self.rate_watch:  # else this hook has caused another rollback
                 watch.check(hook)
@@ -92,6 +96,9 @@ class PreStep:
         self._called_before_save = ()
         if self.rate_watch and self.rate_watch.has_seen_a_change:
             self.rate_watch = None
+
+    def note_update(self) -> None:
+        self._hooks_to_come = len(self._calls)
 
     def state_dict(self) -> Checkpoint:
         # An interrupted hook starts its work again, so it counts as still to come.

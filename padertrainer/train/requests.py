@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from padertrainer import _ranks
 from padertrainer._types import Untyped
-from padertrainer.checkpoint.retention import LATEST, iteration_of
+from padertrainer.checkpoint.retention import FOR_GOOD, LATEST, iteration_of
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks.services import Phase
 
@@ -32,8 +32,23 @@ class Save:
     #: Whether only a stop or a signal causes it, so that an uninterrupted run would lack it.
     is_extra: bool = False
 
+    #: Who keeps the file, if a user or a user's hook has asked for it; see `retention.Keepers`.
+    keeper: str | None = None
+    is_timed: bool = False
+
     def merged(self, other: 'Save') -> 'Save':
-        return Save(self.is_extra and other.is_extra)
+        keeper = FOR_GOOD if other.keeper == FOR_GOOD else self.keeper or other.keeper
+        return Save(self.is_extra and other.is_extra, keeper, self.is_timed and other.is_timed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """An error that has left the training's state whole, so the run is saved before it ends."""
+
+    text: str
+
+    def merged(self, other: 'Failure') -> 'Failure':
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +93,7 @@ class OwnPaths:
 
 
 #: `merged` returns the one request that stands for two of the same kind.
-Request = Rollback | Save | Stop | Command | OwnPaths
+Request = Rollback | Save | Failure | Stop | Command | OwnPaths
 R = TypeVar('R', bound=Request)
 
 
@@ -115,6 +130,12 @@ class Requests:
     def __init__(self) -> None:
         self.pending: dict[type, Request] = {}
         self._agreed = self.pending if _ranks.world_size() == 1 else {}
+        #: This rank's own error, if it is the cause of a `Failure`.
+        self.error: Exception | None = None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.add(Failure(f'Rank {_ranks.rank()} has raised {type(error).__name__}: {error}'))
 
     def add(self, request: Request, is_agreed: bool = False) -> None:
         """Queue `request`. Pass `is_agreed` where all ranks make this call together."""

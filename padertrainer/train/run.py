@@ -14,9 +14,10 @@ import torch
 
 from padertrainer import _console, _ranks, _streams
 from padertrainer._types import Dataset, Untyped, UserHook
-from padertrainer.data import loader_context
+from padertrainer.data import loader_context, workers
+from padertrainer.data.splits import Splits
 from padertrainer.summary.output import SilentWriter, open_writer
-from padertrainer.train import preflight, units
+from padertrainer.train import preflight, schedule_checks, units
 from padertrainer.train import trigger as triggers
 from padertrainer.train.changes import HookList
 from padertrainer.train.compute import devices, recurrent
@@ -29,18 +30,18 @@ from padertrainer.train.evaluation.validations import Validations
 from padertrainer.train.history.answering import Answering, AskedRate
 from padertrainer.train.history.job import Job
 from padertrainer.train.history.recorder import Recorder
-from padertrainer.train.hooks import Hook, Phase, WatchdogHook, kinds
+from padertrainer.train.hooks import Hook, Phase, SummaryHook, WatchdogHook, kinds
 from padertrainer.train.inputs.train_data import TrainData
 from padertrainer.train.internals import internals_of
-from padertrainer.train.long_epochs import LongEpochs
 from padertrainer.train.manual_update import update_class
 from padertrainer.train.pre_step import PreStep
 from padertrainer.train.progress import Progress
-from padertrainer.train.requests import Requests, Rollback, Save, Stop
+from padertrainer.train.requests import Failure, Requests, Rollback, Save, Stop
 from padertrainer.train.saving.checkpoints import Checkpoints
-from padertrainer.train.saving.settings import RunSettings
+from padertrainer.train.saving.edited_run import EditedRun
 from padertrainer.train.signals.handlers import Interrupted, Signals, interruption
 from padertrainer.train.update_parts.compiling import backward_without_autocast
+from padertrainer.train.update_parts.modes import TrainModes
 
 if TYPE_CHECKING:
     from padertrainer.train.saving.other_runs import Branch
@@ -73,11 +74,13 @@ class Run:
         #: What is released when `train` returns.
         self.resources = contextlib.ExitStack()
         #: Whether `_build` has added the remaining parts.
-        self.is_built = False
+        self.is_built = self._has_checked_schedules = False
 
     # The loop
 
     def loop(self) -> None:
+        if self.data.is_at_failed_fetch:
+            self.repeat_failed_fetch()
         while self.between_updates():
             self.phase = Phase.UPDATING
             try:
@@ -103,6 +106,7 @@ class Run:
         if self.checkpoints.is_saved or Stop in self.requests.pending or not self.data.in_epoch:
             self.poll_signal()
         self.agree()
+        self.save_and_raise_a_failure()
         goes_on = self.serve_requests()
         self.pre_step.end()
         return goes_on
@@ -114,12 +118,18 @@ class Run:
         start = perf_counter()
         if not self.data.in_epoch:
             self.begin_epoch()
+        if not self._has_checked_schedules:  # only now has a data module built its dataset
+            self._has_checked_schedules = True
+            schedule_checks.check(self.trainer, self.data.updates_per_epoch())
         self.make_update()
         self.count_update()
         has_more = self.data.fetch(self.may_save())  # only a fetch shows that the epoch is over
         self.trainer.train_timer.timings['time_per_iteration'].append(perf_counter() - start)
         self.look_at_background()
-        if not self.agree(has_more):
+        has_more = self.agree(has_more)
+        self.data.is_at_failed_fetch = Failure in self.requests.pending
+        self.save_and_raise_a_failure()
+        if not has_more:
             self.end_epoch()
 
     def make_update(self) -> None:
@@ -136,12 +146,37 @@ class Run:
             self.checkpoints.request_final_save()
         else:
             self.final_validation.take_back()
+            self.checkpoints.request_timed_save()
         if self.requests.pending:
             self.checkpoints.serve()
+        self.save_and_raise_a_failure()  # of the final validation, or of one that was asked for
         if failure is not None:  # only now, so that the final weights are saved all the same
             raise failure
         self.answering.answer()
         return not stops
+
+    def save_and_raise_a_failure(self) -> None:
+        """After an error in loading or in a validation, keep the updates that are finished."""
+        if (failure := self.requests.take(Failure)) is None:
+            return
+        try:
+            if Rollback not in self.requests.pending:  # else these weights are to be discarded
+                self.phase = Phase.BOUNDARY
+                self.checkpoints.request_final_save()
+                self.checkpoints.serve()
+                _ranks.on_first(self.checkpoints.writer.wait)
+        finally:
+            raise self.requests.error or _ranks.rank_failed(failure.text)
+
+    def repeat_failed_fetch(self) -> None:
+        """The run was saved before this fetch, which the hooks' `pre_step` must follow."""
+        self.phase = Phase.UPDATING
+        with contextlib.suppress(Interrupted):
+            goes_on = self.seek()
+            if self.pre_step.random.loaded and self.data.random_after_seek:
+                self.pre_step.random.loaded = self.data.random_after_seek
+            if not goes_on:
+                self.count_epoch()
 
     # Around each update
 
@@ -157,14 +192,15 @@ class Run:
 
         # The validation data may share a generator with the training data.
         with self.validations.data_preserved(), self._data_may_stop():
-            goes_on = self.data.seek(note_replayed_batch)
+            goes_on = self.data.seek(note_replayed_batch, self.edited.compare_loaders)
         self.recorder.note_resumed_data()
         return goes_on
 
     def begin_epoch(self) -> None:
         with self._data_may_stop():
-            self.data.announce_epoch()
-            self.events.on_train_epoch_start()
+            with self.data.drawing_alike():
+                self.data.announce_epoch()
+                self.events.on_train_epoch_start()
             self.data.begin_epoch()
         self.recorder.note_new_epoch()
         self.progress.epoch_has_a_step = False
@@ -175,6 +211,7 @@ class Run:
                 f'No example of epoch {self.trainer.epoch} counts: each review was None or '
                 "had the weight 0. End review with `return {'loss': loss}`, and check the labels."
             )
+        self.recorder.note_empty_batches()
         self.data.end_epoch()
         self.count_epoch()
 
@@ -185,7 +222,8 @@ class Run:
     def count_update(self) -> None:
         self.recorder.write_if_full()
         self.trainer.iteration += 1
-        self.checkpoints.is_saved = False
+        self.checkpoints.note_update()
+        self.pre_step.note_update()
         self.progress.clock.hold()
         self.poll_signal()
 
@@ -194,7 +232,8 @@ class Run:
         if self.requests.pending or self.ranks.has_peers:  # another rank may have asked for one
             return True
         iteration, epoch = self.trainer.iteration, self.trainer.epoch
-        return any(triggers.may_fire(x, iteration, epoch) for x in self._save_and_stop_triggers)
+        may_fire = (triggers.may_fire(x, iteration, epoch) for x in self._save_and_stop_triggers)
+        return any(may_fire) or self.checkpoints.is_overdue()
 
     def look_at_background(self) -> None:
         """Take what has arrived from the writer, the GPU and the mailbox. Nothing here waits."""
@@ -204,7 +243,6 @@ class Run:
         if Rollback not in self.requests.pending:
             self.stage.readback.poll()
         self.progress.log_totals(self.events.summary_hooks)
-        self.long_epochs.poll()
         self.answering.poll()
 
     def wait_for_background(self) -> None:
@@ -264,9 +302,11 @@ class Run:
             enter(_streams.forgiving())
             enter(units.using(self.state.totals))
             self.device = enter(devices.in_use(self.device))
+            trainer.storage_dir = _ranks.from_first(trainer.storage_dir)
             enter(self._as_the_trainers_run())
             enter(self.signals)
-            resumes = self.checkpoints.claim_folder(resume)
+            enter(workers.kept())
+            resumes = self.checkpoints.claim_folder(resume, self._branch)
             enter(_ranks.ending_all_on_error())
             enter(self.job.recording())
             self.resources.callback(self._warn_of_late_requests)
@@ -281,6 +321,8 @@ class Run:
                 kind = RankData if trainer.world_size > 1 else TrainData
                 self.data = kind(dataset, trainer, self.signals, self.requests, replay)
                 self.resources.callback(self.data.close)
+                self.splits = Splits(sources)
+                self.splits.check_ranks()
                 self._train_after_setup(resumes)
             self.poll_signal()
             self._serve_after_the_end()  # what `teardown` has requested
@@ -292,27 +334,33 @@ class Run:
     def _train_after_setup(self, resumes: bool) -> None:
         trainer, state = self.trainer, self.state
         materialize(trainer)
-        settings = state.settings = RunSettings(trainer, trainer.hooks)
         self.hook_list = HookList(trainer)
-        state.hooks_of_the_run = self.hook_list.first
-        preflight.warn_of_rival_schedules(trainer)
+        self.checkpoints.forget_earlier_runs(resumes)
+        state.read_script(self.hook_list.first, self.goes_on(resumes))
+        schedule_checks.check_targets(trainer)
         self.progress.clock.hold(0.0)
         for hook in self.events.listeners:
             triggers.use_clock(getattr(hook, 'trigger', None), self.progress.clock)
         self.job.look_at_earlier_jobs()
         has_loaded = self.load(resumes)
-        self.job.begin()
         for hook in self.own_hooks if has_loaded else ():
             hook.set_last(trainer.iteration, trainer.epoch)
-        seed = settings.seed = state.agree_on_seed()
-        settings.of_the_data = self.data.settings
-        preflight.set_train_mode(trainer.model)
+        seed = state.script.seed = state.agree_on_seed()
+        state.script.of_the_data = self.data.settings
+        self.modes = TrainModes(trainer.model, trainer.optimizer)
         with loader_context.entered(loader_context.LoaderContext(seed)), self._placed():
             self._build(seed)
             if has_loaded:
                 self.checkpoints.load_parts()
+            else:
+                self.data.divide()
+            self.edited.take_effect(has_loaded)
+            self.job.begin()
             with self._writing(trainer.iteration + 1 if resumes else 0):
                 self._loop_and_close()
+
+    def goes_on(self, resumes: bool) -> bool:
+        return resumes
 
     def load(self, resumes: bool) -> bool:
         """Give the trainer the state to start from. Return whether that is a checkpoint's."""
@@ -320,6 +368,7 @@ class Run:
             self.checkpoints.resume(self._branch)
         elif self._branch is not None:
             self._branch.load(self)
+            _ranks.on_first(self.checkpoints.writer.store.start_over)
         else:
             self.checkpoints.start_anew()
         return resumes or self._branch is not None
@@ -347,8 +396,8 @@ class Run:
         self.validations = Validations(self)
         self.resources.callback(self.validations.close)
         self.final_validation = FinalValidation(self)
-        self.long_epochs = LongEpochs(self)
         self.asked_rate = AskedRate(self)
+        self.edited = EditedRun(self)
         self.is_built = True
 
     @contextlib.contextmanager
@@ -423,6 +472,10 @@ class Run:
 
     def _close(self, error: BaseException | None) -> None:
         self.recorder.close()
+        if self.checkpoints.is_saved and (error or self.job.outcome == 'interrupted'):
+            for hook in self.events.summary_hooks:  # the resumed run finishes their intervals
+                if isinstance(hook, SummaryHook):
+                    hook.set_last(self.trainer.iteration, self.trainer.epoch)
         try:
             if error is None:
                 self.checkpoints.writer.wait()

@@ -98,7 +98,7 @@ test_run.__test__ = test_run_from_config.__test__ = False  # type: ignore[attr-d
 
 @contextlib.contextmanager
 def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, Path]]:
-    parent = None
+    parent, trainer.storage_dir = None, _ranks.from_first(trainer.storage_dir)
     if trainer.world_size > 1:  # use a folder beside the run's, which all machines can see
         parent = next(folder for folder in trainer.storage_dir.parents if folder.exists())
     with contextlib.ExitStack() as stack:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer._types import Dataset, Review, UserHook
 from padertrainer.data.module import DataModule, prepare_once
+from padertrainer.summary.accumulate import ITEMS
 from padertrainer.summary.readback import Readback
 from padertrainer.train import listeners
 from padertrainer.train.distributed.ranks import Ranks
@@ -30,6 +31,12 @@ class Stage:
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
     readback: Readback = dataclasses.field(default_factory=Readback)
     example_index: int | None = None
+    #: In an evaluation, the number of items in the present batch, if its loader tells it.
+    items: int | None = None
+    #: The number of items that the loader has left out of this evaluation.
+    left_out: int = 0
+    #: Whether the ranks must compare their first batches, since the data could not be divided.
+    reads_a_stream: bool = False
     #: Whether a batch is computed a second time, so that what it logs has already been counted.
     is_repeating: bool = False
     #: In an evaluation, this gets the reviews and what is logged.
@@ -45,7 +52,10 @@ class Stage:
         """Add `review` to the summaries of this stage. `predict` and `validate` have none."""
         collectors = self.events.summary_hooks if self.name == 'train' else [self.collector]
         for collector in filter(None, () if self.is_repeating else collectors):
-            self.readback.put_review(review, collector.update_summary)
+            self.readback.put_review(self.weighted(review), collector.update_summary)
+
+    def weighted(self, review: Review) -> Review:
+        return review if self.items is None or 'weight' in review else {**review, ITEMS: self.items}
 
 
 class Stages:

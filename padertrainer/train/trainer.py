@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -59,6 +59,7 @@ from padertrainer.train.evaluation import stored_scores
 from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
+from padertrainer.train.foreign_names import refuse_foreign_arguments
 from padertrainer.train.history import examples, revisiting
 from padertrainer.train.hooks import kinds
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
@@ -76,7 +77,7 @@ from padertrainer.train.optimizer import (
 from padertrainer.train.routing import RoutedBackward, Routing
 from padertrainer.train.run import Run
 from padertrainer.train.saving.other_runs import Branch, start_stage
-from padertrainer.train.saving.settings import hparams_of
+from padertrainer.train.saving.script import hparams_of
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.saving.writer import Writer
 from padertrainer.train.stages import Stages
@@ -169,9 +170,9 @@ class Trainer(Configurable):
         self.hparams = hparams
         hparams_of(self)  # refuses what cannot be saved
         self.hooks: list[UserHook] = [
-            _hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
-            _hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),
-            _hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
+            changes.hook_for('summary_trigger', hooks.SummaryHook, summary_trigger),
+            changes.hook_for('checkpoint_trigger', hooks.CheckpointHook, checkpoint_trigger),
+            changes.hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
         ]
         self.optimizer = bind(optimizer, model)
         self._see_to_optimizer_modes()
@@ -187,6 +188,11 @@ class Trainer(Configurable):
         self._summary_trigger = summary_trigger
         self._checkpoint_trigger = checkpoint_trigger
         self._stop_trigger = stop_trigger
+
+    def __new__(cls, *args: object, **options: object) -> 'Trainer':
+        if cls.__init__ is Trainer.__init__:
+            refuse_foreign_arguments(options)
+        return super().__new__(cls)
 
     def __copy__(self) -> 'Trainer':
         """A shallow copy shares the model, optimizers and hooks, but not the current run."""
@@ -234,6 +240,10 @@ class Trainer(Configurable):
         changes.check(self, 'precision', name)
         if self.__internals.run is None or name != self.precision:  # else keep the loss scale
             self.__internals.state.precision = Precision(one_of('precision', name, tuple(DTYPES)))
+
+    summary_trigger = changes.TriggerOption(hooks.SummaryHook)
+    checkpoint_trigger = changes.TriggerOption(hooks.CheckpointHook)
+    stop_trigger = changes.TriggerOption(hooks.StopTrainingHook)
 
     @property
     def stage(self) -> str | None:
@@ -288,8 +298,6 @@ class Trainer(Configurable):
                 continue
             listeners.check_hook(one)
             listeners.check_validation_hooks([*self.hooks, one])
-            if isinstance(one, hooks.LRSchedulerHook):
-                one.check_optimizer(self)
             self.hooks.append(one)
 
     def _see_to_optimizer_modes(self) -> None:
@@ -300,7 +308,7 @@ class Trainer(Configurable):
         self,
         validation_iterator: Dataset,
         metric: str = 'loss',
-        maximize: bool = False,
+        maximize: bool | None = None,
         max_checkpoints: int | None = 1,
         n_back_off: int = 0,
         lr_update_factor: float = 1 / 10,
@@ -311,7 +319,7 @@ class Trainer(Configurable):
         name: str | None = None,
         min_delta: float = 0.0,
         early_stopping_metric: str | None = None,
-        early_stopping_maximize: bool = False,
+        early_stopping_maximize: bool | None = None,
         validate_at_end: bool = True,
     ) -> None:
         """Register a :class:`~padertrainer.train.hooks.BackOffValidationHook`.
@@ -320,7 +328,9 @@ class Trainer(Configurable):
         """
         options = {k: v for k, v in locals().items() if k not in ('self', 'validation_iterator')}
         options['trigger'] = self._checkpoint_trigger if trigger is None else trigger
-        self.register_hook(hooks.BackOffValidationHook(iterator=validation_iterator, **options))
+        hook = hooks.BackOffValidationHook(iterator=validation_iterator, **options)
+        hook.follows_checkpoint_trigger = trigger is None
+        self.register_hook(hook)
 
     def log(
         self, name: str, value: UserValue, *, progress: bool = False, reduce: str = 'mean'
@@ -421,17 +431,26 @@ class Trainer(Configurable):
                 'ended, or use another Trainer.'
             )
 
-    def init_from(self, checkpoint: PathLike, optimizer: bool = False) -> None:
+    def init_from(
+        self,
+        checkpoint: PathLike,
+        optimizer: bool = False,
+        *,
+        strict: bool = True,
+        ignore: Iterable[str] = (),
+    ) -> None:
         """Load the weights with which a second stage begins at iteration 0. Call it before `train`.
 
-        `checkpoint` is anything that `Module.load_checkpoint` takes. With `optimizer=True`, it must
+        `checkpoint`, `strict` and `ignore` are as in `Module.load_checkpoint`. With `optimizer=True`, it must
         be a run's checkpoint, and each parameter also gets its optimizer state, such as Adam's
         moments. The rates are always your script's. If `train` then resumes this stage, the stage's
         own checkpoint wins.
         """
         self.__refuse_in_a_run('init_from')
         follow_model(self.optimizer, self.model)
-        start_stage(self, self.__internals.state, checkpoint, flag('optimizer', optimizer))
+        start_stage(
+            self, self.__internals.state, checkpoint, flag('optimizer', optimizer), strict, ignore
+        )
 
     def examples_at(
         self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0
@@ -542,24 +561,25 @@ class Trainer(Configurable):
         device: Device = None,
         keep_outputs: bool = True,
         to: PathLike | None = None,
+        step: Callable[[UserModel, Example], Output] | None = None,
     ) -> list[Output] | None:
-        """Return the model's outputs, on the CPU, for this rank's examples; `review` is not called.
+        """Return the model's outputs, on the CPU, for this rank's batches; `review` is not called.
+
+        They come in the dataset's order, also from a Loader that shuffles. If it batches by length,
+        the model must return a list with one entry for each item, and these are put in order.
+
+        `step(model, batch)` is called in place of `forward`, for example to decode.
 
         With `keep_outputs=False` the list is empty, and only the hooks' `on_evaluation_batch_end`
         gets the outputs.
 
         With `to`, the outputs of all ranks go to that file as JSON lines, and None is returned. A
-        list is one line for each item, and any other output is one line. With a Loader, the lines
-        are in the dataset's order. The file appears when it is complete. After a kill, the same
-        call goes on where it was, unless the weights or the data have changed.
+        list is one line for each item, and any other output is one line. The file appears when it
+        is complete. After a kill, the same call goes on where it was, unless the weights, the
+        model's settings, the step or the data have changed.
         """
-
-        def step(
-            model: UserModel, example: Example, device: Device
-        ) -> tuple[Example, Output, None]:
-            example = getattr(model, 'example_to_device', example_to_device)(example, device)
-            return example, model(example), None
-
+        if step is not None and not callable(step):
+            raise TypeError(f'step={step!r} is not callable. Give a function of model and batch.')
         keep = flag('keep_outputs', keep_outputs)
         return self.__internals.evaluator.predict(dataset, step, checkpoint, device, keep, to)
 
@@ -698,6 +718,12 @@ class Trainer(Configurable):
             with internals.stages.within(internals.stages.current) as stage:
                 writer = Writer(self, stage.events.on_checkpoint_saved)
                 in_store = path.parent == writer.folder
+                if in_store and internals.state.is_revisited:
+                    raise RuntimeError(
+                        f'revisit has left the state of iteration {self.iteration} in this trainer, '
+                        'and saving it among the checkpoints would rewind the run. Give '
+                        'save_checkpoint a path outside that folder.'
+                    )
                 locks = in_store and self.rank == 0
                 with locked(self.storage_dir) if locks else contextlib.nullcontext():
                     writer.save(path, compose, in_store, None, False)
@@ -798,14 +824,3 @@ def _writer(logdir: str) -> Untyped:
     from padertrainer.summary import writer  # tensorboardX is slow to import
 
     return writer.Writer(logdir)
-
-
-def _hook_for(
-    argument: str, kind: Callable[[UserTrigger], hooks.Hook], trigger: UserTrigger
-) -> hooks.Hook:
-    try:
-        if trigger is None:
-            raise ValueError("Give (period, unit), such as (1, 'epoch').")
-        return kind(trigger)
-    except ValueError as error:
-        raise ValueError(f'{argument}={trigger!r} is not valid: {error}') from None

@@ -14,6 +14,10 @@ class Totals(dict[str, float]):
 
     has_all_names = False
 
+    def __init__(self) -> None:
+        #: The names that some update has not counted.
+        self.sporadic: set[str] = set()
+
     def __missing__(self, name: str) -> float:
         if self.has_all_names:
             raise KeyError(name)

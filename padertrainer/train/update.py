@@ -105,6 +105,7 @@ class Update:
 
     def begin(self, batches: Batches) -> None:
         self.counts, self.was_dropped = self.totals.zeros(), False
+        self._run.modes.follow_trainable()
         self.row.begin(batches)
         self.guard.begin()
         self.ranks.begin_update()
@@ -194,8 +195,11 @@ class Update:
             self.ranks.backward_pass(self, loss, is_last),
             self.trainer.train_timer['time_per_backward'],
         ):
-            self.trainer.backward(loss)
+            self.call_backward(loss)
         self.events.on_after_backward()
+
+    def call_backward(self, loss: torch.Tensor) -> None:
+        self.trainer.backward(loss)  # users override it
 
     def give_back_last_batch(self) -> None:
         """A resume starts with the batch that stopped the run. Earlier ones make a short update."""

@@ -56,7 +56,7 @@ def _sizes_with(checksum: int, loader: Loader) -> Sizes:
 class _HistoryOfFormat1(History):
     def find_parts(self) -> dict[str, UserValue]:
         source: Dataset = self.source
-        if type(source) in (list, tuple):
+        if type(source) in search.LISTS:
             return {}
         return search.walk(source, lambda _, x: search.children(x, thorough=False), most=2000)
 

@@ -15,6 +15,7 @@ change the types in the source's examples, `rng_before_fetch` is recorded before
 """
 
 import collections
+import contextlib
 import copy
 import threading
 import warnings
@@ -24,6 +25,7 @@ from torch import default_generator
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
+from padertrainer.data import loader_context
 from padertrainer.data.position import probes, search, shuffling, skipping
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.kinds import Declared, Planned, kind_of
@@ -67,6 +69,7 @@ class Cursor:
         self.drawn: set[str] = set()
         self.kind = kind_of(source)
         self.history = self.kind.history
+        self._has_generators = bool(self.history.generators())
         self._iterator: Iterator[Example] | None = None
         self._just_loaded = self._is_announced = False
         self._start: Checkpoint = {}
@@ -74,6 +77,10 @@ class Cursor:
         #: Whether the source has given an example that a checkpoint cannot hold unchanged.
         self.must_refetch = False
         self._has_checked_example = False
+        #: Whether the script has changed the data on purpose, so that a resume must differ.
+        self.was_edited = False
+        #: The state of the global generators after a resume has fetched the pending example.
+        self.random_after_seek: Checkpoint | None = None
         # The state of torch's generator before the last few fetches that drew from it. A replay
         # restores these states, because it lacks the model's draws in between. A stream that
         # reshuffles within a pass then gets the same order again.
@@ -106,7 +113,8 @@ class Cursor:
         self._thread_draws()
         if not self.passes:
             self.order.start(self.source)
-        self._open()
+        with contextlib.nullcontext() if self.passes else loader_context.refusing_twins():
+            self._open()
         # A source that was saved at the end of a pass gives an empty iterator first, so open a
         # second one.
         if self.pending is END and self._just_loaded:
@@ -177,11 +185,12 @@ class Cursor:
         if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
-        save_rng = save_rng or self.must_refetch or self.kind.always_saves_rng
+        # If loading draws random numbers, a failed fetch can be repeated only from their state.
+        save_rng = save_rng or self.must_refetch or self.kind.always_saves_rng or self._draws_any()
         self._rng_before_fetch = rng = self._current_rng() if save_rng else None
         watched = rng['random'] if rng and self.kind.replays else None
         is_early = self.position <= _WATCHED_FETCHES and self.passes == 1
-        if watched is None and is_early and (self.kind.replays or _ranks.world_size() > 1):
+        if watched is None and is_early and not isinstance(self.kind, Planned):
             watched = _random.get_state()
         before = _torch_state() if self.kind.replays else None
         self.pending = next(self._iterator, END)
@@ -190,10 +199,20 @@ class Cursor:
         if watched is not None and self.pending is not END:
             self.drawn |= _random.changed_since(watched)
 
+    def _draws_any(self) -> bool:
+        return not isinstance(self.kind, Declared) and bool(self.drawn or self._has_generators)
+
+    def can_repeat_fetch(self) -> bool:
+        """Return whether a resume would be exact, if the run were saved after a failed fetch."""
+        has_own_state = isinstance(self.kind, Declared) or self.history.stateful_parts()
+        is_known = self._rng_before_fetch is not None or not has_own_state
+        return is_known and not isinstance(self.source, Iterator)
+
     def finish(self) -> None:
         """End the pass. Dropping the iterator stops the source's workers and threads."""
         if self._iterator is not None:
             self._iterator = None
+            self.kind.note_finished()
             _random.leave_to_threads(())
         self.pending = _NOT_FETCHED
 
@@ -289,17 +308,15 @@ class Cursor:
                 return
             else:
                 reasons += self._seek(state, tick, is_doubted=bool(reasons))
+                self.random_after_seek = _random.get_state()
         reasons += probes.unplaced(self.history)
         if state.get('seeds', seeds := shuffling.seeds(self.history)) != seeds:
             reasons.append(f'train_dataset had the seeds {state["seeds"]} and now has {seeds}')
         if state['outline'] != self.kind.outline():
-            reasons.append(
-                'train_dataset holds other examples than when the checkpoint was saved, perhaps '
-                'because a random split has no seed or its loader has other arguments'
-            )
+            reasons.append('train_dataset holds other items than when the checkpoint was saved')
         if state['length'] != (size := self.kind.size()) and None not in (size, state['length']):
-            reasons.append(f'train_dataset had {state["length"]} examples and now has {size}')
-        if reasons:
+            reasons.append(f'train_dataset had {state["length"]} batches and now has {size}')
+        if reasons and not self.was_edited:
             warn_inexact(reasons[-1])
 
     def _has_hidden_state(self) -> bool:

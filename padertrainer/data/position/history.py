@@ -16,6 +16,8 @@ from padertrainer import _random
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.data.position.digest import digest
 from padertrainer.data.position.search import (
+    LISTS,
+    Part,
     attributes_of,
     has,
     has_state,
@@ -44,7 +46,7 @@ class History:
         # Lists and index arrays by their path, each with a copy of its initial order. Comparing the
         # two reveals a shuffle in place. Only the attributes of iterables are tracked.
         self._orders: dict[str, tuple[Any, Any]] = {}
-        if type(source) is list:  # A hook may shuffle a list of examples in place.
+        if type(source) in (list, Part):  # A hook may shuffle a list of examples in place.
             self._orders['source'] = (source, source.copy())
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
@@ -71,7 +73,7 @@ class History:
     def outline(self) -> int:
         """Return a cheap checksum of which examples there are, without loading any."""
         source = self.source
-        if type(source) in (list, tuple):
+        if type(source) in LISTS:
             return digest([source[0], source[len(source) // 2], source[-1]] if source else [])
         samples: dict[str, Any] = {}
         for path, part in self._parts.items():
@@ -149,7 +151,7 @@ class History:
                 setattr(self._parts[owner], name, value)
             elif path in self._orders and {*map(len, self._orders[path])} == {len(value)}:
                 now, first = self._orders[path]
-                now[:] = [first[i] for i in value] if type(now) is list else value
+                now[:] = [first[i] for i in value] if isinstance(now, list) else value
             elif _random.is_generator(part):
                 _random.set_generator_state(part, value)
             elif is_hub_data(part):
@@ -181,7 +183,7 @@ def _is_index_array(value: Any) -> bool:
 
 def _order(now: Any, first: Any, always: bool) -> np.ndarray | None:
     """Return the order of `now` as an array if it is a shuffled `first`, and else None."""
-    if type(now) is not list:
+    if not isinstance(now, list):
         shuffled = always or (
             not np.array_equal(now, first) and np.array_equal(np.sort(now), np.sort(first))
         )

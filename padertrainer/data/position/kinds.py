@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from torch.utils.data import DataLoader
 
-from padertrainer import _console, _ranks
+from padertrainer import _ranks
 from padertrainer._types import Checkpoint, Dataset, Example
 from padertrainer.data.loader import Loader, SizeChanges
+from padertrainer.data.loading import Pass
 from padertrainer.data.module import length
 from padertrainer.data.position import probes, search, skipping
 from padertrainer.data.position.history import History
+from padertrainer.data.shares import Share
 
 _PLAIN_LHOTSE = {
     'SimpleCutSampler', 'DynamicCutSampler', 'DynamicBucketingSampler', 'LazyManifestIterator',
@@ -68,6 +70,9 @@ class Replayed:
         """Begin a pass after its first `count` examples. Not called if `must_replay` is true."""
         raise NotImplementedError
 
+    def note_finished(self) -> None:
+        """Called when a pass is over. Let go of its iterator."""
+
     def note_started(self) -> None:
         """Called once the iterator from `jump` has given its first example."""
 
@@ -79,7 +84,7 @@ class Skipped(Replayed):
 
     def __init__(self, source: Dataset, history: History) -> None:
         super().__init__(source, history)
-        self.is_guessed = type(source) not in (list, tuple, range)
+        self.is_guessed = type(source) not in (*search.LISTS, range, Share)
 
     def must_replay(self, rng_before_fetch: Checkpoint) -> bool:
         return False
@@ -102,6 +107,12 @@ class Planned(Replayed):
         self.offset = 0
         #: It has one entry, unless the run was resumed with another batch size in this epoch.
         self.changes: SizeChanges = [(0, source.sizes)]
+        self._pass: Pass | None = None
+
+    @property
+    def empty_batches(self) -> int:
+        """How many batches of this epoch had no item. Each moves this rank's position by one."""
+        return self._pass.empty_batches if self._pass else 0
 
     def size(self) -> None:
         return None  # `outline` covers the size, and does not depend on the number of ranks.
@@ -128,7 +139,12 @@ class Planned(Replayed):
 
     def state_within_pass(self) -> Checkpoint:
         parts = {path: part.state_dict() for path, part in self.history.stateful_parts().items()}
-        state = {'dealt': (self.offset, _ranks.world_size()), 'parts': copy.deepcopy(parts)}
+        state: Checkpoint = {
+            'dealt': (self.offset, _ranks.world_size()),
+            'parts': copy.deepcopy(parts),
+        }
+        if self._pass and (self._pass.bad_items or self.empty_batches):
+            state['left_out'] = (self.empty_batches, sorted(self._pass.bad_items))
         return {**self.state_between_passes(), **state}
 
     def state_between_passes(self) -> Checkpoint:
@@ -147,20 +163,25 @@ class Planned(Replayed):
 
     def begin(self) -> Iterator[Example]:
         self.offset, self.changes = 0, [(0, self.source.sizes)]
-        return iter(self.source)
+        iterator = iter(self.source)
+        self._pass = iterator if isinstance(iterator, Pass) else None  # a subclass may wrap it
+        return iterator
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
         offset, ranks = rng_before_fetch['dealt']
         self.history.restore(rng_before_fetch['parts'])
-        batch, sizes = offset + count * ranks, self.source.sizes
-        self.offset = batch - count * _ranks.world_size()
+        empty, bad_items = rng_before_fetch.get('left_out', (0, ()))
+        batch, sizes = offset + (count + empty) * ranks, self.source.sizes
+        self.offset = batch - (count + empty) * _ranks.world_size()
         self.changes = rng_before_fetch['sizes']
         if self.changes[-1][1] != sizes:
             self.changes = [*self.changes, (batch, sizes)]
-            _console.say(
-                "The Loader's batches have a new size. The epoch goes on at the next item."
-            )
-        return self.source.continuing(batch, self.changes)
+        self._pass = self.source.continuing(batch, self.changes)
+        self._pass.empty_batches, self._pass.bad_items = empty, set(bad_items)
+        return self._pass
+
+    def note_finished(self) -> None:
+        self._pass = None
 
 
 class Declared(Replayed):

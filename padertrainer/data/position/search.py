@@ -19,12 +19,25 @@ from padertrainer import _random
 from padertrainer._types import Dataset, UserValue
 from padertrainer.data.module import DataModule
 
+
+class Part(list[UserValue]):
+    """What `shard` returns for a list. Its type says that it must not be divided again."""
+
+
+#: The sources that hold their batches, and have no other state.
+LISTS = (list, tuple, Part)
 _Children = Iterator[tuple[str, UserValue]]
 _OPAQUE = (
     str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, np.generic,
     torch.Tensor,
 )  # fmt: skip
 _LIBRARIES = ('torch', 'lazy_dataset', 'numpy', 'padertrainer')
+#: Their objects are searched, but not their classes and functions, which lead far from the data.
+_OTHER_LIBRARIES = (
+    'datasets', 'lhotse', 'webdataset', 'torchdata', 'torchaudio', 'torchvision', 'transformers',
+    'tokenizers', 'padertorch', 'paderbox', 'librosa', 'soundfile', 'scipy', 'sklearn', 'pandas',
+    'pyarrow', 'h5py', 'PIL', 'matplotlib', 'omegaconf', 'sacred', 'tqdm', '_pytest',
+)  # fmt: skip
 # A longer container is assumed to hold examples, and is not searched unless its first item is a
 # dataset, a function or a generator.
 _SHORT_CONTAINER = 32
@@ -108,9 +121,9 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def is_users_module(module_name: str) -> bool:
+    """Where a module is installed must not matter, so the libraries are known by name."""
     top = module_name.partition('.')[0]
-    file = getattr(sys.modules.get(module_name), '__file__', None) or ''
-    return not (top in _LIBRARIES or top in sys.stdlib_module_names or '-packages' in file)
+    return not (top in (*_LIBRARIES, *_OTHER_LIBRARIES) or top in sys.stdlib_module_names)
 
 
 def is_users(part: object) -> bool:
@@ -193,18 +206,7 @@ def reachable(source: Dataset) -> dict[str, UserValue]:
         is_closed = is_hub_data(value) or (has_state(value) and is_data(value))
         return iter(()) if is_closed else children(value, thorough=True)
 
-    return {} if type(source) in (list, tuple) else walk(source, inside)
-
-
-def outermost(source: Dataset, kind: type) -> list[UserValue]:
-    """Return the instances of `kind` in `source`, without those inside one or in a DataModule."""
-
-    def inside(path: str, value: UserValue) -> _Children:
-        is_closed = isinstance(value, (kind, DataModule, DataLoader))
-        return iter(()) if is_closed else children(value, thorough=True)
-
-    found = {} if type(source) in (list, tuple) else walk(source, inside, 2000)
-    return [part for part in found.values() if isinstance(part, kind)]
+    return {} if type(source) in LISTS else walk(source, inside)
 
 
 def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
@@ -231,7 +233,7 @@ def with_set_epoch(source: Dataset) -> dict[str, UserValue]:
     def used(path: str, value: UserValue) -> _Children:
         return iter(()) if has_it(value) else children(value, thorough=False)
 
-    if type(source) in (list, tuple):
+    if type(source) in LISTS:
         return {}
     samplers = [entry for entry in walk(source, used, 2000).items() if is_sampler(entry[0])]
     entries = [*walk(source, held).items(), *samplers]

@@ -65,16 +65,9 @@ class OrderWatch:
         self._first: dict[int, list[int | None]] | None = None
 
     def start(self, source: Dataset) -> None:
-        """Called before the first pass of a run. It also warns of Loaders that shuffle alike."""
+        """Called before the first pass of a run."""
         if isinstance(source, Loader) or _ranks.rank() != 0:
             return
-        if sum(not x.has_own_seed() for x in search.outermost(source, Loader)) > 1:
-            warnings.warn(
-                'train_dataset holds several Loaders without a seed. They all follow the seed of '
-                'the run, so they shuffle alike and draw the same random numbers. Give each Loader '
-                'another seed, or the same seed if their items belong together.',
-                stacklevel=2,
-            )
         parts = search.reachable(source).values()
         is_frozen = any(search.attributes_of(part).get('freeze') is True for part in parts)
         self._first = {} if any(map(_shuffles, parts)) and not is_frozen else None

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils import data
 
-from padertrainer.data.position.search import reachable
+from padertrainer.data.position.search import LISTS, reachable
+from padertrainer.data.shares import SamplerShare, Share, sampler_of
 
 # These samplers draw their whole order when an epoch begins, so skipping indices is exact.
 _PLAIN_SAMPLERS = (
@@ -24,13 +25,14 @@ def is_lazy_dataset(source: Any) -> bool:
 
 
 def can_skip(source: Any) -> bool:
-    if type(source) in (list, tuple, range):
+    if type(source) in (*LISTS, range, Share):
         return True
     if type(source) is data.DataLoader:
         # Workers have their own generators, which advance only when examples are loaded.
         if source.num_workers or isinstance(source.dataset, data.IterableDataset):
             return False
-        sampler: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
+        sampler = sampler_of(source)
+        sampler = sampler.sampler if type(sampler) is SamplerShare else sampler
         return type(getattr(sampler, 'sampler', sampler)) in _PLAIN_SAMPLERS and (
             type(sampler) is data.BatchSampler or type(sampler) in _PLAIN_SAMPLERS
         )
@@ -48,6 +50,8 @@ def skip(source: Any, count: int) -> Iterator[Any]:
         iterator = iter(source)
         next(itertools.islice(iterator._sampler_iter, count, count), None)
         return iterator
+    if type(source) is Share:
+        return source.starting_at(count)
     if not is_lazy_dataset(source):
         return itertools.islice(source, count, None)
     if not is_prefetch(source):

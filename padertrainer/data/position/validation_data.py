@@ -9,6 +9,7 @@ from typing import Protocol
 from padertrainer import _random
 from padertrainer._types import Checkpoint, Dataset
 from padertrainer.checkpoint.migrations import positions
+from padertrainer.data.division import divided
 from padertrainer.data.module import DataModule, dataset_for
 from padertrainer.data.position import probes, skipping
 from padertrainer.data.position.cursor import END, REMEDY
@@ -26,8 +27,10 @@ class ValidationData:
     If `owner.iterator` is a DataModule, its `validation_dataset` is called only once.
     """
 
-    def __init__(self, owner: HasData) -> None:
-        self._owner = owner
+    def __init__(self, owner: HasData, divides: bool) -> None:
+        self._owner, self._divides = owner, divides
+        #: On several ranks, whether it has no indices, and so could not be divided.
+        self.is_stream = False
         self._opened: tuple[Dataset, Replayed] | None = None
 
     @property
@@ -35,12 +38,21 @@ class ValidationData:
         given = self._owner.iterator
         if self._opened is None or self._opened[0] is not given:
             with _random.preserved():
-                self._opened = (given, kind_of(dataset_for('validation', given)))
+                source = self._whole = dataset_for('validation', given)
+                if self._divides:
+                    source, self.is_stream = divided(source, evaluates=True)
+                self._opened = (given, kind_of(source))
         return self._opened[1]
 
     @property
     def dataset(self) -> Dataset:
         return self._kind.source
+
+    @property
+    def whole(self) -> Dataset:
+        """The dataset before it was divided among the ranks."""
+        _ = self._kind  # builds it
+        return self._whole
 
     def _capture(self) -> Checkpoint:
         return {'history': self._kind.history.capture(), **self._kind.state_between_passes()}

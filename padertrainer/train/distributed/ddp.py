@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 class DDP(Replicas):
     """Each rank holds the whole model, and a `Reducer` averages the gradients."""
 
-    def __init__(self, model: UserModel) -> None:
+    def __init__(self, model: UserModel, outside: list[torch.Tensor]) -> None:
         super().__init__(model)
         self._ever_trainable: set[torch.Tensor] = set()
-        self._parameters = list(model.parameters())
+        self._parameters = [*model.parameters(), *outside]
         self._sparse = {m.weight for m in model.modules() if getattr(m, 'sparse', None) is True}
         #: By the parameters' ids; a manual step has one for each optimizer.
         self._reducers: dict[tuple[int, ...], Reducer] = {}

@@ -15,7 +15,7 @@ from padertrainer.train.distributed.fsdp import FSDP
 from padertrainer.train.distributed.meta_model import refuse_if_sharded
 from padertrainer.train.distributed.ranks import Ranks
 from padertrainer.train.distributed.replicas import Replicas
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, outside_parameters
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -50,6 +50,9 @@ def place(trainer: Trainer, device: torch.device, trains: bool) -> Ranks:
     else:
         refuse_if_sharded(trainer.model, f'parallel={trainer.parallel!r}')
         trainer.to(device)
-        ranks = (DDP if trains else Replicas)(trainer.model) if has_peers else Ranks()
+        if has_peers and trains:
+            ranks = DDP(trainer.model, outside_parameters(trainer.optimizer, trainer.model))
+        else:
+            ranks = Replicas(trainer.model) if has_peers else Ranks()
     trainer.device = device  # an override of `to` may not have set it
     return ranks

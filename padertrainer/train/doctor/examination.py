@@ -25,9 +25,12 @@ from padertrainer._types import (
 )
 from padertrainer.base import Model
 from padertrainer.data import loader_context
+from padertrainer.data.division import divided, refuse_equal_starts
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.data.splits import Splits
+from padertrainer.data.subsets import replicate
 from padertrainer.summary.model_info import num_parameters
-from padertrainer.train import long_epochs, preflight, units
+from padertrainer.train import schedule_checks, units
 from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.doctor import checks, data_checks
 from padertrainer.train.doctor.snapshot import Snapshot
@@ -56,7 +59,7 @@ class Examination:
     ) -> None:
         self.trainer, self.device, self.batches_per_update = trainer, device, batches_per_update
         self.folders = folders
-        self.wrap = list if sized else WithoutLength
+        self._sized = sized
         self.findings: list[tuple[str, str | None, bool]] = []
         self.facts: list[str] = []
         self.epoch_length: int | None = None
@@ -65,6 +68,10 @@ class Examination:
         # Start fp16 at a low loss scale, because two updates are too few for the usual scale to
         # adapt.
         self._scale = 16.0
+
+    def wrap(self, examples: list[Example]) -> Dataset:
+        """Return copies, because a model may change its batches in place."""
+        return replicate(_copied(examples) if self._sized else WithoutLength(_copied(examples)))
 
     def judge(self, title: str, finding: str | None, fatal: bool = False) -> None:
         self.findings.append((title, finding, fatal))
@@ -95,8 +102,11 @@ class Examination:
                 if (state := copy.deepcopy(data.state_dict())) is not None:
                     stack.callback(data.load_state_dict, state)
             if stage == 'validation':
-                stack.enter_context(loader_context.evaluating())
-            yield dataset_for(stage, data)
+                stack.enter_context(loader_context.evaluating(0))
+            source, is_stream = divided(dataset_for(stage, data), stage == 'validation')
+            if is_stream and not isinstance(source, Iterator):
+                refuse_equal_starts(next(iter(peek(source, 1)), None), source)
+            yield source
 
     def _load(self, train: Dataset, validation: Dataset) -> tuple[list[Example], list[Example]]:
         count = 2 * self.batches_per_update
@@ -104,6 +114,9 @@ class Examination:
             self.epoch_length = length(source)
             # Examine first, because a resume meets a source that has not been read yet.
             self._data_reports = [data_checks.examine('train_iterator', source, trains=True)]
+            if not isinstance(source, Iterator):
+                with loader_context.refusing_twins():
+                    peek(source, 1)
             examples = peek(source, count)
         if not examples:
             raise ValueError('train_iterator is empty. Check its paths and filters.')
@@ -124,10 +137,14 @@ class Examination:
     ) -> None:
         trainer = self.trainer
         examples, held_out = self._load(train, validation)
+        Splits([train, validation]).check_ranks()
+        schedule_checks.check_targets(trainer)
+        per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
+        schedule_checks.check(trainer, per_epoch or None)
         validates = any(_ranks.gather(len(held_out)))
         # a forward pass gives lazy layers their shapes
         if any(map(is_lazy, trainer.model.parameters())):
-            self._trial(1).predict(examples[:1], device=self.device)
+            self._trial(1).predict(replicate(examples[:1]), device=self.device)
         snapshot = Snapshot(
             trainer.model, [x.optimizer for x in by_name(trainer.optimizer).values()]
         )
@@ -149,17 +166,14 @@ class Examination:
                     'validate_at_end': False,
                     'trigger': (1, 'epoch'),
                 }
-                trial.register_validation_hook(self.wrap(_copied(held_out)), **options)
-            # Train on copies, because a model may change its examples in place.
-            data = self.wrap(_copied(examples))
+                trial.register_validation_hook(self.wrap(held_out), **options)
+            data = self.wrap(examples)
             trial.train(data, progress_bar=False, resume=resume, device=self.device)
             return recorder
 
         try:
             self.judge('modules are registered', checks.hidden_modules(trainer))
             self.judge('parameters have an optimizer', checks.without_optimizer(trainer))
-            if names := preflight.modules_in_eval_mode(trainer.model):
-                self.facts.append(f'In eval mode: {names}. {preflight.EVAL_MODE_ADVICE}')
             if validates:
                 self._check_validation(held_out, values, loss)
             if leftovers := graph_holders(self._trial(1)):  # an old graph may break backward
@@ -196,7 +210,7 @@ class Examination:
         tracers = (Tracer(), Tracer())
         for seed, tracer in enumerate(tracers):
             _random.seed_everything(seed)
-            metrics = self._trial(1, tracer).evaluate(_copied(held_out), device=self.device)
+            metrics = self._trial(1, tracer).evaluate(self.wrap(held_out), device=self.device)
         self._any_metric = 'loss' if 'loss' in metrics else next(iter(metrics))
         finding = checks.not_deterministic(*tracers, values, loss)
         self.judge('validation is deterministic', finding, fatal=True)
@@ -217,7 +231,7 @@ class Examination:
             # Try the hook's own data, which may produce scalars that the two test examples did not.
             with self._opened('validation_iterator', 'validation', hook.iterator) as source:
                 examples = peek(source, _MOST_EXAMPLES_FOR_A_METRIC)
-            given = self._trial(1).evaluate(examples, device=self.device)
+            given = self._trial(1).evaluate(replicate(examples), device=self.device)
             if key not in given:
                 return (
                     f'The validation metric {key!r} is not in the review. Add it to '
@@ -272,11 +286,6 @@ class Examination:
         )
         per_epoch = math.ceil((self.epoch_length or 0) / trainer.virtual_minibatch_size)
         stops = kinds.stop_triggers(trainer.hooks)
-        notice = long_epochs.notice(trainer.hooks, per_epoch or None)
-        if notice and notice.is_warning:
-            self.judge('the run saves on its way', notice.text)
-        elif notice:
-            self.facts.append(notice.text)
         updates, limit = (
             stops and total_updates(stops[0], per_epoch),
             stops and count_limit(stops[0]),

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -23,10 +23,14 @@ from padertrainer._types import (
     Results,
     UserModel,
 )
-from padertrainer.data import loader_context
+from padertrainer.data import loader_context, workers
+from padertrainer.data.batch import example_to_device
+from padertrainer.data.division import divided, refuse_equal_starts
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
+from padertrainer.data.sizes import Sized
 from padertrainer.summary import reductions
-from padertrainer.summary.accumulate import take_means
+from padertrainer.summary.accumulate import ITEMS, take_means
+from padertrainer.summary.output import SilentWriter
 from padertrainer.summary.readback import AsyncReadback, Readback
 from padertrainer.train.compute import devices, recurrent
 from padertrainer.train.compute.modes import eval_mode
@@ -35,7 +39,7 @@ from padertrainer.train.compute.timer import set_aside
 from padertrainer.train.distributed import meta_model
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.distributed.ranks import Step
-from padertrainer.train.evaluation import checkpoint_weights, output_file
+from padertrainer.train.evaluation import checkpoint_weights, output_file, output_order
 from padertrainer.train.hooks import ProgressBarHook, SummaryHook, kinds
 from padertrainer.train.internals import internals_of
 from padertrainer.train.saving.trainer_state import TrainerState
@@ -48,10 +52,29 @@ if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
 
+_END: Example = object()
+
+
+class Leave(Protocol):
+    def is_due(self) -> bool: ...
+    def takes(self, error: Exception) -> bool: ...
+
+
 @loads_data
-def _examples_of(dataset: Dataset) -> Iterator[Example]:
-    for example in dataset:  # noqa: UP028 (`yield from` would close the user's generator)
-        yield example
+def _examples_of(dataset: Dataset, stage: Stage) -> Iterator[Example]:
+    batches, first = Sized(dataset), _END
+    try:
+        first = next(batches, _END)
+    finally:
+        if stage.reads_a_stream:
+            refuse_equal_starts(None if first is _END else first, dataset)
+    stage.left_out = batches.left_out
+    while first is not _END:
+        stage.items = batches.items
+        yield first
+        first = None  # it must not live on during the next fetch
+        first, stage.left_out = next(batches, _END), batches.left_out
+    stage.items = None
 
 
 class Evaluator:
@@ -60,6 +83,8 @@ class Evaluator:
     def __init__(self, trainer: Trainer, stages: Stages, state: TrainerState) -> None:
         self._trainer, self._stages, self._state = trainer, stages, state
         self._validated_at: float | None = None
+        #: The sizes by which the last `measure` has weighted reviews that had no weight.
+        self.batch_sizes: set[int] = set()
 
     @property
     def _is_in_a_run(self) -> bool:
@@ -71,9 +96,13 @@ class Evaluator:
         name = outer.name if outer.name in ('test', 'predict') else 'validation'
         stage = dataclasses.replace(outer, name=name, readback=Readback())
         stage.is_evaluating = stage.has_chosen_weights = True
+        stage.items, stage.reads_a_stream = None, False
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._stages.within(stage))
-            stack.enter_context(loader_context.evaluating(self._state.seed))
+            seed = self._state.evaluation_seed
+            stack.enter_context(
+                loader_context.evaluating(self._state.seed if seed is None else seed)
+            )
             stack.enter_context(eval_mode(self._trainer.model))
             if not outer.has_chosen_weights:
                 for _, weights in outer.events.table['evaluation_weights']:
@@ -92,7 +121,7 @@ class Evaluator:
                 return compute(model, example, device)
 
         evaluate = split_in_evaluation(trainer, stage, compute)
-        examples = iter(dataset) if type(dataset) is list else _examples_of(dataset)
+        examples = iter(dataset) if type(dataset) is list else _examples_of(dataset, stage)
         examples = stage.ranks.evaluation_examples(
             examples, keep_up, stage.is_interrupted, on_all or stage.collector is not None
         )
@@ -178,23 +207,31 @@ class Evaluator:
         dataset: Dataset,
         name: str | None,
         write: Callable[[], None],
-        is_interrupted: Callable[[], bool] | None = None,
+        is_stream: bool = False,
+        leave: Leave | None = None,
     ) -> dict[str, float]:
         """Collect the reviews of `dataset`, `write` their summary and return its scalars.
 
-        Raises Interrupted, on all ranks, if `is_interrupted()` becomes true on one.
+        Raises Interrupted, on all ranks, if `leave` is due on one.
         """
         trainer = self._trainer
         collector.reset_summary()
         with self._evaluating(self._stages.current) as stage, _snapshot_of_the_first(trainer.model):
-            stage.collector, stage.is_interrupted = collector, is_interrupted or bool
+            stage.collector, stage.is_interrupted = collector, leave.is_due if leave else bool
+            stage.reads_a_stream, seed = is_stream, self._state.evaluation_seed
+            # A score must not follow the script's seed. `test_run` looks for what is random in it.
+            if seed is not None and not internals_of(trainer).is_trial:
+                _random.set_state(_random.seeded_state(seed))
             stage.events.on_evaluation_start(name)
             if self._may_read_asynchronously(collector, stage):
                 stage.readback = AsyncReadback()
-            self._collect(collector, dataset, stage)
-            if is_interrupted and _ranks.anyone(is_interrupted()):
+            self._collect(collector, dataset, stage, leave)
+            is_left, left_out = _ranks.sums(stage.is_interrupted(), stage.left_out)
+            if is_left:
                 trainer.validate_timer.clear()
                 raise Interrupted
+            if left_out:
+                _console.say(f'The {stage.name} has left out {left_out:.0f} items.')
             stage.readback.drain()
             stage.readback = Readback()
             with torch.no_grad():
@@ -211,39 +248,43 @@ class Evaluator:
                 write()
         return metrics
 
-    def _collect(self, collector: SummaryHook, dataset: Dataset, stage: Stage) -> None:
-        def leaves() -> bool:
-            return is_interrupted() and not stage.ranks.needs_lockstep
-
-        readback, is_interrupted = stage.readback, stage.is_interrupted
-        model, add, is_async = self._trainer.model, collector.update_summary, readback.is_async
-        all_results = iter(self._trainer.validate(dataset))
+    def _collect(
+        self, collector: SummaryHook, dataset: Dataset, stage: Stage, leave: Leave | None
+    ) -> None:
+        readback, model, add = stage.readback, self._trainer.model, collector.update_summary
+        all_results, self.batch_sizes = iter(self._trainer.validate(dataset)), set()
+        stage.left_out = 0
         try:
             for results in self._with_bar(all_results, dataset):
-                review = results[-1]
+                review = stage.weighted(results[-1])
+                if ITEMS in review:
+                    self.batch_sizes.add(review[ITEMS])
                 if model.create_snapshot and not is_skipped(review):
                     model.create_snapshot = False
-                if is_async:
-                    readback.put_review(review, add)
-                    readback.poll()
-                else:
-                    add(review)
-                if is_interrupted is not bool and leaves():
+                readback.put_review(review, add)
+                readback.poll()
+                if leave and leave.is_due() and not stage.ranks.needs_lockstep:
                     break
-        except Exception:
-            if not leaves():
-                raise  # else the signal has ended a worker, and the resume validates again
+        except Exception as error:
+            if stage.ranks.needs_lockstep or not (leave and leave.takes(error)):
+                raise
+        stage.items = None
         if hasattr(all_results, 'close'):
             all_results.close()
 
     @contextlib.contextmanager
     def _prepared(
         self, name: str, data: Dataset, checkpoint: PathLike | None, device: Device
-    ) -> Iterator[Dataset]:
-        """Open the stage, with the checkpoint's weights. Outside a run, also place the model."""
+    ) -> Iterator[tuple[Dataset, bool]]:
+        """Open the stage, with the checkpoint's weights. Outside a run, also place the model.
+
+        Yield what `divided` returns.
+        """
         trainer, stages = self._trainer, self._stages
         check_iterable('dataset', data)
         paths = []
+        if not self._is_in_a_run:
+            trainer.storage_dir = _ranks.from_first(trainer.storage_dir)
         if checkpoint is not None:
             hooks = self._state.hooks()
             paths = _ranks.on_first(
@@ -253,6 +294,8 @@ class Evaluator:
             if not self._is_in_a_run:
                 target = devices.resolve(trainer.device if device is None else device)
                 stack.enter_context(_ranks.ending_all_on_error())
+                stack.enter_context(workers.kept())
+                stack.enter_context(_with_a_writer(trainer))
                 target = stack.enter_context(devices.in_use(target))
                 self._state.agree_on_seed()
             stage = stack.enter_context(stages.open(name, [data]))
@@ -266,7 +309,9 @@ class Evaluator:
                 stack.enter_context(stages.within(dataclasses.replace(stage, ranks=ranks)))
                 stack.enter_context(recurrent.prepared(trainer.model, trainer.precision))
             with set_aside(trainer.validate_timer):
-                yield dataset_for(name, data)
+                source = dataset_for(name, data)
+                source = output_order.unshuffled(source) if name == 'predict' else source
+                yield divided(source, evaluates=True)
             if not self._is_in_a_run:  # not after an error, as the other ranks may not answer
                 ranks.release()
 
@@ -284,18 +329,22 @@ class Evaluator:
             self._stages.current.events.on_summary(prefix, collector.summary)
             collector.reset_summary()
 
-        with self._prepared(stage, data, checkpoint, device) as dataset:
-            return self.measure(collector, dataset, name, announce)
+        with self._prepared(stage, data, checkpoint, device) as (dataset, is_stream):
+            return self.measure(collector, dataset, name, announce, is_stream)
 
     def predict(
         self,
         data: Dataset,
-        step: Step,
+        function: Callable[[UserModel, Example], Output] | None,
         checkpoint: PathLike | None,
         device: Device,
         keep: bool,
         to: PathLike | None,
     ) -> list[Output] | None:
+        def step(model: UserModel, example: Example, device: Device) -> Results:
+            example = getattr(model, 'example_to_device', example_to_device)(example, device)
+            return example, function(model, example) if function else model(example), None
+
         def compute(examples: Dataset, sized: Dataset) -> Iterator[Output]:
             for _, output, _ in self._with_bar(self._results(examples, step, bool(target)), sized):
                 yield output
@@ -306,19 +355,19 @@ class Evaluator:
         outputs = []
         target = None if to is None else output_file.checked_target(to)
         with (
-            self._prepared('predict', data, checkpoint, device) as dataset,
+            self._prepared('predict', data, checkpoint, device) as (dataset, is_stream),
             self._evaluating(self._stages.current) as stage,
         ):
             stage.events.on_evaluation_start(None)
             on_host = torch.device(self._trainer.device or 'cpu').type == 'cpu'
             if target:
-                output_file.write(target, dataset, self._trainer.model, stage.ranks, compute)
+                settings = self._trainer.model, function, self._trainer.precision
+                output_file.write(target, dataset, is_stream, settings, stage.ranks, compute)
             else:
-                if keep:
-                    output_file.warn_of_order(dataset)
-                for output in compute(dataset, dataset):
-                    if keep:
-                        outputs.append(output if on_host else map_nested(host_copy, output))
+                stage.reads_a_stream, order = is_stream, output_order.Order(dataset, keep)
+                for output in compute(order.batches(), dataset):
+                    order.add(output if on_host or not keep else map_nested(host_copy, output))
+                outputs = order.outputs()
             stage.events.on_evaluation_end(None, {})
         return None if target else outputs
 
@@ -331,3 +380,13 @@ def _snapshot_of_the_first(model: UserModel) -> Iterator[None]:
         yield
     finally:
         model.create_snapshot = before
+
+
+@contextlib.contextmanager
+def _with_a_writer(trainer: Trainer) -> Iterator[None]:
+    """A hook that writes in each validation must not fail in an evaluation, which has no log."""
+    before, trainer.writer = trainer.writer, trainer.writer or SilentWriter()
+    try:
+        yield
+    finally:
+        trainer.writer = before

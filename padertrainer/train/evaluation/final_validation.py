@@ -60,6 +60,10 @@ class FinalValidation:
         if Stop not in self._run.requests.pending:  # else the run ends here, with this validation
             self.take_back()
 
+    def forget(self, uid: str) -> None:
+        """This hook ranks anew, so an extension must not bring its earlier ranking back."""
+        self._notes.get('hooks', {}).pop(uid, None)
+
     def held_files(self) -> list[str]:
         """Return the files that the rankings would name again if the run were extended."""
         return self._notes.get('files', [])
@@ -74,15 +78,15 @@ class FinalValidation:
         validated = {getattr(hook, 'last_validation', None) for hook in self._hooks}
         if not self._final or validated == {trainer.iteration}:
             return None
-        name, was_asked = file_name(trainer.iteration), Save in run.requests.pending
-        is_extra = not (was_asked or run.checkpoints.has_regular_save())
-        kept = run.checkpoints.retention(name).wanted
+        name, asked = file_name(trainer.iteration), run.requests.pending.get(Save)
+        is_extra = not (asked or run.checkpoints.has_regular_save())
+        kept = set().union(*run.checkpoints.keepers(name).values())
         before = self._snapshot()
 
         failure = self._validate()
         run.requests.drop(Rollback)  # this score must cause no back-off, nor a user's rollback
-        if not was_asked and run.requests.drop(Save):
-            run.requests.add(Save(is_extra=True))
+        if run.requests.drop(Save):
+            run.requests.add(asked or Save(is_extra=True))
         run.agree()
 
         states, values = self._changed_since(*before)

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import time
-import warnings
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +16,12 @@ from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, Dataset, Example, Output, PathLike, UserModel
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.data import loader_context
+from padertrainer.data.division import refuse_equal_starts
 from padertrainer.data.loader import Loader
+from padertrainer.data.loading import Loaded
 from padertrainer.train.distributed.ranks import Ranks
-from padertrainer.train.evaluation.output_values import full_digest, json_lines
+from padertrainer.train.evaluation.output_order import by_item, is_in_order, is_loader
+from padertrainer.train.evaluation.output_values import full_digest, json_lines, settings_of
 from padertrainer.train.evaluation.partial_output import PartialOutput
 from padertrainer.train.signals.workers import loads_data
 
@@ -39,24 +41,11 @@ def checked_target(to: PathLike) -> Path:
     return path.resolve()
 
 
-def warn_of_order(dataset: Dataset) -> None:
-    """Called if `predict` returns the outputs, which are then in the order of the batches."""
-    if isinstance(dataset, Loader):
-        items = itertools.chain.from_iterable(dataset.plan())
-        if any(a > b for a, b in itertools.pairwise(items)):
-            warnings.warn(
-                "The outputs of predict are not in the dataset's order, because the Loader "
-                'shuffles or batches by length. Use Loader(..., shuffle=False) without lengths, '
-                "or predict(..., to='outputs.jsonl'), which restores the order.",
-                stacklevel=4,
-            )
-
-
 class _AnyData:
     """Data that can only be iterated. The ranks' batches are numbered in turn, as `shard` deals."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self._count = dataset, 0
+        self.dataset, self._count, self.left_out = dataset, 0, 0
 
     def checksum(self) -> int | None:
         return None
@@ -75,8 +64,12 @@ class _AnyData:
             if number >= len(done) or done[number] != digest:
                 yield number, digest, example
 
-    def check(self, number: int, output: Output) -> None:
-        pass
+    def lines(self, number: int, output: Output) -> list[Output]:
+        return output if isinstance(output, list) else [output]
+
+    def empty_batches(self) -> list[tuple[int, int, list[Output]]]:
+        """Return the records of the batches without items that have come since the last call."""
+        return []
 
     def wanted(self) -> np.ndarray:
         counts = np.array(_ranks.gather(self._count))
@@ -91,7 +84,9 @@ class _FromLoader(_AnyData):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self._plan, self._has_warned = loader.plan(), False
+        self._plan, self._is_in_order = loader.plan(), is_in_order(loader)
+        self._in_work: dict[int, Loaded] = {}
+        self._empty: list[tuple[int, int, list[Output]]] = []
 
     def checksum(self) -> int:
         total = self.dataset.checksum() % 2**32
@@ -105,8 +100,8 @@ class _FromLoader(_AnyData):
         numbers = np.random.default_rng().permutation(own).tolist()
         checks_all = isinstance(self.dataset.dataset, (list, tuple))
         end = time.monotonic() + _SECONDS_OF_CHECKING
-        for index, example in enumerate(self.dataset.load(numbers)):
-            if full_digest(example) != done[numbers[index]]:
+        for index, loaded in enumerate(self.dataset.load(numbers).with_empty_batches()):
+            if full_digest(loaded.batch) != done[numbers[index]]:
                 return False
             if not checks_all and index + 1 >= _FEWEST_CHECKED and time.monotonic() > end:
                 break
@@ -119,27 +114,28 @@ class _FromLoader(_AnyData):
     @loads_data
     def remaining(self, done: Sequence[int]) -> Iterator[tuple[int, int, Example]]:
         numbers = self.share(done)
-        for number, example in zip(numbers, self.dataset.load(numbers), strict=True):
-            yield number, full_digest(example), example
+        batches = self.dataset.load(numbers)
+        for number, loaded in zip(numbers, batches.with_empty_batches(), strict=True):
+            if any(loaded.is_there):
+                self._in_work[number] = loaded._replace(batch=None)
+                yield number, full_digest(loaded.batch), loaded.batch
+            else:
+                self._empty.append((number, full_digest(None), [None] * len(loaded.indices)))
+        self.left_out = batches.left_out
 
-    def check(self, number: int, output: Output) -> None:
-        items = self._plan[number]
-        if isinstance(output, list):
-            if len(output) != len(items):
-                raise ValueError(
-                    f'The model returned a list of {len(output)} for a batch of {len(items)} '
-                    'items, but predict writes a list as one line for each item. Return one entry '
-                    'for each item, or put the list into a dict to write it as one line.'
-                )
-        elif not self._has_warned and items != list(range(items[0], items[0] + len(items))):
-            self._has_warned = True
-            warnings.warn(
-                f'Each line holds a whole batch, because the model returns a '
-                f'{type(output).__name__} and no list. The Loader shuffles or batches by length, '
-                "so these items are not in the dataset's order. Return a list with one entry for "
-                'each item.',
-                stacklevel=5,
+    def lines(self, number: int, output: Output) -> list[Output]:
+        loaded = self._in_work.pop(number)
+        if isinstance(output, list) and len(output) != (count := sum(loaded.is_there)):
+            raise ValueError(
+                f'The model returned a list of {len(output)} for a batch of {count} '
+                'items, but predict writes a list as one line for each item. Return one entry '
+                'for each item, or put the list into a dict to write it as one line.'
             )
+        return by_item(output, loaded, not self._is_in_order) or [output]
+
+    def empty_batches(self) -> list[tuple[int, int, list[Output]]]:
+        empty, self._empty = self._empty, []
+        return empty
 
     def wanted(self) -> np.ndarray:
         _ranks.anyone(False)  # wait until all ranks have closed their parts
@@ -151,15 +147,13 @@ class _FromLoader(_AnyData):
 
 
 def _source(dataset: Dataset) -> _AnyData:
-    # `load` would bypass the `__iter__` of a subclass.
-    is_loader = getattr(type(dataset), '__iter__', None) is Loader.__iter__
-    return _FromLoader(dataset) if is_loader else _AnyData(dataset)
+    return _FromLoader(dataset) if is_loader(dataset) else _AnyData(dataset)
 
 
 def _obstacle(kept: Checkpoint, done: Sequence[int], weights: list[int], dataset: Dataset) -> str:
     """Return, on all ranks, why the kept outputs cannot be used, or '' if they can."""
     if kept.get('weights') != weights:
-        return 'other weights'
+        return 'other weights or settings'
     with loader_context.evaluating(kept['seed']):
         source = _source(dataset)
         if _ranks.anyone(source.checksum() != kept['batches']):
@@ -167,11 +161,21 @@ def _obstacle(kept: Checkpoint, done: Sequence[int], weights: list[int], dataset
         return 'other data' if _ranks.anyone(not source.still_gives(done)) else ''
 
 
-def write(target: Path, dataset: Dataset, model: UserModel, ranks: Ranks, compute: Compute) -> None:
-    """Compute what an earlier call has left undone, and write `target`. All ranks must call it."""
-    targets, digests = zip(
-        *_ranks.gather((str(target), full_digest(dict(get_weights(model))))), strict=True
-    )
+def write(
+    target: Path,
+    dataset: Dataset,
+    is_stream: bool,
+    computation: tuple[UserModel, object, str],
+    ranks: Ranks,
+    compute: Compute,
+) -> None:
+    """Compute what an earlier call has left undone, and write `target`. All ranks must call it.
+
+    `computation` is the model, the step and the precision, which decide the outputs.
+    """
+    model, step, precision = computation
+    own = full_digest([dict(get_weights(model)), settings_of(model, step), precision])
+    targets, digests = zip(*_ranks.gather((str(target), own)), strict=True)
     if len(set(targets)) > 1:
         raise ValueError(f'`to` differs between the ranks: {targets}. Give all the same path.')
     partial, weights = PartialOutput(target), sorted(set(digests))
@@ -198,12 +202,8 @@ def write(target: Path, dataset: Dataset, model: UserModel, ranks: Ranks, comput
             # A rank without a batch cannot see whether the model calls collectives.
             ranks.needs_lockstep = True
             stack.callback(setattr, ranks, 'needs_lockstep', False)
-        elif type(source) is _AnyData and len(starts) > 1 and first and len(set(starts)) == 1:
-            warnings.warn(
-                f'All ranks start on the same example, so {target} may get each line '
-                f'{len(starts)} times. Use pt.data.Loader or pt.data.shard.',
-                stacklevel=4,
-            )
+        elif is_stream and not done and None not in starts:
+            refuse_equal_starts(first[0][2] if first else None, dataset)
 
         def examples() -> Iterator[Example]:
             while batch := (first.pop() if first else next(remaining, None)):
@@ -213,7 +213,10 @@ def write(target: Path, dataset: Dataset, model: UserModel, ranks: Ranks, comput
         with partial.appending(job, _ranks.rank()) as append:
             for output in compute(examples(), source.share(done)):
                 number, digest = in_work.popleft()
-                source.check(number, output)
-                append(number, digest, json_lines(output if isinstance(output, list) else [output]))
+                append(number, digest, json_lines(source.lines(number, output)))
+            for number, digest, lines in source.empty_batches():
+                append(number, digest, json_lines(lines))
+        if left_out := _ranks.sums(source.left_out)[0]:
+            _console.say(f'predict has left out {left_out:.0f} items. Their lines are null.')
         wanted = source.wanted()
         _ranks.on_first(lambda: partial.finish(wanted, source.places))

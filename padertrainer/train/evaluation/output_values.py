@@ -1,7 +1,10 @@
 """Outputs as JSON lines, and digests of the weights and batches that they come from."""
 
+import argparse
 import dataclasses
+import functools
 import hashlib
+import inspect
 import json
 import math
 import os
@@ -108,3 +111,42 @@ def full_digest(value: UserValue) -> int:
         )
         state.update(os.urandom(16))
     return int.from_bytes(state.digest()[:8], 'little') or 1
+
+
+def _simple(value: UserValue, depth: int = 0) -> UserValue:
+    """Return the numbers and strings in a setting, and None for anything else."""
+    if isinstance(value, (int, float, str, type(None))):
+        return value
+    is_record = isinstance(value, (argparse.Namespace, types.SimpleNamespace))
+    if is_record or dataclasses.is_dataclass(type(value)) or 'Config' in type(value).__name__:
+        value = getattr(value, '__dict__', {})
+    if depth < 4 and isinstance(value, Mapping):
+        return {str(key): _simple(x, depth + 1) for key, x in value.items()}
+    if depth < 4 and isinstance(value, (list, tuple)):
+        return [_simple(x, depth + 1) for x in value]
+    return None
+
+
+def _function(step: UserValue, depth: int = 0) -> UserValue:
+    """Return the code of a step, with its arguments and the variables that it uses."""
+    if isinstance(step, functools.partial):
+        return [_function(x, depth) for x in (step.func, *step.args, *step.keywords.values())]
+    if inspect.ismethod(step):
+        return _function(step.__func__, depth), _simple(getattr(step.__self__, '__dict__', None))
+    if not inspect.isfunction(step) or depth > 1:
+        is_object = callable(step) and not isinstance(step, (type, torch.nn.Module))
+        return _simple(getattr(step, '__dict__', None) if is_object else step)
+    code, used = step.__code__, inspect.getclosurevars(step)
+    variables = {k: _function(x, depth + 1) for k, x in {**used.globals, **used.nonlocals}.items()}
+    defaults = _simple([step.__defaults__, step.__kwdefaults__])
+    return code.co_code, code.co_names, _simple(code.co_consts), defaults, variables
+
+
+def settings_of(model: torch.nn.Module, step: UserValue) -> UserValue:
+    """Return what decides the outputs besides the weights, such as the size of a beam."""
+    ignored = ('training', 'create_snapshot')
+    attributes = [
+        {k: _simple(x) for k, x in vars(module).items() if k[0] != '_' and k not in ignored}
+        for module in model.modules()
+    ]
+    return attributes, _function(step)

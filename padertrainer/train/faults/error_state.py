@@ -11,7 +11,7 @@ from typing import IO, NoReturn, Protocol
 
 import torch
 
-from padertrainer import _ranks, _torch
+from padertrainer import _ranks, _secrets, _torch
 from padertrainer._types import Checkpoint, Untyped, UserModel, UserValue
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.faults.stopping import is_stop
@@ -24,6 +24,8 @@ def _forgiving_pickle(file: IO[str]) -> Untyped:
     class Pickler(pickle.Pickler):
         def reducer_override(self, value: UserValue) -> Untyped:
             if id(value) not in replaced:
+                if isinstance(value, torch.nn.Module) and _can_reduce(value):
+                    return _without_secrets(value.__reduce_ex__(2))
                 if _can_reduce(value):
                     return NotImplemented  # pickle as usual, which calls this for each part
                 try:
@@ -35,6 +37,15 @@ def _forgiving_pickle(file: IO[str]) -> Untyped:
             return str, (replaced[id(value)][1],)
 
     return types.SimpleNamespace(__name__='pickle', Pickler=Pickler, dump=pickle.dump)
+
+
+def _without_secrets(reduced: Untyped) -> Untyped:
+    """A module keeps its config, and often its arguments."""
+    has_attributes = isinstance(reduced, tuple) and len(reduced) > 2 and type(reduced[2]) is dict
+    if not has_attributes:
+        return NotImplemented
+    public = {key: x for key, x in reduced[2].items() if isinstance(x, str) or key == 'config'}
+    return (*reduced[:2], {**reduced[2], **_secrets.masked(public)}, *reduced[3:])
 
 
 def _can_reduce(value: UserValue) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from padertrainer import _console, _ranks
 from padertrainer._checks import is_number
 from padertrainer._types import UserValue
-from padertrainer.checkpoint.retention import file_name
+from padertrainer.checkpoint.retention import FOR_GOOD, file_name
 from padertrainer.history.mailbox import Mailbox
 from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.optim.rate_watch import RateWatch
@@ -116,7 +116,8 @@ class Answering:
         is_saved_anyway = asked.action == 'stop' and run.checkpoints.saves_at_end()
         if asked.action != 'validate' and not is_saved_anyway:
             # This file must not steer the run, for example as the target of a rollback.
-            run.requests.add(Save(is_extra=True), is_agreed=True)
+            keeper = FOR_GOOD if asked.action == 'save' else None
+            run.requests.add(Save(is_extra=True, keeper=keeper), is_agreed=True)
         self._outcome = (asked, is_done, text)
 
     def answer(self) -> None:

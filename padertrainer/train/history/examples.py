@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from padertrainer.data.module import DataModule, check_iterable, prepare_once
 from padertrainer.history.record import Record
 from padertrainer.train.history import revisiting
 from padertrainer.train.internals import internals_of
-from padertrainer.train.saving.settings import set_trainable, trainable
+from padertrainer.train.saving.trainable import set_trainable, trainable
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -36,14 +37,17 @@ def examples_at(
     is_rebuilt = isinstance(data, DataModule) and data.reload_every_n_epochs
     if facts and facts['is_pure'] and not is_rebuilt:
         with _train_dataset(trainer, data) as source:
-            return _from_loader(revisiting.as_in_the_run(source, record, row), record, row)
+            batches = _from_loader(revisiting.as_in_the_run(source, record, row), record, row)
+        if batches is not None:
+            return batches
     with _state_preserved(trainer):
         return [
             x['example'] for x in revisiting.revisit(trainer, data, iteration, abandoned, device)
         ]
 
 
-def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example]:
+def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example] | None:
+    """Return None if the record cannot tell, since a rank has skipped a batch without items."""
     row, facts = record.rows[number], record.events_before(number, 'data')[-1]['loader']
     if not isinstance(loader, Loader) or loader.checksum() != facts['checksum']:
         raise ValueError(
@@ -55,7 +59,16 @@ def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example]:
     with loader_context.entered(loader_context.LoaderContext(record.seed)):
         loader.set_epoch(int(row['data_epoch']))
         plan = loader.plan([(start, tuple(sizes)) for start, sizes in facts['sizes']])
-        return list(loader.load(range(first, first + count), plan))
+        loaded = loader.load(range(first, len(plan)), plan)
+        batches = list(itertools.islice(loaded, count))
+    if row['ranks'] > 1 and (loaded.empty_batches or _has_skipped(record, number)):
+        return None
+    return batches
+
+
+def _has_skipped(record: Record, number: int) -> bool:
+    epoch = record.rows[number]['data_epoch']
+    return any(x['data_epoch'] == epoch for x in record.events if x['kind'] == 'empty batch')
 
 
 @contextlib.contextmanager
@@ -75,7 +88,10 @@ def _train_dataset(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
 @contextlib.contextmanager
 def _state_preserved(trainer: Trainer) -> Iterator[None]:
     state, own = encoding.encode(trainer.state_dict(), host_copy), internals_of(trainer).state
-    kept, names = (own.resume_state, own.seed, own.settings, own.origin), trainable(trainer.model)
+    kept, names = (
+        (own.resume_state, own.seed, own.origin, own.is_revisited),
+        trainable(trainer.model),
+    )
     try:
         with _random.preserved():
             yield
@@ -85,4 +101,4 @@ def _state_preserved(trainer: Trainer) -> Iterator[None]:
         for key, value in get_weights(trainer.model).items():
             state['model'].setdefault(key, value)  # a lazy layer had no weights before
         trainer.load_state_dict(state)
-        own.resume_state, own.seed, own.settings, own.origin = kept
+        own.resume_state, own.seed, own.origin, own.is_revisited = kept

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 #: Rows are written this many at a time, and before each save. The ranks then add up their losses.
 _ROWS_PER_WRITE = 100
 #: What the save after a rollback changes in its target file, besides the optimizers' groups.
-_REPLACED = ('format_version', 'run', 'hooks', 'training', 'loss_scale')
+_REPLACED = ('format_version', 'run', 'hooks', 'training', 'loss_scale', 'provenance')
 
 
 class Recorder:
@@ -68,6 +68,13 @@ class Recorder:
         self._note_data()
         self.rows.data_checksum = _checksum(self._run.data.cursor.pending)
 
+    def note_empty_batches(self) -> None:
+        """After one, the ranks' places in the epoch differ, and a row has only rank 0's."""
+        planned, epoch = self._run.data.cursor.planned(), self.rows.data_epoch
+        has_any = planned and _ranks.world_size() > 1 and _ranks.anyone(planned.empty_batches > 0)
+        if has_any and not any(x.get('data_epoch') == epoch for x in self._events):
+            self.add_event('empty batch', data_epoch=epoch)
+
     def _note_data(self) -> bool:
         """Return whether a Loader has other arguments than the last event says, and add one."""
         cursor, rows, facts = self._run.data.cursor, self.rows, None
@@ -102,6 +109,9 @@ class Recorder:
             return
         with self._forgiving():
             self._folder.mkdir(exist_ok=True)
+            if (self._folder / ROWS).exists() and (self._folder / ROWS).stat().st_nlink > 1:
+                shared = (self._folder / ROWS).read_bytes()  # with a copy that `cp -al` has made
+                files.write_whole(self._folder / ROWS, lambda file: file.write(shared))
             with (self._folder / ROWS).open('ab') as file:
                 if file.tell() != start * ROW.itemsize:
                     file.truncate(start * ROW.itemsize)
@@ -129,6 +139,7 @@ class Recorder:
 
     def sync(self) -> None:
         """No checkpoint may count rows that a crash of the machine could still lose."""
+        self.note_empty_batches()
         self._flush(waits=True)
         if self._synced != (now := (self._count, len(self._events))):
             self._synced = now

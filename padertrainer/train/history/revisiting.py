@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -49,7 +50,8 @@ from padertrainer.train.optimizer import unique_parameters
 from padertrainer.train.requests import Rollback, Save, Stop
 from padertrainer.train.run import Run
 from padertrainer.train.saving.checkpoints import Checkpoints
-from padertrainer.train.saving.settings import set_trainable
+from padertrainer.train.saving.edits import compare
+from padertrainer.train.saving.trainable import set_trainable
 from padertrainer.train.signals.handlers import Interrupted
 
 if TYPE_CHECKING:
@@ -74,9 +76,9 @@ def revisit(
         f'Revisiting iteration {iteration} takes {len(replay.rows) - 1:,} updates, from '
         f'{replay.path.name}.'
     )
-    if (settings := replay.state.settings) is not None and trainer.iteration >= 0:
+    if trainer.iteration >= 0:
         # What hooks have unfrozen in this trainer's last run must not pass for the script's choice.
-        set_trainable(trainer.model, settings.state_dict()['built'])
+        set_trainable(trainer.model, replay.state.script.trainable.built)
     with tempfile.TemporaryDirectory() as folder, _in_folder(trainer, Path(folder)):
         with _console.silenced():
             replay.train(as_in_the_run(data, record, row), resume=False, replay=True)
@@ -108,6 +110,7 @@ def _in_folder(trainer: Trainer, folder: Path) -> Iterator[None]:
     finally:
         trainer.storage_dir, trainer.hooks, trainer.virtual_minibatch_size = before
         internals_of(trainer).state.resume_state = None
+        internals_of(trainer).state.is_revisited = True
 
 
 def _compare(recorded: np.ndarray, now: np.ndarray) -> None:
@@ -154,6 +157,16 @@ def _start_for(run: Path, record: Record, row: int) -> tuple[Path, Path | None, 
         f'{store.folder} no longer has one. A MilestoneHook keeps checkpoints for this. With a '
         'Loader, examples_at needs none.'
     )
+
+
+def _changes_updates(setting: str) -> bool:
+    """The record has the number of batches in each update, and the other settings here steer none."""
+    harmless = r'the \w+ trigger|hooks|ranks|virtual_minibatch_size|keep_last|hparams\..*|.*ValidationHook.*'
+    return not re.fullmatch(f'{harmless}|save_frozen|sharded_checkpoints|compile|parallel', setting)
+
+
+def _as_setting(value: UserValue) -> UserValue:
+    return tuple(map(_as_setting, value)) if isinstance(value, list) else value  # from JSON
 
 
 def _copy_of(leaf: UserValue) -> UserValue:
@@ -207,6 +220,31 @@ class _Revisit(Run):
         self._in_one = AllRanksInOne(trainer, ranks[0]) if ranks[0] > trainer.world_size else None
         self._asked_rates: list[Checkpoint] = []
 
+    def goes_on(self, resumes: bool) -> bool:
+        return True
+
+    def _follow_changes(self, checkpoint: Checkpoint, events: list[Checkpoint]) -> None:
+        """Give the script the settings that were in force, which an edit may have changed since."""
+        script, settings = self.state.script, migrations.settings_in(checkpoint)
+        changes = [x for x in events if x['kind'] == 'change']
+        for event in (x for x in changes if x['row'] <= self._row):
+            names = list(filter(_changes_updates, event['changes']))
+            if names and event['iteration'] > self._first:
+                raise ValueError(
+                    f'The script has changed {", ".join(names)} at iteration {event["iteration"]}, '
+                    f'and the nearest checkpoint is from before that, so iteration {self._target} '
+                    'cannot be revisited. A MilestoneHook keeps more checkpoints.'
+                )
+            settings.update({key: _as_setting(new) for key, (_, new) in event['changes'].items()})
+        later = {key for x in changes if x['row'] > self._row for key in x['changes']}
+        for key, (old, _) in compare(settings, script.settings).items():
+            if key in later and _changes_updates(key) and not key.startswith('optimizer'):
+                raise ValueError(
+                    f'At iteration {self._target} the run had {key}={old!r}, which the script has '
+                    'changed since. Revisit with that value.'
+                )
+        script.settings.update({k: x for k, x in settings.items() if k.startswith('optimizer')})
+
     def load(self, resumes: bool) -> bool:
         checkpoint = self.state.decode(files.load(self.path), self.device)
         if self._earlier is not None:
@@ -221,6 +259,7 @@ class _Revisit(Run):
         known = len(checkpoint.get('run', {}).pop('record', {}).get('events', ()))
         later = self._record.events[known:]
         self._asked_rates = [x for x in later if x['kind'] == 'rate' and x['row'] <= self._row]
+        self._follow_changes(checkpoint, later)
         if self._in_one is not None:
             self._in_one.take_over(checkpoint, self.device)
         self.state.resume_state = self.state.load(checkpoint)

@@ -57,6 +57,8 @@ class Rows:
         # A list has been taken from the data already. An iterator takes its batches later.
         self._listed = len(batches) if isinstance(batches, list) else 0
         self._first = next(iter(batches))[0] if self._listed else self._data.cursor.position
+        planned = self._data.cursor.planned()
+        self._empty_before = planned.empty_batches if planned else 0
 
     def add_loss(self, loss: float | torch.Tensor, weight: float | torch.Tensor) -> None:
         loss = loss.detach().float() if isinstance(loss, torch.Tensor) else loss
@@ -77,7 +79,7 @@ class Rows:
     def end(self, was_dropped: bool) -> None:
         rate = self._read_rate() if self._rate is None else self._rate
         numbers = list(map(self._keep, (self._total, self._weight, self._norm, rate), range(4)))
-        position = self.offset + self._first * self.stride
+        position = self.offset + (self._first + self._empty_before) * self.stride
         batches = self._listed or self._data.cursor.position - self._first
         self._values += [*numbers, self._trainer.iteration, position, self.data_epoch]
         self._values += [self.data_checksum, batches, was_dropped]

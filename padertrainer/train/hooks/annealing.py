@@ -18,7 +18,7 @@ from padertrainer._types import (
 from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.kinds import is_a
-from padertrainer.train.hooks.schedules import state_in_parent
+from padertrainer.train.hooks.schedules import to_run_from_the_start
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, IntervalTrigger, describe, parse_unit
 
@@ -106,7 +106,7 @@ class AnnealingHook(TriggeredHook):
         self.scale, self._position = state_dict['scale'], state_dict['position']
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        base, parent = self.scale, state_in_parent(state)
+        base, parent = self.scale, to_run_from_the_start(state)
         state = state if parent is None else None
         super().restore_hook_state(trainer, state)
         if parent and parent.get('position') is not None:
@@ -204,9 +204,12 @@ class LRAnnealingHook(AnnealingHook):
         self._ratios = state_dict['ratios']
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        # The present rate of a group that the parent has added is annealed already.
-        ratios = (state_in_parent(state) or {}).get('ratios', [])
-        self._ratios = self._ratios + ratios[len(self._ratios) :]
+        if (saved := to_run_from_the_start(state)) is not None:
+            # The script's groups have their first rates again. Those that a hook has added do not.
+            rates = [float(x['lr']) for x in self._groups(trainer) if id(x) in saved['groups']]
+            self.scale = max(rates)
+            self._ratios = [rate / self.scale if self.scale else 1.0 for rate in rates]
+            self._ratios += saved.get('ratios', [])[len(rates) :]
         super().restore_hook_state(trainer, state)
 
     def _set_again(self, trainer: Trainer, value: UserValue) -> None:
@@ -215,6 +218,15 @@ class LRAnnealingHook(AnnealingHook):
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         if self.scale is not None:
             self.scale = self.scale * lr_factor
+
+    def multiply_rates(self, trainer: Trainer, factors: dict[int, float]) -> None:
+        """`factors` has, by a group's id, what the group's rates were multiplied by."""
+        own = [factors.get(id(group), 1.0) for group in self._groups(trainer)]
+        if self.scale is not None and own[0]:
+            self.scale = self.scale * own[0]
+            self._ratios = [x * (f / own[0]) for x, f in zip(self._ratios, own, strict=False)]
+        else:
+            self._ratios = [x * f for x, f in zip(self._ratios, own, strict=False)]
 
 
 def targets_of(hook: UserHook, trainer: Trainer) -> set[int | str]:

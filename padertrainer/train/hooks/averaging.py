@@ -74,6 +74,8 @@ class WeightAveragingHook(TriggeredHook):
 
     def pre_step(self, trainer: Trainer) -> None:
         fires = self._fires(trainer)
+        if trainer.iteration == 0:  # the hook may come from another run
+            self._average, self._count = {}, 0
         if not fires or trainer.iteration == 0 or services_of(trainer).update_was_dropped:
             return
         weights = self._weights(trainer)

@@ -37,7 +37,7 @@ class BackOffValidationHook(ValidationHook):
         trigger: UserTrigger,
         iterator: Dataset,
         metric: str = 'loss',
-        maximize: bool = False,
+        maximize: bool | None = None,
         max_checkpoints: int | None = 1,
         early_stopping_patience: int | None = None,
         n_back_off: int = 0,

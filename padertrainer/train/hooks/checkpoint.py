@@ -43,8 +43,7 @@ class MilestoneHook(TriggeredHook):
     """Saves a checkpoint on `trigger` that neither `keep_last` nor a validation hook deletes.
 
     It also keeps the checkpoint that a rollback has gone back to. The rollback deletes the later
-    milestones, as the run makes these updates anew. Keep the hook when you resume, or its files
-    are deleted like any others.
+    milestones, as the run makes these updates anew.
     """
 
     def __init__(self, trigger: UserTrigger) -> None:
@@ -83,6 +82,8 @@ class StopTrainingHook(TriggeredHook):
     AllTrigger, wherever reading it as an interval would end the run at iteration 0.
     """
 
+    _loaded_at = -1
+
     def __init__(self, trigger: UserTrigger) -> None:
         trigger = EndTrigger.new(trigger)
         super().__init__(as_limits(trigger) if isinstance(trigger, AnyTrigger) else trigger)
@@ -91,11 +92,20 @@ class StopTrainingHook(TriggeredHook):
     def priority(self) -> int:
         return Priority.END
 
+    def set_last(self, iteration: int, epoch: int) -> None:
+        super().set_last(iteration, epoch)
+        self._loaded_at = iteration
+
     def pre_step(self, trainer: Trainer) -> None:
         if not self._fires(trainer):
             return
         # Carry out a pending rollback first and ask the trigger again. Another rank may have just
         # requested a rollback to an iteration at which the run is not over.
         if not services_of(trainer).serve_rollback() or self._fires(trainer):
-            _console.say(f'Finished after {trainer.iteration} updates, in epoch {trainer.epoch}.')
+            is_old = self._loaded_at == trainer.iteration and trainer.iteration > 0
+            epochs = (
+                f' ({trainer.epoch} epoch{"s" * (trainer.epoch > 1)})' if trainer.epoch > 0 else ''
+            )
+            said = 'The run had already finished' if is_old else 'Finished'
+            _console.say(f'{said} after {trainer.iteration} updates{epochs}.')
             raise StopTraining

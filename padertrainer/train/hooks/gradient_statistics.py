@@ -134,6 +134,8 @@ class GradientStatisticsHook(TriggeredHook):
         )
 
     def pre_step(self, trainer: Trainer) -> None:
+        if trainer.iteration == 0:  # the hook may come from another run
+            self._reset()
         if self._update_squares:  # one per optimizer that a manual step has applied
             square = torch.stack(self._update_squares).sum()
             trainer.log('grad/norm(batch)', square.sqrt())

@@ -64,10 +64,7 @@ class RollbackHook(Hook):
     def reset_hook_state(self) -> None:
         #: One line for each rollback so far.
         self.history: list[str] = []
-        self._series = {
-            'loss': Series(*self._settings, None),
-            'gradient norm': Series(*self._settings, math.log(10)),  # watched as a logarithm
-        }
+        self.forget_usual_values()
         #: For each iteration that is not judged yet: the sum of its losses, their number, and the
         #: squared gradient norm.
         self._values: dict[int, list[float]] = {}
@@ -79,6 +76,12 @@ class RollbackHook(Hook):
         #: The current iteration if a trigger may save at it, else None.
         self._foreseen: int | None = None
         self._cause: str | None = None
+
+    def forget_usual_values(self) -> None:
+        self._series = {
+            'loss': Series(*self._settings, None),
+            'gradient norm': Series(*self._settings, math.log(10)),  # watched as a logarithm
+        }
 
     @property
     def priority(self) -> int:

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler as schedulers
 
 from padertrainer import _torch
 from padertrainer._types import (
+    Checkpoint,
     Untyped,
     UserHook,
     UserTrigger,
@@ -25,17 +26,15 @@ from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.kinds import validation_hooks
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
-from padertrainer.train.hooks.schedules import state_in_parent
+from padertrainer.train.hooks.schedules import to_run_from_the_start
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
-from padertrainer.train.optimizer import Optimizer, param_groups
+from padertrainer.train.optimizer import Optimizer
 from padertrainer.train.trigger import IntervalTrigger, describe, multiples_since_last_call
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-#: The entry of the hook's state that has the scheduler's settings as the script gave them.
-_SCRIPT = '__script__'
 #: The settings that a OneCycleLR keeps in the optimizer's groups.
 _ONE_CYCLE = ('initial_lr', 'max_lr', 'min_lr', 'base_momentum', 'max_momentum')
 #: These schedulers scale the present rate, so several of them can be combined.
@@ -47,8 +46,15 @@ _RELATIVE = (
 )  # fmt: skip
 
 
+#: The default trigger. It is built at run time, so that no script has this very object.
+_EACH_EPOCH = tuple([1, 'epoch'])
+
+
 class LRSchedulerHook(TriggeredHook):
     """Steps `lr_scheduler` on `trigger`, but not at iteration 0.
+
+    Without a `trigger` it steps once an epoch, and a schedule that evidently counts updates is
+    refused.
 
     With a unit such as 'counts/hours', it steps once for each multiple that the total has passed.
 
@@ -57,17 +63,19 @@ class LRSchedulerHook(TriggeredHook):
     `metric`. The scheduler's state is saved in checkpoints.
     """
 
-    sets_learning_rate = True
+    sets_learning_rate = has_own_trigger = True
     _steps = _group_count = 0
     _one_cycle: Sequence[Mapping[str, UserValue]] = ()
     _has_state = False  # True during `set_last` if a saved state is about to be loaded
-    _is_branching = False  # True during `set_last` if the groups have kept the script's rates
-    #: The scheduler's settings in this script, and in the script that its state comes from.
+    #: During `set_last`, what a schedule that runs from the start may take from the saved run.
+    _from_the_start: Checkpoint | None = None
+    has_run = False
+    #: The scheduler's settings and its state, as the script has built it.
     _built: scheduler_settings.Settings | None = None
-    _script: scheduler_settings.Settings | None = None
+    _first_state: UserValue = None
 
     def __init__(
-        self, lr_scheduler: Untyped, trigger: UserTrigger = (1, 'epoch'), metric: str = 'loss'
+        self, lr_scheduler: Untyped, trigger: UserTrigger = _EACH_EPOCH, metric: str = 'loss'
     ) -> None:
         super().__init__(trigger)
         is_optimizer = isinstance(lr_scheduler, (torch.optim.Optimizer, Optimizer))
@@ -77,8 +85,9 @@ class LRSchedulerHook(TriggeredHook):
                 'Build one from torch.optim.lr_scheduler on trainer.optimizer.optimizer.'
             )
         self.lr_scheduler = lr_scheduler
-        self.metric = metric
-        self._built = self._script = scheduler_settings.settings_of(lr_scheduler)
+        self.metric, self.has_own_trigger = metric, trigger is not _EACH_EPOCH
+        self._built = scheduler_settings.settings_of(lr_scheduler)
+        self._first_state = copy.deepcopy(LRSchedulerHook.state_dict(self))
         parts = [x for x in with_inner(lr_scheduler) if isinstance(x, schedulers.OneCycleLR)]
         self._one_cycle = [
             {key: copy.copy(group[key]) for key in _ONE_CYCLE if key in group}
@@ -113,27 +122,24 @@ class LRSchedulerHook(TriggeredHook):
             for _ in range(steps):
                 self._step()
 
-    def check_optimizer(self, trainer: Trainer) -> None:
-        own = set(map(id, param_groups(trainer.optimizer)))
-        if (groups := groups_of(self.lr_scheduler)) and own.isdisjoint(map(id, groups)):
-            warnings.warn(
-                f'The {type(self.lr_scheduler).__name__} belongs to another optimizer, so it does '
-                "not change the trainer's rate. Build it on trainer.optimizer.optimizer.",
-                stacklevel=3,
-            )
-
     def reset_hook_state(self) -> None:
-        steps = getattr(self.lr_scheduler, 'last_epoch', self._steps)
-        if steps > 0 and not self.steps_on_scores:
-            warnings.warn(
-                f'The run starts at iteration 0, but its {type(self.lr_scheduler).__name__} has '
-                f'already made {steps} steps, and continues from there. To continue the earlier '
-                'run, pass resume=True. To start the schedule anew, build a new Trainer and '
-                'scheduler, and load only the weights with model.load_checkpoint(path).',
-                stacklevel=2,
-            )
+        """Start the schedule anew, from the rates that it began with."""
+        if self.has_run and self._first_state is not None:
+            self._rewind()
+            rates = self.lr_scheduler.get_last_lr() if self._first_state.get('_last_lr') else ()
+            for group, rate in zip(groups_of(self.lr_scheduler), rates, strict=False):
+                group['lr'] = rate
+
+    def _rewind(self) -> None:
+        if self._first_state is not None:
+            assigned = scheduler_settings.constants_of(self.lr_scheduler)
+            self.load_state_dict(copy.deepcopy(self._first_state))
+            for name, value in assigned.items():
+                setattr(self.lr_scheduler, name, value)
+            self._steps = 0
 
     def on_train_start(self, trainer: Trainer) -> None:
+        self.has_run = True
         is_in_a_run = services_of(trainer).phase is not Phase.IDLE
         if self.steps_on_scores and is_in_a_run and not validation_hooks(trainer.hooks):
             name = type(self.lr_scheduler).__name__
@@ -153,18 +159,22 @@ class LRSchedulerHook(TriggeredHook):
 
     def schedule_settings(self) -> scheduler_settings.Settings:
         """Return the settings by which two runs are compared."""
-        return {'trigger': describe(self.trigger), **(self._script or self._built or {})}
+        own = (
+            {'metric': self.metric} if self.steps_on_scores else {'trigger': describe(self.trigger)}
+        )
+        return {**own, **scheduler_settings.asked_for(self._built or {}, self.lr_scheduler)}
+
+    def with_counts_of(self, state: Checkpoint) -> Checkpoint:
+        """Return the state of the script's plateau scheduler, as far as `state` had counted."""
+        counts = ('best', 'num_bad_epochs', 'cooldown_counter', 'last_epoch', '_last_lr')
+        own = {**self._first_state, **scheduler_settings.constants_of(self.lr_scheduler)}
+        return {**own, **{key: state[key] for key in counts if key in state}}
 
     def state_dict(self) -> UserValue:
         save = getattr(self.lr_scheduler, 'state_dict', None)
-        state = None if save is None else without_live_parts(save(), 'the scheduler')
-        return {**state, _SCRIPT: self._script} if type(state) is dict else state
+        return None if save is None else without_live_parts(save(), 'the scheduler')
 
     def load_state_dict(self, state_dict: UserValue) -> None:
-        self._script = None
-        if type(state_dict) is dict:
-            state_dict = dict(state_dict)
-            self._script = state_dict.pop(_SCRIPT, None)
         fit_to_groups(self.lr_scheduler)
         self.lr_scheduler.load_state_dict(
             with_live_parts(state_dict, self.lr_scheduler.state_dict())
@@ -174,31 +184,21 @@ class LRSchedulerHook(TriggeredHook):
         self._group_count = 0
 
     def restore_hook_state(self, trainer: Trainer, state: UserValue) -> None:
-        self._is_branching = state_in_parent(state) is not None
-        state = None if self._is_branching else state
+        self._from_the_start, self.has_run = to_run_from_the_start(state), True
+        if self._from_the_start is not None:
+            self._rewind()
+            state = None
         own, kind_of = self.state_dict(), scheduler_settings.kind_of
         if state is not None and own is not None and kind_of(own) != kind_of(state):
-            parts = [type(part).__name__ for part in with_inner(self.lr_scheduler)]
-            now = parts[0] + (f' of {", ".join(parts[1:])}' if parts[1:] else '')
-            warnings.warn(
-                f'The scheduler is now a {now}, unlike the one in '
-                'the checkpoint. It keeps the settings from your script, and is stepped forward '
-                f'to iteration {trainer.iteration}, epoch {trainer.epoch}.',
-                stacklevel=2,
-            )
-            state = None
+            state = None  # of another scheduler, in a checkpoint that knows no script
         if state is None:  # the script's scheduler holds, so take back what the groups have loaded
             for group, built in zip(groups_of(self.lr_scheduler), self._one_cycle, strict=False):
                 group.update(copy.deepcopy(built))
         self._has_state = state is not None
         self.set_last(trainer.iteration, trainer.epoch)
-        self._has_state = self._is_branching = False
+        self._has_state, self._from_the_start = False, None
         if state is not None:
-            asked = scheduler_settings.asked_for(self._built or {}, self.lr_scheduler)
             self.load_state_dict(state)
-            if services_of(trainer).phase in (Phase.IDLE, Phase.OPENING):
-                loaded = scheduler_settings.settings_of(self.lr_scheduler)
-                self._script = scheduler_settings.report(asked, self._script, loaded)
 
     def set_last(self, iteration: int, epoch: int) -> None:
         """Step the scheduler forward to these counters, if the checkpoint has no state for it."""
@@ -207,7 +207,8 @@ class LRSchedulerHook(TriggeredHook):
         counter = units.total(unit) if units.is_count(unit) else counters.get(unit)
         if self.steps_on_scores or self._has_state or iteration <= 0:
             return
-        if counter is None:
+        made: Untyped = (self._from_the_start or {}).get('steps')
+        if counter is None and made is None:
             warnings.warn(
                 'The scheduler starts anew: the checkpoint has no state for it, and the trigger '
                 f'{self.trigger} does not tell how often it would have stepped. To have it '
@@ -215,17 +216,16 @@ class LRSchedulerHook(TriggeredHook):
                 stacklevel=2,
             )
             return
-        steps = units.multiples(counter, self.trigger.period) - getattr(
-            self.lr_scheduler, 'last_epoch', self._steps
-        )
+        steps = made if counter is None else units.multiples(counter, self.trigger.period)
+        steps -= getattr(self.lr_scheduler, 'last_epoch', self._steps)
         added = []
         if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):
             # Go back to the scheduler's own last rate first. Most schedulers scale the current
             # rate, and the checkpoint has just replaced that with a rate that is already scaled.
-            # In a branch it has not, and another scheduler may have been stepped forward already.
+            # From the start it has not, and another scheduler may have been stepped forward already.
             groups, rates = groups_of(self.lr_scheduler), self.lr_scheduler.get_last_lr()
             for group, rate in zip(groups, rates, strict=False):
-                if not self._is_branching:
+                if self._from_the_start is None:
                     group['lr'] = rate
                 group.setdefault('initial_lr', rate)
             # A group that a hook has added has not existed for all steps that scale its rate.
@@ -235,6 +235,14 @@ class LRSchedulerHook(TriggeredHook):
             self._step()
         for group, rate in added:
             group['lr'] = rate
+
+    def multiply_rates(self, trainer: Trainer, factors: dict[int, float]) -> None:
+        """`factors` has, by a group's id, what the group's rates were multiplied by."""
+        own = [factors.get(id(group), 1.0) for group in groups_of(self.lr_scheduler)]
+        for scheduler in with_inner(self.lr_scheduler):
+            for name in {'base_lrs', '_last_lr'} & getattr(scheduler, '__dict__', {}).keys():
+                rates = zip(getattr(scheduler, name), own, strict=False)
+                setattr(scheduler, name, [rate * factor for rate, factor in rates])
 
     def on_rollback(self, trainer: Trainer, lr_factor: float) -> None:
         for scheduler in with_inner(self.lr_scheduler):

@@ -1,18 +1,14 @@
-"""Finding the settings in which a script's scheduler differs from that of the saved run.
+"""The settings of a torch scheduler, whose state does not tell them from its progress."""
 
-A scheduler's state does not tell its settings from its progress. So a checkpoint also holds what
-the scheduler was like when the script had built it, and a resume compares the two scripts.
-"""
-
+import contextlib
 import functools
-import reprlib
+import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
-from padertrainer import _console
 from padertrainer._types import Untyped, UserValue
 
 #: Values by their path within a scheduler, such as '_schedulers[1].T_max'.
@@ -28,21 +24,12 @@ _CONSTANT = _TELLING | {
     'T_mult', 'mode', 'threshold', 'threshold_mode', 'cooldown', 'eps', 'default_min_lr',
     'total_size', 'step_ratio', 'scale_mode', 'cycle_momentum', 'end_step', '_anneal_func_type',
 }  # fmt: skip
-# A rollback or a new parameter group changes these, and 'base_lrs' with them.
-_RATES = {'eta_min', 'max_lrs', 'min_lrs', 'max_lr', 'min_lr', 'base_momentums', 'max_momentums'}
 _NO_SETTINGS = {
     'last_epoch', '_step_count', '_last_lr', '_is_initial', '_get_lr_called_within_step', 'T_i',
     'T_cur', 'best', 'mode_worse', 'num_bad_epochs', 'cooldown_counter', '_scale_fn_ref',
-    'start_lr', 'end_lr', 'start_momentum', 'end_momentum', 'verbose',
+    'start_lr', 'end_lr', 'start_momentum', 'end_momentum', 'verbose', 'base_lrs',
 }  # fmt: skip
-#: The arguments from which torch computes an attribute of another name.
-_ARGUMENTS = {
-    'end_step': 'total_steps, pct_start and three_phase',
-    '_anneal_func_type': 'anneal_strategy',
-    'min_lr': 'final_div_factor',
-    'total_size': 'step_size_up and step_size_down',
-    'step_ratio': 'step_size_up and step_size_down',
-}
+_STEPS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
 _DEEPEST = 8  # objects may refer to each other
 
 
@@ -86,10 +73,19 @@ def _parts(value: UserValue) -> Mapping[str, UserValue]:
     if hasattr(value, '__name__') or not (callable(value) or hasattr(value, 'step')):
         return {}
     parts = {'class': type(value).__name__, **getattr(value, '__dict__', {})}
+    for index, function in enumerate(parts.get('lr_lambdas', ())):
+        if inspect.isfunction(function):  # only its values tell that it has been edited
+            parts[f'factors_{index}'] = [_factor(function, step) for step in _STEPS]
     if isinstance(value, OneCycleLR):  # it keeps its rates in the optimizer's groups
         groups = value.optimizer.param_groups
         parts.update({key: [group.get(key) for group in groups] for key in ('max_lr', 'min_lr')})
     return parts
+
+
+def _factor(function: Callable[[int], float], step: int) -> float | None:
+    with contextlib.suppress(Exception):  # it may be a table that ends earlier
+        return float(f'{function(step):.6g}')
+    return None
 
 
 def _name(path: str) -> str:
@@ -105,38 +101,5 @@ def asked_for(built: Settings, scheduler: Untyped) -> Settings:
     return {**built, **_among(settings_of(scheduler), _CONSTANT)}
 
 
-def report(asked: Settings, then: Settings | None, loaded: Settings) -> Settings:
-    """Print what the script has changed, and return what the next resume should get as `then`.
-
-    `then` is from the saved run's script, or None if the checkpoint does not have that.
-    """
-    if then is None:
-        has_same_rates = _among(asked, {'base_lrs'}) == _among(loaded, {'base_lrs'})
-        then = _among(loaded, _CONSTANT | _RATES if has_same_rates else _CONSTANT)
-    changed = [path for path, value in asked.items() if then.get(path, value) != value]
-    ignored = [path for path in changed if loaded.get(path, asked[path]) != asked[path]]
-    for path in changed:
-        if _name(path) in ('class', 'function') or '.keywords.' in path:  # no state holds these
-            _console.say(
-                f"The scheduler's {_label(path)} changed from {then[path]!r} to {asked[path]!r}. "
-                'Using the new value.'
-            )
-    if ignored:
-        changes = '; '.join(_describe(path, loaded[path], asked[path]) for path in ignored)
-        _console.say(
-            f'The scheduler keeps its saved settings: {changes}. To use your values, give its '
-            "LRSchedulerHook a name that it has not had before, as in hook.name = 'second'. Your "
-            'scheduler is then stepped forward to where the run is.'
-        )
-    return {**asked, **{path: then[path] for path in ignored}}
-
-
-def _label(path: str) -> str:
-    return '.'.join(part.lstrip('_') for part in path.split('.') if part != 'keywords')
-
-
-def _describe(path: str, saved: UserValue, asked: UserValue) -> str:
-    origin = f', from {_ARGUMENTS[_name(path)]}' if _name(path) in _ARGUMENTS else ''
-    show = reprlib.Repr()
-    show.maxlist = 20
-    return f'{_label(path)}={show.repr(saved)} (your script has {show.repr(asked)}{origin})'
+def constants_of(scheduler: Untyped) -> Settings:
+    return {k: x for k, x in getattr(scheduler, '__dict__', {}).items() if k in _CONSTANT}

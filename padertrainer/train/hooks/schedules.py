@@ -2,10 +2,10 @@
 
 from padertrainer._types import Checkpoint
 
-#: A branch gives a built-in schedule a dict with only this key, in place of a state to load.
-IN_PARENT = '__parent__'
+#: A schedule that the script has changed gets a dict with only this key in place of its state.
+FROM_THE_START = '__from_the_start__'
 
 
-def state_in_parent(state: object) -> Checkpoint | None:
-    """Return what a schedule may take over from a branch's parent, and None at other loads."""
-    return state.get(IN_PARENT) if isinstance(state, dict) else None
+def to_run_from_the_start(state: object) -> Checkpoint | None:
+    """Return what such a schedule may take over from the saved run, and None at other loads."""
+    return state.get(FROM_THE_START) if isinstance(state, dict) else None

@@ -13,6 +13,7 @@ from padertrainer import _random, _ranks
 from padertrainer._nested import map_nested
 from padertrainer._tensors import host_copy
 from padertrainer._types import (
+    Checkpoint,
     Example,
     Output,
     Review,
@@ -21,6 +22,7 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.base import Model
+from padertrainer.compat.objects import takes_plain_means
 from padertrainer.summary import accumulate
 from padertrainer.summary.output import write_summary
 from padertrainer.train import units
@@ -80,6 +82,16 @@ class SummaryHook(TriggeredHook):
         """Add a review whose loss has moved to its `scalars`."""
         accumulate.add(self._summary, review, self._may_fold and not self._was_looked_at)
 
+    def unwritten(self) -> Checkpoint:
+        """Return the present interval for a checkpoint. A rollback does not load it."""
+        written = (self._written_at, list(self._written_keys or ()) or None)
+        return {'summary': accumulate.packed(self._summary), 'written': written}
+
+    def go_on_with(self, unwritten: Checkpoint) -> None:
+        self.summary = accumulate.unpacked(unwritten['summary'])
+        self._written_at, keys = unwritten['written']
+        self._written_keys = None if keys is None else set(keys)
+
     def compute_timings(self, timer: ContextTimerDict) -> dict[str, float]:
         return reduce_timings(timer)
 
@@ -89,7 +101,7 @@ class SummaryHook(TriggeredHook):
         with _random.preserved():  # the summary interval must not change the training
             self._reduce(trainer, trainer.train_timer)
         for name, total in units.present().items():
-            self._summary['scalars'][units.PREFIX + name] = total
+            self._summary['scalars'][units.PREFIX + name] = float(total)  # NumPy has no huge int
         device = torch.device(getattr(trainer, 'device', None) or 'cpu')
         if device.type == 'cuda':
             peak = torch.cuda.max_memory_allocated(device)
@@ -104,6 +116,8 @@ class SummaryHook(TriggeredHook):
         self._check(summary)
         try:
             modify = getattr(trainer.model, 'modify_summary', None)
+            if takes_plain_means(modify):  # padertorch's would ignore the batches' weights
+                modify = None
             if summary['scalars'].keys() & _REMEDIES and not self._has_review(summary):
                 modify = None
             result = modify(summary) if modify else accumulate.take_means(summary, weighted=True)

@@ -53,6 +53,7 @@ class ValidationHook(SummaryHook):
     The `max_checkpoints` best are kept (None: all); on a tie the older wins, and NaN ranks
     last. Training stops after more than `early_stopping_patience` validations in a row
     in which `early_stopping_metric` (None: `metric`) did not improve by over `min_delta`.
+    Without `maximize`, lower is better, and a name such as 'accuracy' is refused.
     With a `name`, tags start with `validation_<name>/`.
 
     With `validate_at_end`, a run that stops between two validations also validates and ranks its
@@ -62,20 +63,21 @@ class ValidationHook(SummaryHook):
 
     #: True during the validation of the final weights.
     is_provisional = False
+    follows_checkpoint_trigger = False
 
     def __init__(
         self,
         trigger: UserTrigger,
         iterator: Dataset,
         metric: str = 'loss',
-        maximize: bool = False,
+        maximize: bool | None = None,
         max_checkpoints: int | None = 1,
         early_stopping_patience: int | None = None,
         *,
         name: str | None = None,
         min_delta: float = 0.0,
         early_stopping_metric: str | None = None,
-        early_stopping_maximize: bool = False,
+        early_stopping_maximize: bool | None = None,
         validate_at_end: bool = True,
     ) -> None:
         super().__init__(trigger, 'validation' if name is None else f'validation_{name}')
@@ -87,18 +89,20 @@ class ValidationHook(SummaryHook):
         self.iterator = iterator
         self.name = name
         self.metric = metric
-        self.maximize = direction('maximize', maximize)
+        self.maximize = direction('maximize', maximize, metric)
         self.max_checkpoints = whole_or_none('max_checkpoints', max_checkpoints, 1)
         self.early_stopping_patience = whole_or_none(
             'early_stopping_patience', early_stopping_patience
         )
         self.early_stopping_metric = early_stopping_metric
-        self.early_stopping_maximize = direction('early_stopping_maximize', early_stopping_maximize)
+        self.early_stopping_maximize = direction(
+            'early_stopping_maximize', early_stopping_maximize, early_stopping_metric
+        )
         self.validate_at_end = flag('validate_at_end', validate_at_end)
         self.min_delta = min_delta
-        self._forget_scores()
+        self.forget_scores()
 
-    def _forget_scores(self) -> None:
+    def forget_scores(self) -> None:
         #: `(file name, score)`, best first.
         self.ckpt_ranking: list[tuple[str, float]] = []
         self.last_validation = -1
@@ -128,9 +132,14 @@ class ValidationHook(SummaryHook):
             finally:
                 self._due, self.is_provisional = due, False
 
+    def rank_anew(self) -> None:
+        """Forget the scores, which no longer compare, and validate the present weights."""
+        self.forget_scores()
+        self._due = True
+
     def reset_hook_state(self) -> None:
         super().reset_hook_state()
-        self._forget_scores()
+        self.forget_scores()
 
     @property
     def n_degradations(self) -> int:
@@ -159,19 +168,11 @@ class ValidationHook(SummaryHook):
         }
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
-        self._forget_scores()
-        saved = (state_dict.get('metric', self.metric), state_dict.get('maximize', self.maximize))
-        if saved != (self.metric, self.maximize):
-            warnings.warn(
-                f'The checkpoints were ranked by metric={saved[0]!r}, maximize={saved[1]}, but '
-                f'your script has metric={self.metric!r}, maximize={self.maximize}. The ranking '
-                'starts anew.',
-                stacklevel=2,
-            )
-            self._due = True
-            return
+        self.forget_scores()
         entries = [(name, float(score)) for name, score in state_dict['ckpt_ranking']]
-        self.ckpt_ranking = sorted(entries, key=self._rank)  # padertorch puts NaN first
+        maximize = state_dict.get('maximize', self.maximize)  # if it differs, the run ranks anew
+        # padertorch puts NaN first.
+        self.ckpt_ranking = sorted(entries, key=lambda entry: ranking.cost(entry[1], maximize))
         metric, best, count = state_dict.get('early_stopping', (None, None, 0))
         if metric == self.early_stopping_metric:
             self._stopping.best, self._stopping.count = best, count

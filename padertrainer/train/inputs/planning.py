@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _random, _ranks
 from padertrainer._types import Dataset, UserTrigger
+from padertrainer.data.division import divided
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length, prepare_once
 from padertrainer.train.hooks import Phase, kinds, services_of
@@ -50,7 +51,7 @@ def _limit(trigger: UserTrigger, per_epoch: Callable[[], int]) -> float:
 
 
 def _updates_per_epoch(trainer: Trainer, data: Dataset) -> int:
-    count = _length_of_module(trainer, data) if isinstance(data, DataModule) else length(data)
+    count = _length_of_module(trainer, data) if isinstance(data, DataModule) else _length(data)
     if not isinstance(data, Loader):  # an epoch ends when the first rank runs out
         count = -int(_ranks.maxima(-(count or 0))[0])
     if not count:
@@ -59,6 +60,10 @@ def _updates_per_epoch(trainer: Trainer, data: Dataset) -> int:
             f'a {type(data).__name__}, is empty or has no length. {_REMEDY}'
         )
     return math.ceil(count / trainer.virtual_minibatch_size)
+
+
+def _length(source: Dataset) -> int | None:
+    return length(divided(source)[0])
 
 
 def _length_of_module(trainer: Trainer, module: DataModule) -> int | None:
@@ -71,7 +76,7 @@ def _length_of_module(trainer: Trainer, module: DataModule) -> int | None:
         prepare_once(module)
         module.setup(trainer, 'train')
         try:
-            return length(module.train_dataset())
+            return _length(module.train_dataset())
         finally:
             if services_of(trainer).phase is Phase.IDLE:  # during a run, the run calls `teardown`
                 module.teardown(trainer, 'train')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import sys
@@ -60,8 +61,24 @@ class TrainData:
         self._saved: Checkpoint | None = None  # the loaded state, until `seek` has applied it
         self._source_has_stopped = self._source_has_failed = False
         self.in_epoch = self.must_seek = False
+        #: False for a stored run that began before the trainer divided data among the ranks.
+        self.divides = True
+        #: Whether the run is saved, or was resumed, at a fetch that has failed on some rank.
+        self.is_at_failed_fetch = False
+        #: On that rank, the state of the global generators once `seek` has repeated the fetch.
+        self.random_after_seek: Checkpoint | None = None
         self._update_began = self._loading = self._longest_fetch = self._training = 0.0  # seconds
         self._updates, self._has_advised = 0, False
+
+    def divide(self) -> None:
+        """Called once the saved state is loaded."""
+
+    def _own_part(self, source: Dataset) -> Dataset:
+        return source
+
+    def drawing_alike(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which hooks and data modules prepare an epoch."""
+        return contextlib.nullcontext()
 
     def updates_per_epoch(self) -> int | None:
         count = length(self.cursor.source)
@@ -86,7 +103,7 @@ class TrainData:
         finally:
             trainer.iteration, trainer.epoch = now
         check_iterable('train_dataset()', source)
-        order, self.cursor = self.cursor.order, Cursor(source, self.cursor.passes)
+        order, self.cursor = self.cursor.order, Cursor(self._own_part(source), self.cursor.passes)
         self.cursor.order = order
         self.settings.clear()
         self.settings.update(_settings_of(source))
@@ -109,7 +126,8 @@ class TrainData:
     def _renew_dataset(self) -> None:
         self._update_began = perf_counter()
         if self._module is not None and self._needs_a_new_dataset():
-            self._build(self._circumstances(self._module))
+            with self.drawing_alike():
+                self._build(self._circumstances(self._module))
 
     def _begin_pass(self) -> None:
         self.cursor.begin()
@@ -156,7 +174,12 @@ class TrainData:
 
         With `may_save`, the random state from before the fetch is kept for a checkpoint.
         """
-        self._fetch(may_save)
+        try:
+            self._fetch(may_save)
+        except Exception as error:
+            if not self.cursor.can_repeat_fetch():
+                raise
+            self._requests.fail(error)
         self._training += perf_counter() - self._update_began
         self._updates += 1
         if self._updates == 1:  # the first update also starts workers and fills caches
@@ -199,6 +222,8 @@ class TrainData:
         if self._saved is not None:
             return self._saved
         state: Checkpoint = {'cursor': self.cursor.state_dict()}
+        if self.is_at_failed_fetch:
+            state['own_fetch_failed'] = self._requests.error is not None
         if self._module is not None:
             state.update(built=self._built, module=self._module.state_dict())
         return state
@@ -206,15 +231,17 @@ class TrainData:
     def load_state_dict(self, state: Checkpoint) -> None:
         """Note where the data had got to. Going there can take long, so `seek` does it later."""
         self._saved, self.must_seek = state, True
+        self.is_at_failed_fetch = 'own_fetch_failed' in state
         self.in_epoch = 'position' in state['cursor']
         if self._module is not None and state.get('module') is not None:
             self._module.load_state_dict(copy.deepcopy(state['module']))
 
     @loads_data
-    def seek(self, tick: Callable[[Example], None]) -> bool:
+    def seek(self, tick: Callable[[Example], None], was_edited: Callable[[], bool]) -> bool:
         """Go to the position that was loaded. Return False if a rank has no batch left there.
 
-        `tick` is called for each batch that is loaded only to get there.
+        `tick` is called for each batch that is loaded only to get there. `was_edited` tells, once a
+        data module has built its dataset, whether the script has changed the Loader.
         """
         state, module, replay = self._saved, self._module, self._replays
         assert state is not None
@@ -222,9 +249,8 @@ class TrainData:
         self.cursor.passes = saved['passes']
         if module is not None and (state.get('built') or self.in_epoch):
             self._build_again(module, state.get('built') or self._circumstances(module))
-        if 'from_ranks' in saved and self.cursor.takes_over(saved):
-            _console.say('The stream goes on from the state that all ranks had saved.')
-        elif 'from_ranks' in saved:
+        self.cursor.was_edited = was_edited()
+        if 'from_ranks' in saved and not self.cursor.takes_over(saved):
             if _ranks.rank() == 0:
                 warn_of_lost_position(saved['from_ranks'], self._trainer.epoch)
             saved, self.cursor.passes, self.in_epoch = {}, 0, False
@@ -241,7 +267,9 @@ class TrainData:
                         'resumes exactly and at once.',
                         stacklevel=2,
                     )
-        self._saved, self.must_seek = None, False
+        self._saved, self.must_seek, self.is_at_failed_fetch = None, False, False
+        if state.get('own_fetch_failed'):
+            self.random_after_seek = self.cursor.random_after_seek
         self._note_resumed(saved)
         if not (self.in_epoch and _ranks.anyone(self.cursor.pending is END)):
             return True

@@ -1,6 +1,5 @@
 """Giving a trainer's optimizers their parameters."""
 
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 
@@ -79,18 +78,12 @@ def _bind_one(name: str | None, wrapper: UserOptimizer, model: torch.nn.Module) 
     own = set(model.parameters())
     if isinstance(wrapper, Wrapped) and (module is not None or not own.isdisjoint(given)):
         return wrapper
-    if is_users and own.issuperset(given):
+    if is_users and not own.isdisjoint(given):
         if group_entries(wrapper) and len(wrapper.optimizer.param_groups) == 1:
             _set_parameters(wrapper, given, name, model)
         return wrapper
     if module is None:
         raise ValueError(_no_child(str(name), model))
-    if not own.isdisjoint(given):
-        warnings.warn(
-            f"{label} was given parameters that are not the model's, so it gets the model's "
-            'instead. To train the others, make them part of the model.',
-            stacklevel=4,
-        )
     _set_parameters(wrapper, module.parameters(), name, model)
     _bound.add(wrapper.optimizer)
     return wrapper

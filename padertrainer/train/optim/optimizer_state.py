@@ -7,18 +7,20 @@ import torch
 
 from padertrainer import _console, _tensors
 from padertrainer._types import Checkpoint, UserOptimizer, UserValue
+from padertrainer.checkpoint import migrations
 from padertrainer.checkpoint.live_parts import with_live_parts
-from padertrainer.train.optim import binding, loaded_settings
+from padertrainer.train.optim import binding
 from padertrainer.train.optim.state_placement import keep_on_host
 from padertrainer.train.optimizer import Optimizer, by_name, parameters_of
-from padertrainer.train.saving import settings
+from padertrainer.train.saving.script import optimizer_label
+from padertrainer.train.saving.trainable import parameters_by_name
 
 #: For each optimizer, the parameter names in each group. A parameter outside the model is None.
 Layouts = dict[str | None, list[list[str | None]]]
 
 
 def layouts(optimizer: UserOptimizer, model: torch.nn.Module) -> Layouts:
-    names = {parameter: name for name, parameter in settings.parameters_by_name(model).items()}
+    names = {parameter: name for name, parameter in parameters_by_name(model).items()}
     return {
         key: [[names.get(p) for p in group['params']] for group in wrapper.optimizer.param_groups]
         for key, wrapper in by_name(optimizer).items()
@@ -30,13 +32,16 @@ def _by_optimizer(checkpoint: Mapping[str, UserValue]) -> dict[str | None, Check
     return {None: saved} if 'param_groups' in saved else saved
 
 
-def saved_groups(checkpoint: Checkpoint) -> dict[str | None, list[Checkpoint]]:
+def saved_groups(checkpoint: Mapping[str, UserValue]) -> dict[str | None, list[Checkpoint]]:
     """Return the lists of parameter groups in `checkpoint`, by the name of their optimizer."""
     return {name: state['param_groups'] for name, state in _by_optimizer(checkpoint).items()}
 
 
 def start_stage(
-    optimizer: UserOptimizer, model: torch.nn.Module, checkpoint: Checkpoint | None
+    optimizer: UserOptimizer,
+    model: torch.nn.Module,
+    checkpoint: Checkpoint | None,
+    skipped: set[str],
 ) -> None:
     """Keep the script's groups. Give each parameter its state from `checkpoint`, or else none."""
     states, own_layouts = {}, layouts(optimizer, model)
@@ -52,11 +57,11 @@ def start_stage(
                 f"The optimizer's groups hold {_sizes(own)} parameters, the checkpoint's "
                 f'{_saved_sizes(saved)}. Build it as the saved run did, or pass optimizer=False.'
             )
+        own = [[None if key in skipped else key for key in group] for group in own]
         states[name] = _for_other_groups(wrapper, own, saved, theirs)
     for name, wrapper in by_name(optimizer).items():
         if checkpoint is not None or wrapper.optimizer.state:
-            _load_one(wrapper, states[name], None)
-            loaded_settings.forget(wrapper.optimizer)
+            _load_one(wrapper, states[name])
 
 
 def _saved_states(
@@ -71,7 +76,7 @@ def _saved_states(
             '(None is a single one). Use the same, or start in a new folder.'
         )
     for name, wrapper in wrappers.items():
-        _check_class(name, wrapper, saved[name], classes.get(settings.optimizer_label(name)))
+        _check_class(name, wrapper, saved[name], classes.get(optimizer_label(name)))
     return saved
 
 
@@ -80,9 +85,9 @@ def load(
     model: torch.nn.Module,
     checkpoint: Mapping[str, UserValue],
     is_same_script: bool,
-    reports: bool,
-) -> None:
-    """Load the optimizers' state from `checkpoint`."""
+) -> bool:
+    """Load the optimizers' state. Return False if the groups are the script's, and not the saved."""
+    has_saved_groups = True
     saved, own_layouts = _saved_states(checkpoint, optimizer), layouts(optimizer, model)
     record = checkpoint.get('training')  # padertorch's files have none
     for name, wrapper in by_name(optimizer).items():
@@ -91,28 +96,25 @@ def load(
             wrapper, binding.module_of(name, model), state, record
         ):
             own = layouts(optimizer, model)[name]
-        then = record['script']['groups'].get(name, []) if record else []
+        count = migrations.count_of_groups(record['script'], name) if record else 0
         theirs = record['groups'].get(name) if record else None
         if theirs is not None and theirs != own and _sizes(theirs) == _saved_sizes(state):
             shared = min(len(own), len(theirs))
-            if is_same_script and len(then) <= shared and own[:shared] == theirs[:shared]:
+            if is_same_script and count <= shared and own[:shared] == theirs[:shared]:
                 _regroup(wrapper, model, theirs)
             elif not is_same_script:
-                state = _for_other_groups(wrapper, own, state, theirs)
+                state, has_saved_groups = _for_other_groups(wrapper, own, state, theirs), False
                 _console.say(
                     'The optimizer holds other parameters than in the checkpoint. Using the groups '
                     'and learning rates from your script. Parameters that were trained before keep '
                     'their optimizer state.'
                 )
-            elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(
-                settings.parameters_by_name(model)
-            ):
+            elif _sizes(own) == _sizes(theirs) and _names(theirs) <= set(parameters_by_name(model)):
                 # All saved names still exist, so the order has changed and no module was renamed.
                 state = _reordered(own, state, theirs)
         keep_on_host(wrapper.optimizer, (record or {}).get('on_host', {}).get(name))
-        _load_one(wrapper, state, then if reports else None)
-        if not reports:
-            loaded_settings.forget(wrapper.optimizer)
+        _load_one(wrapper, state)
+    return has_saved_groups
 
 
 def _drop_users_choice(
@@ -191,7 +193,7 @@ def _check_class(
 
 def _regroup(wrapper: Optimizer, model: torch.nn.Module, layout: list[list[str | None]]) -> None:
     """Remove the groups that were added after the checkpoint, and add those that are missing."""
-    groups, parameters = wrapper.optimizer.param_groups, settings.parameters_by_name(model)
+    groups, parameters = wrapper.optimizer.param_groups, parameters_by_name(model)
     del groups[len(layout) :]
     for names in layout[len(groups) :]:
         if all(name in parameters for name in names):
@@ -213,11 +215,7 @@ def _for_other_groups(
     return {**fresh, 'state': {index: entry for index, entry in entries.items() if entry}}
 
 
-def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | None) -> None:
-    """Load one optimizer, and report the settings in which the script differs from `state`.
-
-    `then` holds each group's settings in the saved run's script. With None, report nothing.
-    """
+def _load_one(wrapper: Optimizer, state: Checkpoint) -> None:
     own = wrapper.optimizer.param_groups
     sizes = [len(group['params']) for group in own]
     if sizes != _saved_sizes(state):
@@ -225,8 +223,6 @@ def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | No
             f"The optimizer's groups hold {sizes} parameters, the checkpoint's "
             f'{_saved_sizes(state)}. Build it as the saved run did, or start in a new folder.'
         )
-    if then is not None:
-        _report(settings.group_settings(own), settings.group_settings(state['param_groups']), then)
     groups = with_live_parts(state['param_groups'], own)
     wrapper.load_state_dict({**state, 'param_groups': groups})
     for old, group in zip(own, wrapper.optimizer.param_groups, strict=True):
@@ -235,27 +231,3 @@ def _load_one(wrapper: Optimizer, state: Checkpoint, then: list[Checkpoint] | No
     for parameter, entries in wrapper.optimizer.state.items():
         for key, value in entries.items():
             entries[key] = _tensors.sharded_like(value, parameter)
-
-
-def _unscheduled(group: Checkpoint, key: str, asked: UserValue) -> UserValue:
-    """Return a saved setting, with the script's momentum if a scheduler cycles the momentum."""
-    saved: UserValue = group.get(key, asked)
-    if 'max_momentum' not in group or key not in ('betas', 'momentum'):
-        return saved
-    return (asked[0], *saved[1:]) if key == 'betas' else asked
-
-
-def _report(asked: list[Checkpoint], saved: list[Checkpoint], then: list[Checkpoint]) -> None:
-    changes = []
-    for index, (ours, theirs) in enumerate(zip(asked[: len(then) or None], saved, strict=False)):
-        where = f' in group {index}' if len(asked) > 1 else ''
-        for key, value in ours.items():
-            # Report only what the script has changed. A schedule may have changed other settings.
-            is_unchanged = index < len(then) and then[index].get(key, value) == value
-            if not is_unchanged and _unscheduled(theirs, key, value) != value:
-                changes.append(f'{key}={theirs[key]!r}{where} (your script has {value!r})')
-    if changes:
-        _console.say(
-            f'The optimizer keeps its saved settings: {"; ".join(changes)}. Your values apply '
-            'only to a new run.'
-        )

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
+import weakref
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import is_number
-from padertrainer._types import Checkpoint, Device, PathLike, UserHook, UserOptimizer, UserValue
+from padertrainer._types import Checkpoint, Device, PathLike, UserHook, UserValue
 from padertrainer.checkpoint import ranking, recovery
 from padertrainer.checkpoint.entries import check_entries
+from padertrainer.checkpoint.loading import has_loaded_weights
 from padertrainer.checkpoint.lock import is_locked_here, locked
-from padertrainer.checkpoint.retention import LATEST, Cause, file_name
+from padertrainer.checkpoint.retention import LATEST, UNLESS_ROTATED, Cause, Keepers, file_name
+from padertrainer.checkpoint.store import Retention
 from padertrainer.summary import output
+from padertrainer.train import trigger as triggers
 from padertrainer.train.distributed import meta_model
-from padertrainer.train.hooks import CheckpointHook, Phase, kinds
+from padertrainer.train.hooks import AnnealingHook, CheckpointHook, Phase, SummaryHook, kinds
+from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.rate_watch import RateWatch
 from padertrainer.train.optimizer import param_groups, scale_rates
 from padertrainer.train.requests import LOADING, SAVING, OwnPaths, Rollback, Save, Stop, When
 from padertrainer.train.saving import rank_parts, run_folder, trigger_state
+from padertrainer.train.saving.other_runs import Branch, refuse_another_origin
 from padertrainer.train.saving.trainer_state import Reason
-from padertrainer.train.saving.writer import Retention, Writer
+from padertrainer.train.saving.writer import Writer
 
 if TYPE_CHECKING:
     from padertrainer.train.run import Run
-    from padertrainer.train.saving.other_runs import Branch
 
 _SECONDS_BETWEEN_LOOKS = 10
+#: A run that has not saved for so long saves, unless its pauses would pass this share of its time.
+_MOST_UNSAVED_SECONDS, _SHARE_OF_PAUSES = 15 * 60, 0.01
+#: The hooks that have been in a run, by their id.
+_used_hooks: weakref.WeakValueDictionary[int, UserHook] = weakref.WeakValueDictionary()
 
 
 class Part(Protocol):
@@ -49,9 +60,12 @@ class Checkpoints:
         self.is_saved = False
         #: The iteration and the cause of the last save, or of the one that is being made.
         self._saved_at, self._cause = -1, Cause.REGULAR
+        self._keeper: str | None = None
         self._has_ended = False
+        self._timed_save_at: float = _MOST_UNSAVED_SECONDS
         self._next_look = 0.0
         self._rollback_target = LATEST
+        self._is_at_own_start = True
 
     # What a resume needs besides the trainer's `state_dict`: a checkpoint's entry 'run'
 
@@ -59,6 +73,7 @@ class Checkpoints:
         """Return the parts by name, in the order of loading. `rank_parts` says which are shared."""
         run = self._run
         return {
+            'splits': run.splits,
             'feed': run.data,
             'tally': run.progress,
             'pre_step': run.pre_step,
@@ -68,7 +83,7 @@ class Checkpoints:
             'validation': run.validations,
             'provisional': run.final_validation,
             'asked_rate': run.asked_rate,
-            'create_snapshot': _SnapshotFlags(run),
+            'summaries': _Summaries(run),
         }
 
     def _collect(self) -> Checkpoint:
@@ -79,6 +94,10 @@ class Checkpoints:
             **rank_parts.gather(parts, run.device),
             'iteration': self._trainer.iteration,
             'seed': state.seed,
+            'start': (run.job.id, has_loaded_weights(self._trainer.model))
+            if self._is_at_own_start
+            else None,
+            'evaluation_seed': state.evaluation_seed,
             # `TrainerState.load` loads the triggers, as a load outside a run needs them too.
             'triggers': trigger_state.get_own(state.hooks()),
             'other_triggers': trigger_state.get_others(run.events.listeners),
@@ -91,11 +110,11 @@ class Checkpoints:
         for name, part in self._parts().items():
             if name in states:
                 part.load_state_dict(states[name])
+            if name == 'feed':
+                self._run.data.divide()
         self._run.recorder.cut_file(
             is_counted='record' in states or self._state.reason is Reason.BRANCH
         )
-        if saved and self._state.reason is Reason.RESUME:
-            trigger_state.report_other_hooks(self._state.hooks(), saved['triggers'])
         if trainer.iteration < 0:  # the checkpoint was saved before any training
             trainer.iteration = trainer.epoch = 0
 
@@ -109,53 +128,63 @@ class Checkpoints:
         run.recorder.note_rollback(before_hooks)
         run.final_validation.roll_back(states.get('provisional'))
         run.asked_rate.roll_back(states.get('asked_rate', 1.0))
+        run.edited.rank_anew()
 
     # Starting
 
-    def claim_folder(self, resume: bool | str) -> bool:
+    def claim_folder(self, resume: bool | str, branch: Branch | None) -> bool:
         """Lock the folder, and return whether the run resumes."""
         folder, resources = self._trainer.storage_dir, self._run.resources
-        return _ranks.on_first(lambda: run_folder.claim(folder, resume, resources))
+        start = run_folder.Start(has_loaded_weights(self._trainer.model), branch.given if branch else None)
+        return _ranks.on_first(lambda: run_folder.claim(folder, resume, start, resources))
+
+    def forget_earlier_runs(self, resumes: bool) -> None:
+        """A sweep may give one hook to one trainer after another."""
+        trainer, events = self._trainer, self._run.events
+        used = [x for x in events.listeners if trainer.iteration >= 0 or id(x) in _used_hooks]
+        if not resumes:
+            trigger_state.restart(used)
+            for hook, reset in events.table['reset_hook_state']:
+                if id(hook) in map(id, used):
+                    reset()
+        for hook in used if trainer.iteration < 0 else ():
+            if isinstance(hook, AnnealingHook):
+                hook.scale = None
+        for hook in events.hooks:
+            with contextlib.suppress(TypeError):  # it has slots
+                _used_hooks[id(hook)] = hook
 
     def start_anew(self) -> None:
-        trainer, events = self._trainer, self._run.events
         self._state.resume_state = None
         self._state.totals.load({})
         _ranks.on_first(self.writer.store.start_over)
-        if trainer.iteration >= 0:  # this trainer has run before, or has loaded a state
-            trigger_state.restart(events.listeners)
-            for _, reset in events.table['reset_hook_state']:
-                reset()
-        trainer.iteration = trainer.epoch = 0
+        self._trainer.iteration = self._trainer.epoch = 0
 
     def resume(self, branch: Branch | None) -> None:
         trainer, state = self._trainer, self._state
-        expects_origin = branch is not None or state.origin is not None
+        given = branch.argument if branch else state.origin_argument
         state.resume_state = None  # an override of `load_checkpoint` may not set it
-        asked = _rates(trainer.optimizer)
+        self._is_at_own_start = False
         trainer.load_checkpoint()  # through the instance, so that an override is called
-        if expects_origin and state.origin is None and _ranks.rank() == 0:
-            warnings.warn(
-                f'{"init_from" if branch is None else "branch_from"} has no effect: the run in '
-                f'{trainer.storage_dir} began without it, and is resumed at iteration '
-                f'{trainer.iteration}. To start from that checkpoint, choose a new storage_dir.',
-                stacklevel=2,
+        _ranks.on_first(lambda: refuse_another_origin(given, state, trainer))
+        stops = [x for x in kinds.stop_triggers(state.hooks()) if triggers.is_built_in(x)]
+        if not any(triggers.may_fire(x, trainer.iteration, trainer.epoch) for x in stops):
+            rates = ', '.join(f'{float(x["lr"] or 0):.6g}' for x in param_groups(trainer.optimizer))
+            _console.say(
+                f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the '
+                f'learning rate {rates}.'
             )
-        rates = _rates(trainer.optimizer)
-        _console.say(
-            f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the saved '
-            f'learning rate {rates}'
-            + ('.' if rates == asked else f' (a new run starts at {asked}).')
-        )
         self.is_saved = True
+
+    def note_update(self) -> None:
+        self.is_saved = self._is_at_own_start = False
 
     def note_started(self) -> None:
         """Called after `on_train_start`, in which a hook may build triggers or freeze layers."""
         trainer, state = self._trainer, self._state
         saved = (state.resume_state or {}).get('other_triggers', {})
         trigger_state.set_others_again(self._run.events.listeners, saved, trainer)
-        assert state.settings is not None
-        state.settings.note_started(trainer.model)
+        state.script.trainable.note_started(trainer.model)
         state.reason = Reason.ROLLBACK
 
     # Requests
@@ -177,8 +206,21 @@ class Checkpoints:
     def save_is_due(self) -> bool:
         return Save in self._requests.pending and not self._run.ranks.has_peers
 
+    def _asked_save(self) -> Save:
+        """A built-in hook's file rotates. One that other code has asked for stays."""
+        caller = self._run.pre_step.caller if self._phase is Phase.BOUNDARY else None
+        return Save(keeper=None if kinds.save_triggers([caller]) else UNLESS_ROTATED)
+
     def request_save(self) -> None:
-        self._requests.add(Save())
+        self._requests.add(self._asked_save())
+
+    def is_overdue(self) -> bool:
+        """All ranks give the same answer, once they have agreed on the time."""
+        return self._run.progress.clock.read() >= self._timed_save_at and self.saves_at_end()
+
+    def request_timed_save(self) -> None:
+        if self.is_overdue() and not self.is_saved:
+            self._requests.add(Save(is_extra=True, is_timed=True), is_agreed=True)
 
     def request_final_save(self) -> None:
         if self.saves_at_end() and not self.is_saved:
@@ -247,7 +289,7 @@ class Checkpoints:
             self._write_resumable(path, is_default, may_lag and not self._has_ended)
         elif when is When.NOW_IF_ALONE and is_alone:
             self._run.wait_for_background()
-            self._note_cause(Save() if is_default else None)
+            self._note_cause(self._asked_save() if is_default else None)
             self._write_resumable(path, is_default, False)
         elif not is_default:
             if not is_alone:
@@ -260,7 +302,7 @@ class Checkpoints:
                 stacklevel=3,
             )
         else:
-            self._requests.add(Save())
+            self.request_save()
 
     def has_regular_save(self) -> bool:
         """Return whether the present iteration has a file that no stop or signal has caused."""
@@ -273,26 +315,39 @@ class Checkpoints:
             return  # writing the final file again does not change why it exists
         if not request.is_extra or self.has_regular_save():
             self._cause = Cause.REGULAR
+        elif request.is_timed:
+            self._cause = Cause.TIMER
         else:
             is_stop = Stop in self._requests.pending and not self._requests.signal
             self._cause = Cause.STOP if is_stop else Cause.SIGNAL
-        self._saved_at = self._trainer.iteration
+        self._saved_at, self._keeper = self._trainer.iteration, request.keeper
 
-    def retention(self, saving: str) -> Retention:
-        """Return which files to link and to keep. It trims the rankings, which the hooks save."""
-        run, rankers = self._run, self._rankers
-        wanted = set(run.final_validation.held_files())
-        for ranker in rankers:
+    def keepers(self, saving: str) -> Keepers:
+        """Return the files that the hooks want. It trims the rankings, which the hooks save."""
+        run = self._run
+        uids = {id(hook): uid for uid, hook in by_uid(run.events.hooks).items()}
+        kept: Keepers = {uid: [] for uid in uids.values()}
+        kept['the final validation'] = run.final_validation.held_files()
+        for ranker in self._rankers:
             ranking.trim(ranker, saving)
-            wanted.update(name for name, _ in ranker.ckpt_ranking)
-        for _, kept_files in run.events.table['kept_files']:
-            wanted.update(kept_files(self._trainer, saving))
-        keep_last, limits = self._trainer.keep_last, [x.max_checkpoints for x in rankers]
-        keep_last = 1 if keep_last is None and limits and None not in limits else keep_last
-        return Retention(rankers, wanted, keep_last, self._cause)
+            kept[uids[id(ranker)]] += [name for name, _ in ranker.ckpt_ranking]
+        for hook, kept_files in run.events.table['kept_files']:
+            kept[uids[id(hook)]] += kept_files(self._trainer, saving)
+        return kept
+
+    def _retention(self, saving: str) -> Retention:
+        kept, keep_last, keeper = self.keepers(saving), self._trainer.keep_last, self._keeper
+        limits = [ranker.max_checkpoints for ranker in self._rankers]
+        if keep_last is not None:
+            kept[UNLESS_ROTATED] = []
+        elif limits and None not in limits:
+            keep_last = 1
+        elif self._cause is not Cause.TIMER and not any(saving in x for x in kept.values()):
+            keeper = keeper or UNLESS_ROTATED
+        return Retention(ranking.links(self._rankers), kept, keep_last, self._cause, keeper)
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
-        state = self._state
+        state, start = self._state, perf_counter()
         self._run.ranks.check_weights()
         # After the end, the final checkpoint is written again with the resume state that it had.
         saved = state.present_resume_state() if self._has_ended else None
@@ -301,7 +356,9 @@ class Checkpoints:
             return self._write(path, saved, None, background)
         self._requests.drop(Save)
         saved = {**saved, 'is_regular': self._cause is Cause.REGULAR}
-        self._write(path, saved, self.retention(path.name), background)
+        self._write(path, saved, self._retention(path.name), background)
+        wait = max(_MOST_UNSAVED_SECONDS, (perf_counter() - start) / _SHARE_OF_PAUSES)
+        self._timed_save_at = _ranks.from_first(self._run.progress.clock.read() + wait)
 
     def _write(
         self, path: Path, saved: Checkpoint | None, retention: Retention | None, background: bool
@@ -406,19 +463,26 @@ class Checkpoints:
         output.forget_from(trainer.writer, trainer.iteration + 1, output.BACK_OFF)
 
 
-class _SnapshotFlags:
-    """Whether the next batch is the first of each summary's interval."""
+class _Summaries:
+    """What each summary has collected in its present interval."""
 
     def __init__(self, run: Run) -> None:
-        self._model, self._hooks = run.trainer.model, run.events.summary_hooks
+        self._run, self._hooks = run, run.events.summary_hooks
 
-    def state_dict(self) -> list[bool]:
-        return [hook.create_snapshot for hook in self._hooks]
+    def state_dict(self) -> list[Checkpoint]:
+        return [
+            {'create_snapshot': hook.create_snapshot}
+            | (hook.unwritten() if isinstance(hook, SummaryHook) else {})
+            for hook in self._hooks
+        ]
 
-    def load_state_dict(self, flags: list[bool]) -> None:
-        for hook, flag in zip(self._hooks, flags, strict=False):
-            self._model.create_snapshot = hook.create_snapshot = flag
-
-
-def _rates(optimizer: UserOptimizer) -> str:
-    return ', '.join(f'{float(group["lr"]):.6g}' for group in param_groups(optimizer))
+    def load_state_dict(self, states: list[Checkpoint]) -> None:
+        run = self._run
+        # A run that came to its end here has written this part. A branch has no use for it.
+        goes_on = (
+            run.job.completed_at != run.trainer.iteration and run.state.reason is Reason.RESUME
+        )
+        for hook, state in zip(self._hooks, states, strict=False):
+            run.trainer.model.create_snapshot = hook.create_snapshot = state['create_snapshot']
+            if goes_on and 'summary' in state and isinstance(hook, SummaryHook):
+                hook.go_on_with(state)

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from padertrainer import _console, _ranks
 from padertrainer._types import Checkpoint, PathLike
 from padertrainer.checkpoint import encoding, migrations, weight_files
-from padertrainer.checkpoint.loading import load_into
+from padertrainer.checkpoint.loading import as_evaluated, load_into
 from padertrainer.checkpoint.store import Store
 from padertrainer.train.distributed import meta_model
-from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, ValidationHook, kinds
-from padertrainer.train.hooks.schedules import IN_PARENT
+from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, MilestoneHook, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
-from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.optimizer import param_groups
 from padertrainer.train.requests import Save
-from padertrainer.train.saving.settings import group_settings, optimizer_label
 from padertrainer.train.saving.trainer_state import Reason, TrainerState
 
 if TYPE_CHECKING:
     from padertrainer.train.run import Run
     from padertrainer.train.trainer import Trainer
-
-#: The entries of a parameter group that a scheduler may set.
-_SCHEDULED = {
-    'lr', 'initial_lr', 'max_lr', 'min_lr', 'betas', 'momentum', 'base_momentum', 'max_momentum',
-}  # fmt: skip
 
 
 def _check_path(argument: str, path: object, trainer: Trainer) -> None:
@@ -47,8 +41,28 @@ def _is_whole(content: Checkpoint) -> bool:
     return {'model', 'optimizer', 'iteration', 'epoch'} <= content.keys()
 
 
-def _settings_in(checkpoint: Checkpoint) -> Checkpoint:
-    return (checkpoint.get('provenance') or {}).get('settings', {})
+def _resolved(path: Path) -> Path:
+    """Follow a link to its neighbour. One in Hugging Face's cache has its shards beside it."""
+    target = path.resolve()
+    return target if target.parent == path.parent.resolve() else path.parent.resolve() / path.name
+
+
+def refuse_another_origin(
+    given: tuple[str, str] | None, state: TrainerState, trainer: Trainer
+) -> None:
+    """`given` is the script's `init_from` or `branch_from`, and `state` has loaded the run's."""
+    if given is None or (state.origin and not state.origin_argument):  # an older run cannot tell
+        return
+    name, saved = state.origin_argument or (None, '')
+    then, now = Path(saved).resolve(), Path(given[1]).resolve()
+    is_same = then == now or str(now) in str(state.origin) or not then.exists()  # it may have moved
+    if name != given[0] or not is_same:
+        began = f'is {state.origin}' if state.origin else 'began without it'
+        raise ValueError(
+            f'{given[0]} names {given[1]}, but the run in {trainer.storage_dir} {began}, and has '
+            f'reached iteration {trainer.iteration}. To start from that checkpoint, choose a new '
+            f'storage_dir. To go on with this run, leave {given[0]} out.'
+        )
 
 
 class Branch:
@@ -56,12 +70,13 @@ class Branch:
 
     def __init__(self, trainer: Trainer, checkpoint: PathLike) -> None:
         _check_path('branch_from', checkpoint, trainer)
-        self._trainer, self._given = trainer, Path(checkpoint).expanduser()
+        self._trainer, self.given = trainer, Path(checkpoint).expanduser()
+        self.argument = ('branch_from', str(self.given.absolute()))
 
     def _locate(self) -> Path:
-        if (folder := self._given / 'checkpoints').is_dir():
+        if (folder := self.given / 'checkpoints').is_dir():
             return Store(folder).newest('meta')[0].resolve()
-        return weight_files.file_at(self._given).resolve()
+        return _resolved(weight_files.file_at(self.given))
 
     def load(self, run: Run) -> None:
         trainer, state, path = self._trainer, run.state, _ranks.on_first(self._locate)
@@ -70,10 +85,10 @@ class Branch:
                 'branch_from needs the rates and schedules that your script starts with, but this '
                 'trainer has already trained or loaded a state. Build a new Trainer for the branch.'
             )
-        content = meta_model.read_for_training(trainer, path) if path.suffix == '.pth' else {}
+        content = weight_files.read(path, join=meta_model.joiner(trainer.model))
         if not _is_whole(content):
             raise ValueError(
-                f'branch_from={str(self._given)!r} is no checkpoint of a run. To start from its '
+                f'branch_from={str(self.given)!r} is no checkpoint of a run. To start from its '
                 'weights at iteration 0, call trainer.init_from with it.'
             )
         state.reason = Reason.BRANCH
@@ -81,75 +96,55 @@ class Branch:
         self._edit(checkpoint, run)
         state.resume_state = state.load(checkpoint)
         state.origin = f'a branch of {path} at iteration {trainer.iteration}'
+        state.origin_argument = self.argument
+        for hook in kinds.of_kind(state.hooks(), MilestoneHook):  # as after a rollback
+            hook.on_rollback(trainer, 1.0)
         rates = ', '.join(f'{float(x["lr"]):.6g}' for x in param_groups(trainer.optimizer))
         _console.say(f'Starting {state.origin}, with the learning rate {rates}.')
         run.requests.add(Save(), is_agreed=True)  # so that the branch no longer needs its parent
 
     def _edit(self, checkpoint: Checkpoint, run: Run) -> None:
-        state = run.state
-        self._use_own_settings(checkpoint)
-        # A hook keeps its state, unless it ranks, logs to a service or follows a schedule.
-        hooks = by_uid(state.hooks())
+        """A hook keeps its state, unless it ranks, logs to a service or sets the rate by itself."""
+        hooks = by_uid(run.state.hooks())
         anew = [hook for hook, _ in run.events.table['reset_hook_state']]
         anew += [x for x in hooks.values() if getattr(x, 'sets_learning_rate', False)]
-        anew += kinds.of_kind(hooks.values(), AnnealingHook, LRSchedulerHook, ValidationHook)
+        anew += kinds.validation_hooks(hooks.values())
         kept = {uid for uid, hook in hooks.items() if id(hook) not in map(id, anew)}
+        # `Edits` runs these from the start, and needs to know where the parent's had got to.
+        kept |= {k for k, x in hooks.items() if isinstance(x, (AnnealingHook, LRSchedulerHook))}
 
         def of_kept(by_hook: Checkpoint) -> Checkpoint:
             return {uid: x for uid, x in by_hook.items() if uid in kept}
 
-        then, now = _settings_in(checkpoint), state.provenance()['settings']
-        states, fires_alike = checkpoint.get('hooks', {}), set()
-        checkpoint['hooks'] = of_kept(states)
-        for uid, hook in hooks.items():
-            if isinstance(hook, AnnealingHook) and isinstance(states.get(uid), dict):
-                # Only the parent knows at which count a trigger in another unit has last fired.
-                if all(now.get(x) == then.get(x) for x in (f'{uid}.trigger', f'{uid}.unit')):
-                    fires_alike.add(uid)
-                position = states[uid].get('position') if uid in fires_alike else None
-                checkpoint['hooks'][uid] = {IN_PARENT: {**states[uid], 'position': position}}
-            elif isinstance(hook, LRSchedulerHook):
-                checkpoint['hooks'][uid] = {IN_PARENT: {}}
+        checkpoint['hooks'] = of_kept(checkpoint.get('hooks', {}))
         if saved := checkpoint.get('run'):
-            saved.pop('asked_rate', None)  # its rates are its script's
-            saved.pop('record', None)
-            triggers = saved['triggers']
-            saved['triggers'] = {k: x for k, x in triggers.items() if k in kept | fires_alike}
-            # Undo the parent's final validation, but not by bringing back its rates or its files.
+            for part in ('asked_rate', 'record'):
+                saved.pop(part, None)
+            saved['triggers'] = of_kept(saved['triggers'])
             for part in saved['ranks']:
-                if notes := part['provisional']:
-                    values = {
-                        k: x for k, x in notes['values'].items() if not k.startswith('group ')
+                part['validation'] = {
+                    k: {**x, 'is_unweighted': False} for k, x in part['validation'].items()
+                }
+                if notes := part['provisional']:  # undo the final validation, but not its files
+                    part['provisional'] = {
+                        'hooks': of_kept(notes['hooks']),
+                        'values': notes['values'],
                     }
-                    part['provisional'] = {'hooks': of_kept(notes['hooks']), 'values': values}
-
-    def _use_own_settings(self, checkpoint: Checkpoint) -> None:
-        """Put the script's settings into the saved groups. Some optimizers keep state there too."""
-        saved, then = optimizer_state.saved_groups(checkpoint), _settings_in(checkpoint)
-        for name, wrapper in by_name(self._trainer.optimizer).items():
-            own, label = wrapper.optimizer.param_groups, optimizer_label(name)
-            for index, (ours, theirs) in enumerate(zip(own, saved.get(name, ()), strict=False)):
-                asked, now = group_settings([ours, theirs])
-                settings = set()
-                for key in asked.keys() & now.keys():
-                    first = then.get(f'{label}.{key}', now[key])
-                    first = then.get(f'{label}.group_{index}.{key}', first)
-                    # A value that both scripts give alike and that the run has changed is state.
-                    if not asked[key] == first != now[key]:
-                        settings.add(key)
-                for key in _SCHEDULED - ours.keys():
-                    theirs.pop(key, None)
-                theirs.update({key: ours[key] for key in settings | (_SCHEDULED & ours.keys())})
 
 
 def start_stage(
-    trainer: Trainer, state: TrainerState, checkpoint: PathLike, with_optimizer: bool
+    trainer: Trainer,
+    state: TrainerState,
+    checkpoint: PathLike,
+    with_optimizer: bool,
+    strict: bool,
+    ignore: Iterable[str],
 ) -> None:
     _check_path('checkpoint', checkpoint, trainer)
     is_under_way = Store(trainer.storage_dir / 'checkpoints').holds_progress()
     if is_under_way and not Path(checkpoint).expanduser().exists():
         return  # the stage will resume, so it no longer needs the file
-    path = weight_files.file_at(checkpoint).resolve()
+    path = _resolved(weight_files.file_at(checkpoint))
     meta_model.materialize(trainer)
     join = meta_model.joiner(trainer.model, without='' if with_optimizer else 'optimizer')
     content, whole = weight_files.read(path, join=join), None
@@ -160,6 +155,8 @@ def start_stage(
                 'of one. Give a file ckpt_<iteration>.pth, or leave out optimizer=True.'
             )
         whole = migrations.migrated(encoding.decode(content))
-    optimizer_state.start_stage(trainer.optimizer, trainer.model, whole)
-    load_into(trainer.model, content, path)
+    content = content if with_optimizer else as_evaluated(content)
+    skipped = load_into(trainer.model, content, path, strict=strict, ignore=ignore)
+    optimizer_state.start_stage(trainer.optimizer, trainer.model, whole, skipped)
     state.origin = f'a second stage of {path}'
+    state.origin_argument = ('init_from', str(Path(checkpoint).expanduser().absolute()))

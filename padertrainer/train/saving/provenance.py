@@ -35,7 +35,9 @@ def command() -> list[str]:
     return _secrets.masked_command(sys.orig_argv)
 
 
-def describe(settings: Checkpoint, origin: str | None) -> Checkpoint:
+def describe(
+    settings: Checkpoint, origin: str | None, argument: tuple[str, str] | None
+) -> Checkpoint:
     commit, is_changed = _code()
     versions = {
         'python': platform.python_version(),
@@ -46,6 +48,6 @@ def describe(settings: Checkpoint, origin: str | None) -> Checkpoint:
         'command': command(),
         'git': {'commit': commit, 'changed': is_changed},
         'versions': versions,
-        'settings': _secrets.masked(settings),
-        **({'origin': origin} if origin else {}),
+        'settings': settings,
+        **({'origin': origin, 'origin_argument': argument} if origin else {}),
     }

@@ -5,14 +5,14 @@ A checkpoint's entry 'run' has the parts that all ranks share, and under 'ranks'
 
 import torch
 
-from padertrainer import _console, _random, _ranks
+from padertrainer import _random, _ranks
 from padertrainer._tensors import host_copy
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data.position.cursor import for_any_ranks
 from padertrainer.train.inputs.train_data import warn_of_lost_position
 
-_PER_RANK = ('feed', 'random', 'validation', 'provisional', 'create_snapshot')
+_PER_RANK = ('splits', 'feed', 'random', 'validation', 'provisional', 'summaries')
 
 
 def gather(parts: Checkpoint, device: torch.device) -> Checkpoint:
@@ -42,15 +42,10 @@ def for_a_resume(
     ranks = parts.pop('ranks', ())
     cursors = [rank['feed']['cursor'] for rank in ranks] if len(ranks) != size else []
     if cursors and (cursor := for_any_ranks(cursors)):
-        data = '' if 'from_ranks' in cursor else 'data goes on at the same batch; the '
-        _console.say(
-            f'The checkpoint is from {len(ranks)} ranks, not {size}. The {data}'
-            "model's random numbers start from the script's seed."
-        )
         validation = {uid: x for uid, x in ranks[0]['validation'].items() if 'dealt' in x}
         parts = {**ranks[0], **parts, 'validation': validation}
-        parts['feed'] = {**parts['feed'], 'cursor': cursor}
-        del parts['random']
+        parts['feed'] = {**parts['feed'], 'cursor': cursor, 'has_seeded': None, 'divides': True}
+        parts = {k: x for k, x in parts.items() if k not in ('random', 'summaries', 'splits')}
     elif len(ranks) != size:
         if iteration > 0 and _ranks.rank() == 0:
             warn_of_lost_position(len(ranks), epoch)

@@ -5,18 +5,28 @@ import errno
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from padertrainer._checks import suggestion
 from padertrainer._types import PathLike
 from padertrainer.checkpoint import files
 from padertrainer.checkpoint.lock import locked
+from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
+from padertrainer.history import jobs
 from padertrainer.summary.tfevents import event_files, read_events
 
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-def claim(folder: Path, resume: bool | str, stack: contextlib.ExitStack) -> bool:
+class Start(NamedTuple):
+    """What the script would start a new run from."""
+
+    has_loaded_weights: bool
+    branch_from: Path | None
+
+
+def claim(folder: Path, resume: bool | str, start: Start, stack: contextlib.ExitStack) -> bool:
     """Lock the folder, and return whether the run resumes. A refusal changes nothing."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f'storage_dir={folder} is a file. Give a folder.')
@@ -32,7 +42,31 @@ def claim(folder: Path, resume: bool | str, stack: contextlib.ExitStack) -> bool
         )
     if resume is True and not store.candidates() and not _died_in_first_save(store):
         store.newest()  # raises the error that says what to do
-    return bool(resume and store.candidates())
+    if resume and (chosen := store.chosen_by_the_user()):
+        raise ValueError(
+            f'ckpt_latest.pth in {store.folder} points to {chosen}, and a resume from there would '
+            'overwrite the later checkpoints. To keep them, give a new storage_dir and pass '
+            f'branch_from={str(store.folder / chosen)!r}. Or move them out of the folder.'
+        )
+    return bool(resume and store.candidates()) and not _starts_again(store, resume, start)
+
+
+def _starts_again(store: Store, resume: bool | str, start: Start) -> bool:
+    """If a run has saved nothing but its own start, the script's weights win."""
+    names = [name for name in store.candidates() if iteration_of(name) is not None]
+    # A file that a user has edited lacks its age, and one that was copied here names another job.
+    if len(names) != 1 or files.age(path := store.folder / names[0]) is None:
+        return False
+    if not store.is_intact(path.name):
+        return False
+    header = files.peek(path)
+    job, had_loaded_weights = header.get('run', {}).get('start') or (None, False)
+    if job not in [entry['id'] for entry in jobs.read(store.folder.parent)]:
+        return False
+    if start.branch_from is not None or header['iteration'] > 0:  # a branch may outlive its parent
+        return start.branch_from is not None and start.branch_from.exists()
+    # A script may load its pretrained weights only if it does not resume.
+    return not (resume is True and had_loaded_weights and not start.has_loaded_weights)
 
 
 def _check_writable(folder: Path) -> None:

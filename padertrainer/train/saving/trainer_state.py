@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -20,13 +19,16 @@ from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import units
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.distributed import meta_model, rank_states
+from padertrainer.train.internals import internals_of
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optim.state_placement import keys_on_host
-from padertrainer.train.optimizer import by_name
+from padertrainer.train.optimizer import by_name, outside_parameters
 from padertrainer.train.saving import provenance, trigger_state
+from padertrainer.train.saving.edits import Changes, Edits
 from padertrainer.train.saving.frozen import Frozen
-from padertrainer.train.saving.settings import RunSettings, trainable
+from padertrainer.train.saving.script import Script
+from padertrainer.train.saving.trainable import trainable
 from padertrainer.train.stages import Stages
 
 if TYPE_CHECKING:
@@ -56,10 +58,20 @@ class TrainerState:
         self.resume_state: Checkpoint | None = None
         #: What a Loader without a seed of its own follows.
         self.seed: int | None = None
+        #: The seed of all evaluations. With None, a stored run's follow its own random state.
+        self.evaluation_seed: int | None = 0
         #: What the script had set up when the last run began.
-        self.settings: RunSettings | None = None
+        self._script: Script | None = None
+        #: In what it differs from the script of the checkpoint that was last loaded.
+        self.changes: Changes = {}
+        self.saved_settings: Checkpoint = {}
+        self.saved_validation_data: Checkpoint = {}
+        #: Whether `revisit` has left the state of an earlier iteration in the trainer.
+        self.is_revisited = False
         #: Which other run this one has started from, in words.
         self.origin: str | None = None
+        #: The name and the path of the argument that has said so.
+        self.origin_argument: tuple[str, str] | None = None
         #: Why a load would happen now. It is None outside a run.
         self.reason: Reason | None = None
         #: A run keeps to the hooks that it began with.
@@ -67,10 +79,12 @@ class TrainerState:
 
     @contextlib.contextmanager
     def in_a_run(self) -> Iterator[None]:
-        self.reason = Reason.RESUME
+        self.reason, self.is_revisited = Reason.RESUME, False
         try:
             yield
         finally:
+            if self.hooks_of_the_run is not None and not internals_of(self._trainer).is_trial:
+                self.script.note_what_is_left()
             self.reason = self.hooks_of_the_run = None
 
     def hooks(self) -> list[UserHook]:
@@ -80,6 +94,7 @@ class TrainerState:
     def agree_on_seed(self) -> int:
         """Take the seed of the checkpoint that was last saved or loaded, or else rank 0's."""
         saved = (self.resume_state or {}).get('seed')
+        self.evaluation_seed = (self.resume_state or {}).get('evaluation_seed', 0)
         self.seed = _ranks.from_first(torch.initial_seed()) if saved is None else saved
         return self.seed
 
@@ -88,11 +103,21 @@ class TrainerState:
         saved = self.resume_state
         return saved if saved and saved['iteration'] == self._trainer.iteration else None
 
-    def _settings(self) -> RunSettings:
-        return self.settings or RunSettings(self._trainer, self.hooks())
+    def read_script(self, hooks: list[UserHook], goes_on: bool) -> None:
+        """Called when a run begins. It keeps to these hooks and settings."""
+        self._script, self.hooks_of_the_run = Script(self._trainer, hooks, goes_on), hooks
+
+    @property
+    def script(self) -> Script:
+        """Outside a run, the script may change its settings at any time."""
+        if self._script is None:
+            self._script = Script(self._trainer, self.hooks())
+        elif self.hooks_of_the_run is None:
+            self._script.read(self.hooks())
+        return self._script
 
     def provenance(self) -> Checkpoint:
-        return provenance.describe(self._settings().describe(), self.origin)
+        return provenance.describe(self.script.in_force(), self.origin, self.origin_argument)
 
     # Checkpoints
 
@@ -116,7 +141,9 @@ class TrainerState:
     def load(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """Load what `decode` has returned into the trainer, and return its entry 'run'."""
         trainer, events = self._trainer, self._stages.current.events
-        self.origin = (checkpoint.get('provenance') or {}).get('origin')
+        self.origin, self.origin_argument = map(
+            (checkpoint.get('provenance') or {}).get, ('origin', 'origin_argument')
+        )
         checkpoint = self.frozen.load(checkpoint, trainer.model, not trainer.save_frozen)
         events.on_load_checkpoint(checkpoint)
         trainer.load_state_dict(checkpoint)
@@ -151,8 +178,9 @@ class TrainerState:
             'epoch': trainer.epoch,
             'hooks': {uid: state for uid, (_, state) in self._hook_states().items()},
             'training': {
-                'script': self._settings().state_dict(),
+                'script': self.script.state_dict(),
                 'counts': dict(self.totals),
+                'sporadic_counts': sorted(self.totals.sporadic),
                 'trainable': trainable(trainer.model),
                 'groups': optimizer_state.layouts(trainer.optimizer, trainer.model),
                 'on_host': {name: keys_on_host(one.optimizer) for name, one in wrappers.items()},
@@ -162,6 +190,8 @@ class TrainerState:
         config = getattr(trainer.model, 'config', None)
         if isinstance(config, Mapping) and 'factory' in config:
             state['config'] = _secrets.masked(recursive_class_to_str(config))
+        if outside := outside_parameters(trainer.optimizer, trainer.model):
+            state['outside_parameters'] = [parameter.detach() for parameter in outside]
         if self.precision.scales:
             state['loss_scale'] = self.precision.state_dict()
         return state
@@ -178,37 +208,46 @@ class TrainerState:
                 'model as the saved run did. To reuse the weights that fit, call '
                 'model.load_checkpoint(path, strict=False) and train in a new folder.'
             ) from error
-        # Report where the script differs from the checkpoint, but not at a rollback or a branch.
-        record, reports = state.get('training'), self.reason in (None, Reason.RESUME)
+        script, record = self.script, state.get('training')
+        edits = Edits(trainer, script, self.hooks(), state, self.reason is Reason.BRANCH)
         is_same_script = record is None or self._load_trainable(record)
-        optimizer_state.load(trainer.optimizer, trainer.model, state, is_same_script, reports)
-        if is_same_script and self.settings is not None and self.reason is Reason.RESUME:
-            self.settings.note_saved_optimizers(trainer, state.get('provenance'))
+        edits.apply_to_groups(
+            optimizer_state.load(trainer.optimizer, trainer.model, state, is_same_script)
+        )
+        outside = outside_parameters(trainer.optimizer, trainer.model)
+        for parameter, values in zip(outside, state.get('outside_parameters', ()), strict=False):
+            parameter.data.copy_(values)
         trainer.iteration, trainer.epoch = int(state['iteration']), int(state['epoch'])
         if self.precision.scales and 'loss_scale' in state:
             self.precision.load_state_dict(state['loss_scale'])
         self.totals.load(
             (record or {}).get('counts', {}), keeps_names=self.reason is Reason.ROLLBACK
         )
+        self.totals.sporadic |= set((record or {}).get('sporadic_counts', ()))
         with units.using(self.totals):
-            self._load_hooks(state.get('hooks', {}), reports, is_ours='format_version' in state)
+            self._load_hooks(edits.hook_states())
+        edits.multiply_rates()
+        self.changes, self.saved_settings = edits.changes, migrations.settings_in(state)
+        self.saved_validation_data = (record or {}).get('script', {}).get('validation_data', {})
+        self.is_revisited = False
+        if self.reason is None:
+            script.note_what_is_left()
 
     def _load_trainable(self, record: Checkpoint) -> bool:
         """See to the trainable parameters. Return False if the script has changed them."""
-        settings, model = self.settings, self._trainer.model
-        if settings is None or self.reason is None:  # outside a run, the user decides what trains
+        choice, model = self.script.trainable, self._trainer.model
+        if self.reason is None:  # outside a run, the user decides what trains
             return True
-        if self.reason is not Reason.ROLLBACK:
-            settings.note_resumed(record, reports=self.reason is Reason.RESUME)
+        if self.reason is Reason.ROLLBACK:
+            choice.restore(model, record)
         else:
-            settings.restore_trainable(model, record)
+            choice.resumed = record
         layouts = optimizer_state.layouts(self._trainer.optimizer, model)
-        return settings.is_like(record) or layouts == record['groups']
+        return choice.is_like(record) or layouts == record['groups']
 
-    def _load_hooks(self, saved: Checkpoint, reports: bool, is_ours: bool) -> None:
+    def _load_hooks(self, saved: Checkpoint) -> None:
         trainer = self._trainer
         stateful = {uid: hook for uid, (hook, _) in self._hook_states().items()}
-        new = [uid for uid in stateful if uid not in saved]
         hooks = [hook for hook in self.hooks() if hook is not trainer.model]
         for uid, hook in by_uid(hooks).items():  # a fresh hook may have no state yet
             if uid in saved and uid not in stateful and id(hook) not in map(id, stateful.values()):
@@ -223,16 +262,5 @@ class TrainerState:
                 hook.set_last(trainer.iteration, trainer.epoch)
             if state is not None:
                 hook.load_state_dict(state)
-        if not reports:
-            return
-        warn_of_lost_schedules(hooks)
-        if gone := [uid for uid in saved if uid not in stateful]:
-            warnings.warn(
-                f'The checkpoint holds state of the hooks {gone}, which are not registered now. '
-                'It is dropped; register them to keep it.',
-                stacklevel=2,
-            )
-        if new and is_ours:
-            warnings.warn(
-                f'The hooks {new} are not in the checkpoint and start anew.', stacklevel=2
-            )
+        if self.reason in (None, Reason.RESUME):
+            warn_of_lost_schedules(hooks)

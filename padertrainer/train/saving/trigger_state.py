@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from padertrainer import _console
 from padertrainer._types import Checkpoint, UserHook, UserTrigger, UserValue
 from padertrainer.checkpoint.encoding import storable
 from padertrainer.compat.objects import TRIGGERS, derives_from
@@ -126,16 +125,6 @@ def set_others_again(listeners: Sequence[UserHook], saved: Checkpoint, trainer: 
             "now. If a hook builds them later, they may fire again. Build them in the hook's "
             '__init__ or on_train_start.',
             stacklevel=2,
-        )
-
-
-def report_other_hooks(hooks: Iterable[UserHook], saved: Checkpoint) -> None:
-    """`saved` is from `get_own`, and so has the uid of each hook that the saved run had."""
-    before, now = set(saved), set(by_uid(hooks))
-    if before != now:
-        _console.say(
-            f'The hooks differ from those of the saved run. Added: {sorted(now - before)}. '
-            f'Removed: {sorted(before - now)}.'
         )
 
 

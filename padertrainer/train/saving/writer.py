@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import threading
@@ -15,13 +14,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _ranks, _tensors
+from padertrainer import _console, _ranks, _tensors
 from padertrainer._types import Checkpoint, Device, UserOptimizer
 from padertrainer.checkpoint import encoding, files, placement, ranking, recovery
 from padertrainer.checkpoint.background import Snapshots
 from padertrainer.checkpoint.ranking import Ranker
 from padertrainer.checkpoint.retention import Cause
-from padertrainer.checkpoint.store import Store
+from padertrainer.checkpoint.store import Retention, Store
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.train.distributed import meta_model
 from padertrainer.train.faults.finite_state import StateCheck
@@ -33,16 +32,6 @@ if TYPE_CHECKING:
 
 #: A model with fewer bytes of parameters and buffers is written at once: a copy would not pay.
 BACKGROUND_BYTES = 8_000_000
-
-
-@dataclasses.dataclass
-class Retention:
-    """Which files a run wants linked and kept. Outside a run nothing is deleted."""
-
-    rankers: Sequence[Ranker]
-    wanted: set[str]
-    keep_last: int | None
-    cause: Cause
 
 
 class Writer:
@@ -117,15 +106,7 @@ class Writer:
         if _ranks.rank() != 0 and writer is None:
             return
         if in_store and _ranks.rank() == 0:
-            kept = retention or Retention((), set(), None, Cause.REGULAR)
-            state['store'] = self.store.plan(
-                path.name,
-                ranking.links(kept.rankers),
-                kept.wanted,
-                kept.keep_last,
-                abandons,
-                kept.cause,
-            )
+            state['store'] = self.store.plan(path.name, retention or Retention(), abandons)
         in_run = retention is not None  # only a run can save again if the folder vanishes
         if background:
             executor = ThreadPoolExecutor(1, 'checkpoint writer')
@@ -237,17 +218,24 @@ class Writer:
 
     def recover(self, path: Path, checkpoint: Checkpoint, rankers: Sequence[Ranker]) -> Cause:
         """After loading `path` for a resume, finish its save and return why it was saved."""
-        plan = checkpoint.get('store', {})
 
-        def tidy() -> set[str]:
-            self.store.recover(path, int(checkpoint['iteration']), plan)
-            return recovery.files_after_resume(self.store, path.name, rankers)
+        def tidy() -> tuple[Cause, set[str]]:
+            cause = self.store.recover(path, checkpoint)
+            return cause, recovery.files_after_resume(self.store, path.name, rankers)
 
-        present, self._last_file = _ranks.on_first(tidy), path
+        (cause, present), self._last_file = _ranks.on_first(tidy), path
         for ranker in rankers:
             ranking.keep_only(ranker, present)
         _ranks.on_first(lambda: self.store.link(ranking.links(rankers)))
-        return Cause(plan.get('cause', 'regular'))
+        return cause
+
+    def keep_former_best(self, link: str, name: str | None) -> None:
+        """Before a ranking starts anew, give its best file a link that no save changes."""
+        if name and _ranks.rank() == 0 and (self.folder / name).is_file():
+            former = f'ckpt_former_{link[len("ckpt_") : -len(".pth")]}_{name[len("ckpt_") :]}'
+            # The run may write that name again: at this iteration, or after a rollback.
+            files.duplicate(self.folder / name, self.folder / former)
+            _console.say(f'The ranking starts anew. Its best checkpoint stays as {former}.')
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -1,85 +1,106 @@
-"""Noticing that a manual step applies gradients which another optimizer's loss has left behind."""
+"""Keeping one optimizer's loss out of the step of another, as a GAN needs it."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterator
-from functools import partial
 
 import torch
 
-from padertrainer import _tensors, _torch
+from padertrainer import _torch
 from padertrainer._types import UserOptimizer
 from padertrainer.train.optimizer import by_name, parameters_of
-from padertrainer.train.stages import Stage
 
 _Name = str | None
+_Gradients = list[torch.Tensor | None]
 
 
-class LeakWatch:
-    """Warns once of this order of calls, for two optimizers A and B:
+@dataclasses.dataclass
+class _Shared:
+    """What an optimizer has from backward passes that have reached others too."""
 
-    A backward pass reaches both, and only A steps. A later pass adds to B's gradients, and only B
-    steps. If both step after the later pass, they share a loss that B accumulates for longer.
-    """
+    others: set[_Name]
+    #: Its gradients before the first of these passes.
+    before: _Gradients
+    #: The one of the others that has stepped since, and whether a later pass has reached both.
+    used_by: list[_Name] = dataclasses.field(default_factory=list)
+    is_mixed: bool = False
 
-    def __init__(self, optimizer: UserOptimizer, stage: Stage) -> None:
-        self._optimizers, self._stage = by_name(optimizer), stage
-        self._is_on = len(self._optimizers) > 1
-        #: The optimizers that the last pass has reached.
-        self._reached: set[_Name] = set()
-        #: The pairs that one pass has reached, and of which neither has stepped since.
-        self._pairs: set[tuple[_Name, _Name]] = set()
-        #: By B: A, and the norm of B's gradients before each later pass that has added to them.
-        self._left: dict[_Name, tuple[_Name, list[torch.Tensor]]] = {}
-        #: The entries of `_left` whose B has stepped since the last pass.
-        self._applied: dict[_Name, tuple[_Name, list[torch.Tensor]]] = {}
 
-    def _gradients(self, name: _Name) -> list[torch.Tensor]:
-        return _tensors.gradients(parameters_of(self._optimizers[name]))
+class Leaks:
+    """A pass that reaches one optimizer alone drops what it has from a pass that another has used."""
 
-    def _versions(self, name: _Name) -> list[tuple[int, int]]:
-        return [(id(x), _torch.version(x)) for x in self._gradients(name)]
+    def __init__(self, optimizer: UserOptimizer) -> None:
+        self._optimizers = by_name(optimizer) if len(by_name(optimizer)) > 1 else {}
+        self._shared: dict[_Name, _Shared] = {}
+        #: The gradients' versions after the last pass. If they differ, the script has seen to them.
+        self._versions: dict[_Name, list[tuple[int, int]]] = {}
+        self._suspects: dict[_Name, _Name] = {}
+        self._has_warned = False
 
-    def _forget(self, names: Collection[_Name]) -> None:
-        self._pairs = {(a, b) for a, b in self._pairs if a not in names and b not in names}
-        self._left = {name: entry for name, entry in self._left.items() if name not in names}
+    def _gradients(self, name: _Name) -> _Gradients:
+        return [parameter.grad for parameter in parameters_of(self._optimizers[name])]
+
+    def _versions_of(self, name: _Name) -> list[tuple[int, int]]:
+        return [(id(x), _torch.version(x)) for x in self._gradients(name) if x is not None]
+
+    def _add(self, name: _Name, gradients: _Gradients) -> None:
+        for p, earlier in zip(parameters_of(self._optimizers[name]), gradients, strict=True):
+            if earlier is not None:
+                p.grad = earlier if p.grad is None else earlier + p.grad
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
+        """The pass starts without gradients, so that its own can be told from the earlier ones."""
         self.judge()
-        if not self._is_on:
+        earlier = {name: self._gradients(name) for name in self._optimizers}
+        for name in [x for x in self._shared if self._versions[x] != self._versions_of(x)]:
+            del self._shared[name]
+        for wrapper in self._optimizers.values():
+            for parameter in parameters_of(wrapper):
+                parameter.grad = None
+        try:
             yield
-            return
-        before = {name: self._versions(name) for name in self._optimizers}
-        self._forget([name for name, versions in before.items() if not versions])
-        with torch.no_grad():  # only the values tell whether gradients were zeroed in place
-            norms = {name: _tensors.total_norm(self._gradients(name)) for name in self._left}
-        yield
-        self._reached = {name for name in before if self._versions(name) != before[name]}
-        self._pairs |= {(a, b) for a in self._reached for b in self._reached if a != b}
-        for name in self._reached & norms.keys():
-            self._left[name][1].append(norms[name])
+        finally:
+            reached = {name for name in earlier if self._versions_of(name)}
+            for name in reached:
+                earlier[name] = self._worth_keeping(name, earlier[name], reached - {name})
+            added: set[int] = set()  # optimizers may share a parameter
+            for name, gradients in earlier.items():
+                self._add(name, [None if id(x) in added else x for x in gradients])
+                added.update(map(id, gradients))
+            self._versions = {name: self._versions_of(name) for name in self._shared}
+
+    def _worth_keeping(self, name: _Name, earlier: _Gradients, others: set[_Name]) -> _Gradients:
+        if not others:
+            shared = self._shared.pop(name, None)
+            return shared.before if shared and shared.used_by else earlier
+        shared = self._shared.setdefault(name, _Shared(set(), earlier))
+        shared.others |= others
+        shared.is_mixed = bool(shared.used_by)
+        return earlier
 
     def note_step(self, names: Collection[_Name]) -> None:
-        self._applied.update({name: self._left[name] for name in names if name in self._left})
-        sharing = self._reached.intersection(names)
-        self._applied = {b: (a, x) for b, (a, x) in self._applied.items() if x and a not in sharing}
-        self._left.update({b: (a, []) for a, b in self._pairs if a in names})
-        self._forget(names)
+        self._suspects = {b: a for b, a in self._suspects.items() if a not in names}
+        for name, shared in list(self._shared.items()):
+            if name not in names:
+                shared.used_by = shared.used_by or list(shared.others.intersection(names))
+                continue
+            if shared.is_mixed and shared.used_by[0] in self._shared.keys() - set(names):
+                self._suspects[name] = shared.used_by[0]
+        self._shared = {name: x for name, x in self._shared.items() if name not in names}
 
     def judge(self) -> None:
-        """Call it when no further optimizer will step on the last pass."""
-        while self._applied:
-            name, (other, norms) = self._applied.popitem()
-            self._stage.readback.put(torch.stack(norms), partial(self._warn, name, other))
+        """Call it when no further optimizer will step on the last pass.
 
-    def _warn(self, name: _Name, other: _Name, norms: list[float]) -> None:
-        if self._is_on and all(norms):
-            self._is_on = False
+        If each pass reaches both, dropping would be wrong for a loss that one accumulates longer.
+        """
+        suspects, self._suspects = self._suspects, {}
+        for name, other in suspects.items() if not self._has_warned else ():
+            self._has_warned = True
             warnings.warn(
                 f'manual_step has stepped {name!r} with gradients that were left over from the '
-                f'loss of {other!r}. After apply_gradients({other!r}), drop them with '
-                f"trainer.optimizer[{name!r}].zero_grad(). If you want both losses' gradients, "
-                'do both backward passes before the first apply_gradients.',
+                f'loss of {other!r}, since both losses reach both. Detach what a loss is not meant '
+                f'to train, or call trainer.optimizer[{name!r}].zero_grad() before its pass.',
                 stacklevel=2,
             )
