@@ -1,7 +1,9 @@
 """Checks of the arguments of a Loader and a mixture."""
 
+import collections
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -67,13 +69,44 @@ def check_names(argument: str, given: object, datasets: Mapping[str, Dataset]) -
         )
 
 
+def _keys_in(
+    lengths: Mapping[UserValue, float], dataset: Dataset, argument: str
+) -> list[UserValue]:
+    """Return the keys of the dataset's items, once it is sure that `lengths` has each of them."""
+    some = list(itertools.islice(lengths, 3))
+    remedy = 'Give a list of the lengths, in the order of the items.'
+    try:
+        keys = list(dataset.keys())
+    except (AttributeError, NotImplementedError, AssertionError) as error:  # lazy_dataset asserts
+        raise TypeError(
+            f'{argument}, a {type(lengths).__name__}, is not valid: it has keys such as {some}, '
+            f'but the dataset, a {type(dataset).__name__}, has no keys() that name its items. '
+            + remedy
+        ) from error
+    if len(set(keys)) < len(keys):
+        [(key, count)] = collections.Counter(keys).most_common(1)
+        raise ValueError(f'{argument} is by key, but {count} items have the key {key!r}. {remedy}')
+    if missing := [key for key in keys if key not in lengths]:
+        raise ValueError(
+            f"{argument} lacks {len(missing)} of the dataset's {len(keys)} keys, such as "
+            f'{missing[:3]}. It has keys such as {some}. Give a length for each of dataset.keys().'
+        )
+    return keys
+
+
 def checked_lengths(
-    lengths: UserValue, total: int, limit: float | None, argument: str = 'lengths'
+    lengths: UserValue, dataset: Dataset, limit: float | None, argument: str = 'lengths'
 ) -> np.ndarray:
+    """Return the lengths in the items' order. A mapping may give them by index or by key."""
+    total = len(dataset)
     remedy = f'Give a number for each of the {total} items, such as [len(x) for x in dataset].'
+    names: Sequence[UserValue] = range(total)
+    is_by_key = isinstance(lengths, Mapping) and 0 not in lengths
+    if is_by_key:
+        names = _keys_in(lengths, dataset, argument)
     try:
         if isinstance(lengths, Mapping):
-            lengths = [lengths[index] for index in range(len(lengths))]
+            lengths = [lengths[name] for name in (names if is_by_key else range(len(lengths)))]
         elif isinstance(lengths, torch.Tensor):
             lengths = lengths.tolist()
         values = np.array(lengths if isinstance(lengths, np.ndarray) else list(lengths), np.float64)
@@ -83,11 +116,11 @@ def checked_lengths(
     if values.shape != (total,):
         raise ValueError(f'{argument} has the shape {values.shape}. {remedy}')
     if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ValueError(f'{argument}[{bad[0]}] is {values[bad[0]]:g}. Give numbers >= 0.')
+        raise ValueError(f'{argument}[{names[bad[0]]!r}] is {values[bad[0]]:g}. Give numbers >= 0.')
     if limit is not None and len(long := np.flatnonzero(values > limit)):
         worst, where = int(values.argmax()), '' if argument == 'lengths' else f' in {argument}'
         raise ValueError(
-            f'Item {worst} has the length {values[worst]:.10g}{where}, above '
+            f'Item {names[worst]!r} has the length {values[worst]:.10g}{where}, above '
             f'max_padded_length={limit!r} (items above it: {len(long)}). Raise the limit, or cut '
             'or remove such items.'
         )

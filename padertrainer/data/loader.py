@@ -302,11 +302,11 @@ def _order_of(dataset: Dataset, shuffles: bool) -> tuple[Permutation, str]:
 
 def _all_lengths(dataset: Dataset, lengths: UserValue, limit: float | None) -> np.ndarray:
     if not isinstance(dataset, Mixture):
-        return arguments.checked_lengths(lengths, len(dataset), limit)
+        return arguments.checked_lengths(lengths, dataset, limit)
     arguments.check_names('lengths', lengths, dataset.datasets)
     return np.concatenate(
         [
-            arguments.checked_lengths(lengths[name], len(source), limit, f'lengths[{name!r}]')
+            arguments.checked_lengths(lengths[name], source, limit, f'lengths[{name!r}]')
             for name, source in dataset.datasets.items()
         ]
     )

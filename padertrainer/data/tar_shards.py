@@ -7,14 +7,13 @@ import itertools
 import os
 import re
 import tarfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import whole
 from padertrainer._types import UserValue
-from padertrainer.data import tar_index
+from padertrainer.data import shard_files, tar_index
 
 _PathLike = str | os.PathLike[str]
 
@@ -22,8 +21,9 @@ _PathLike = str | os.PathLike[str]
 class TarShards:
     """The items in tar files, with a length and indices. Nothing is extracted to disk.
 
-    Files that follow each other and share a name up to its first dot are one item. `a.flac` and
-    `a.txt` give ``{'__key__': 'a', 'flac': b'...', 'txt': b'...'}``.
+    The files of a shard that share a name up to its first dot are one item. `a.flac` and `a.txt`
+    give ``{'__key__': 'a', 'flac': b'...', 'txt': b'...'}``. Of two files with the same name the
+    later one counts, as when tar extracts them. Hidden files and folders are passed over.
 
     The first use of a shard reads its headers, and caches an index in `~/.cache/padertrainer`, or
     under `$XDG_CACHE_HOME`. A shard that has changed since is indexed again.
@@ -50,18 +50,14 @@ class TarShards:
         start = len(files) * _ranks.rank() // _ranks.world_size()
         queue = _console.bar(files[start:] + files[:start], desc='Indexing', delay=2, leave=False)
         shards = {file: tar_index.index(file) for file in queue}
-        self._shards = tuple(shards[file] for file in files if len(shards[file].offsets) > 1)
+        self._shards = tuple(shards[file] for file in files if len(shards[file]))
         if not self._shards:
             raise ValueError(
                 f'The shards, such as {files[0]}, hold no items. Their files need names with a '
                 "suffix, such as 'a.flac' and 'a.txt'."
             )
         #: The index of each shard's first item, followed by the number of all items.
-        self.bounds = (0, *itertools.accumulate(len(x.offsets) - 1 for x in self._shards))
-        self._open: dict[int, _OpenFile] = {}
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), '_open': {}}
+        self.bounds = (0, *itertools.accumulate(map(len, self._shards)))
 
     def __len__(self) -> int:
         return self.bounds[-1]
@@ -70,15 +66,17 @@ class TarShards:
         # Without this method, an IndexError in `decode` would silently end a loop over the items.
         return (self[index] for index in range(len(self)))
 
+    def keys(self) -> list[str]:
+        """Return each item's ``'__key__'``, in the order of the items, without reading any item."""
+        return list(itertools.chain.from_iterable(shard.keys() for shard in self._shards))
+
     def checksums(self) -> list[int]:
         return [shard.checksum for shard in self._shards]
 
     def __getitem__(self, index: int) -> UserValue:
         index = range(len(self))[index]
         number = bisect.bisect_right(self.bounds, index) - 1
-        place = index - self.bounds[number]
-        start, stop = self._shards[number].offsets[place : place + 2].tolist()
-        item = _unpack(self._file(number).read(start, stop))
+        item = _unpack(shard_files.read(self._shards[number], index - self.bounds[number]))
         if self.decode is None:
             return item
         key, suffixes = item['__key__'], list(item)[1:9]  # `decode` may change the dict
@@ -92,41 +90,16 @@ class TarShards:
             vars(error).setdefault('__notes__', []).append(note)  # Python 3.10 has no `add_note`
             raise
 
-    def _file(self, number: int) -> '_OpenFile':
-        """Keep the last files open, as opening one costs a round trip on a network disk."""
-        known = self._open.pop(number, None)
-        file = self._open[number] = known or _OpenFile(self._shards[number])
-        if len(self._open) > 2 * self.open_shards:
-            self._open.pop(next(iter(self._open)), None)
-        return file
-
-
-class _OpenFile:
-    """It has no position in the file, so forked workers and threads can share it."""
-
-    def __init__(self, shard: tar_index.Shard) -> None:
-        self._shard, self._descriptor = shard, os.open(shard.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def read(self, start: int, stop: int) -> bytes:
-        content = os.pread(self._descriptor, stop - start, start)
-        if tar_index.stamp_of(os.fstat(self._descriptor)) != self._shard.stamp:
-            raise RuntimeError(
-                f'The shard {self._shard.path} has changed while it was in use. Start the script '
-                'again, which indexes it anew.'
-            )
-        return content
-
 
 def _unpack(content: bytes) -> dict[str, UserValue]:
     item: dict[str, UserValue] = {}
     with tarfile.TarFile(fileobj=io.BytesIO(content)) as archive:
         for member in archive:
-            if parts := tar_index.key_and_suffix(member):
-                item['__key__'], suffix = parts
-                item[suffix] = content[member.offset_data : member.offset_data + member.size]
-                if member.issparse() and (file := archive.extractfile(member)):
-                    item[suffix] = file.read()  # tar --sparse has left out the runs of zeros
+            key, suffix = tar_index.key_and_suffix(member)
+            item.setdefault('__key__', key)
+            item[suffix] = content[member.offset_data : member.offset_data + member.size]
+            if member.issparse() and (file := archive.extractfile(member)):
+                item[suffix] = file.read()  # tar --sparse has left out the runs of zeros
     return item
 
 
@@ -151,14 +124,23 @@ def _expand(path: str) -> list[Path]:
         numbers = range(int(first), int(last) + 1)
         return [file for n in numbers for file in _expand(f'{head}{n:0{len(first)}}{tail}')]
     pattern = os.path.join(glob.escape(path), '*.tar') if os.path.isdir(path) else path
-    found = glob.glob(pattern)
-    if pattern.endswith('.tar'):
-        # Include the shards that are still compressed, so that they get an error and are not lost.
-        for ending in ('.tar.gz', '.tgz', '.tar.bz2', '.tar.xz', '.tar.zst'):
-            packed = glob.glob(pattern.removesuffix('.tar') + ending)
-            found += [x for x in packed if not os.path.exists(x.removesuffix(ending) + '.tar')]
+    found = _tar_files(pattern[:-4]) if pattern.lower().endswith('.tar') else glob.glob(pattern)
     if not found:
         raise FileNotFoundError(
             f'The shard {pattern} is missing. Copy it there, or take it out of paths.'
         )
     return [Path(file) for file in sorted(found)]
+
+
+def _tar_files(pattern: str) -> list[str]:
+    """Return the files that match `pattern` up to a tar file's ending, in upper or lower case."""
+
+    def ending_in(ending: str) -> list[str]:
+        return glob.glob(pattern + re.sub('[a-z]', lambda x: f'[{x[0]}{x[0].upper()}]', ending))
+
+    found = ending_in('.tar')
+    plain = {file[:-4] for file in found}
+    # Include the shards that are still compressed, so that they get an error and are not lost.
+    for ending in ('.tar.gz', '.tgz', '.tar.bz2', '.tar.xz', '.tar.zst'):
+        found += [file for file in ending_in(ending) if file[: -len(ending)] not in plain]
+    return found
