@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from padertrainer.data import copies
 from padertrainer.data.orders import Draw, Permutation, Rng
 
 #: Lengths are sorted with this much relative noise, so that the batches vary between epochs. The
@@ -66,13 +67,15 @@ class ByCount:
 class ByLength(ByCount):
     """Batches of up to `size` items of similar length."""
 
+    _limit = math.inf
+
     def __init__(self, order: Permutation, size: int, drop_last: bool, lengths: np.ndarray) -> None:
         super().__init__(order, size, drop_last)
         self._lengths = lengths
 
     def batch(self, draw: Draw, rng: Rng) -> Plan:
         draw = self._sorted(draw, rng)
-        return self._shuffled(draw, self._bounds(draw.items), rng)
+        return self._finished(draw, self._bounds(draw.items), rng)
 
     def _sorted(self, draw: Draw, rng: Rng, jitter: float = _JITTER) -> Draw:
         """Sort the items of `draw` in place, between each two of its edges."""
@@ -87,7 +90,10 @@ class ByLength(ByCount):
             part[:] = part[np.argsort(keys, kind='stable')]
         return draw
 
-    def _shuffled(self, draw: Draw, bounds: np.ndarray, rng: Rng) -> Plan:
+    def _finished(self, draw: Draw, bounds: np.ndarray, rng: Rng) -> Plan:
+        """Separate the copies of repeated items, and shuffle the batches."""
+        if self._order.repeats:
+            copies.separate(draw, bounds, self._lengths, self._limit)
         if not self._order.shuffles:
             return Plan(draw, bounds)
         order = rng.permutation(len(bounds) - 1)
@@ -165,4 +171,4 @@ class ByPaddedLength(ByLength):
             fullest = np.argsort(-sizes, kind='stable')[:missing]
             bounds = np.union1d(bounds, bounds[fullest] + sizes[fullest] // 2)
         self._counts[f'{seed} {epoch}'] = len(bounds) - 1
-        return self._shuffled(draw, bounds, rng)
+        return self._finished(draw, bounds, rng)

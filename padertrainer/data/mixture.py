@@ -80,7 +80,8 @@ def mix(
 
 def _apportion(weights: dict[str, Fraction], size: int) -> dict[str, int]:
     """Round the shares down. The rest goes to those without an item, then by largest remainder."""
-    shares = {name: weight * size / sum(weights.values()) for name, weight in weights.items()}
+    scale = size / sum(weights.values(), Fraction())
+    shares = {name: weight * scale for name, weight in weights.items()}
     counts = {name: math.floor(share) for name, share in shares.items()}
     queue = sorted(shares, key=lambda name: (not 0 < shares[name] < 1, counts[name] - shares[name]))
     for name in queue[: size - sum(counts.values())]:

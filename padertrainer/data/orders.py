@@ -27,6 +27,8 @@ class Permutation:
 
     #: Whether epochs differ in their items or their edges.
     varies = False
+    #: Whether an epoch can have an item more than once.
+    repeats = False
 
     def __init__(self, size: int, shuffles: bool) -> None:
         self.size, self.shuffles = size, shuffles
@@ -56,38 +58,47 @@ class Interleaving(Permutation):
     def __init__(self, sources: Sequence[Source], shuffles: bool) -> None:
         super().__init__(sum(source.per_epoch for source in sources), shuffles)
         self._sources = sources
+        self._counts = np.array([source.per_epoch for source in sources], np.int64)
+        self.repeats = any(x.per_epoch and x.size % x.per_epoch for x in sources)
         self._dtype = np.int32 if sum(source.size for source in sources) < 2**31 else np.int64
 
     def draw(self, seed: int, epoch: int, rng: Rng) -> Draw:
-        rows, fractions, first = [], set(), 0
-        for source in self._sources:
-            row, at = np.empty(source.per_epoch, self._dtype), 0
+        rows, fractions, first = np.empty(self.size, self._dtype), set(), 0
+        for source, row in zip(self._sources, np.split(rows, self._counts.cumsum()), strict=False):
+            at = 0
             for piece in self._pieces(source, seed, epoch * len(row), (epoch + 1) * len(row)):
                 if at and _has_many_shards(source):
                     fractions.add(at / len(row))
                 row[at : at + len(piece)] = piece + first
                 at += len(piece)
-            rows.append(row)
             first += source.size
-        edges = sorted({sum(round(len(row) * fraction) for row in rows) for fraction in fractions})
-        if len(rows) == 1:
-            return Draw(rows[0], edges)
+        edges = sorted({int(self._taken(fraction).sum()) for fraction in fractions})
+        if len(self._sources) == 1:
+            return Draw(rows, edges)
         fractions.update(np.linspace(0, 1, math.ceil(self.size / _BLOCK) + 1).tolist())
         return Draw(self._interleave(rows, sorted(fractions), rng), edges)
 
-    def _interleave(self, rows: list[np.ndarray], fractions: list[float], rng: Rng) -> np.ndarray:
-        """Give item `k` of a row of `n` the time `(k + noise) / n`, and sort by that time."""
-        items, at = np.empty(self.size, self._dtype), 0
-        for begin, end in itertools.pairwise(fractions):
-            parts, times = [], []
-            for row in rows:
-                start, stop = round(len(row) * begin), round(len(row) * end)
-                noise = rng.random(stop - start) if self.shuffles else 0.5
-                parts.append(row[start:stop])
-                times.append((np.arange(start, stop) + noise) / max(len(row), 1))
-            block = np.concatenate(parts)[np.argsort(np.concatenate(times), kind='stable')]
-            items[at : at + len(block)] = block
-            at += len(block)
+    def _taken(self, fraction: float) -> np.ndarray:
+        """Return how many items of each source come before this fraction of the epoch."""
+        return np.rint(self._counts * fraction).astype(np.int64)
+
+    def _interleave(self, rows: np.ndarray, fractions: list[float], rng: Rng) -> np.ndarray:
+        """Give item `k` of a row of `n` the time `(k + noise) / n`, and sort by that time.
+
+        `rows` has the sources' rows one after another. The number of fractions grows with that of
+        the sources, so a loop over the sources for each fraction would take quadratic time.
+        """
+        items, at = np.empty_like(rows), 0
+        row_starts = self._counts.cumsum() - self._counts
+        for starts, stops in itertools.pairwise(map(self._taken, fractions)):
+            sizes = stops - starts
+            places = np.repeat(stops - sizes.cumsum(), sizes)
+            places += np.arange(len(places))
+            noise = rng.random(len(places)) if self.shuffles else 0.5
+            times = (places + noise) / np.repeat(self._counts, sizes)
+            places += np.repeat(row_starts, sizes)
+            items[at : at + len(places)] = rows[places][np.argsort(times, kind='stable')]
+            at += len(places)
         return items
 
     def _pieces(self, source: Source, seed: int, start: int, stop: int) -> Iterator[np.ndarray]:

@@ -1,5 +1,7 @@
 import collections
+import sys
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import padertrainer as pt
-from padertrainer.data import Loader, mix
+from padertrainer.data import Loader, mix, orders
 from tests.data.test_loader import epoch_of
 from tests.helpers import assert_equal, examples, make, on, weights
 
@@ -81,6 +83,64 @@ def test_batches_by_length_keep_their_limit_their_number_and_the_passes():
     assert {(x[0], n) for x, n in collections.Counter(seen).items()} == {('long', 2), ('short', 12)}
 
 
+@pytest.mark.parametrize('sizes', [{'batch_size': 8}, {'max_padded_length': 80}])
+@pytest.mark.parametrize('shuffle', [True, False])
+def test_copies_are_swapped_between_the_batches_that_would_hold_them(monkeypatch, sizes, shuffle):
+    lengths = np.random.default_rng(0).uniform(5, 15, 350)
+    mixture = mix({'a': range(300), 'b': range(300, 350)}, {'a': 6, 'b': 5}, 550)
+    by_name = {'a': lengths[:300], 'b': lengths[300:]}
+    loader = Loader(mixture, lengths=by_name, collate_fn=list, shuffle=shuffle, seed=0, **sizes)
+    batches = list(loader)
+    monkeypatch.setattr(loader._order, 'repeats', False)
+    sorted_only = list(loader)
+    assert sum(len(x) - len(set(x)) for x in sorted_only) > 50
+    assert sorted(flat(batches)) == sorted(flat(sorted_only))
+    for batch, unswapped in zip(batches, sorted_only, strict=True):
+        assert len(set(batch)) == len(batch) == len(unswapped)
+        assert batch == unswapped or len(set(unswapped)) < len(unswapped)
+    padded = [len(x) * lengths[x].max() for x in batches]
+    assert max(padded) <= sizes.get('max_padded_length', 120)
+    assert sum(padded) < 1.1 * lengths[flat(batches)].sum()
+
+
+def test_copies_that_no_batch_can_take_stay():
+    loader = Loader(mix({'a': [0, 1]}, {'a': 1}, 40), 4, lengths={'a': [1, 2]}, collate_fn=list)
+    batches = list(loader)
+    assert sorted(flat(batches)) == [0] * 20 + [1] * 20 and {len(set(x)) for x in batches} == {2}
+
+
+def sharded_sources(count):
+    return [orders.Source(f's{n}', 400, 300 + n, range(0, 401, 20), 4) for n in range(count)]
+
+
+@pytest.mark.parametrize(('shuffles', 'expected'), [(True, 97971277), (False, 60285323)])
+def test_the_order_is_that_of_stored_runs(shuffles, expected):
+    sources = [*sharded_sources(5), orders.Source('x', 7, 0), orders.Source('y', 70_000, 69_000)]
+    items, edges = orders.Interleaving(sources, shuffles).draw(1, 2, np.random.default_rng(3))
+    assert zlib.crc32(repr((items.tolist(), edges)).encode()) == expected
+
+
+def test_the_calls_for_a_mixture_grow_in_proportion_to_its_sources():
+    def calls(function, count):
+        events, earlier = [], sys.getprofile()
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            function(count)
+        finally:
+            sys.setprofile(earlier)
+        return len(events)
+
+    def mixing(count):
+        mix({f's{n}': range(50) for n in range(count)}, {f's{n}': 1 + n / 7 for n in range(count)})
+
+    def planning(count):
+        orders.Interleaving(sharded_sources(count), True).draw(0, 1, np.random.default_rng(0))
+
+    for function in (mixing, planning):
+        function(1)
+        assert calls(function, 80) < 12 * calls(function, 10)
+
+
 def test_a_run_describes_its_mixture_once_and_resumes_exactly(tmp_path, capsys):
     def run(folder, stop):
         mixture = mix({'read': examples(8), 'phone': examples(2, 8)}, {'read': 3, 'phone': 2})
@@ -149,3 +209,19 @@ def test_mistakes(call, message):
 def test_lengths_in_a_dict_are_read_by_index():
     loader = Loader(['a', 'b', 'c'], 1, lengths={2: 1, 0: 5, 1: 9}, shuffle=False)
     assert flat(loader) == ['c', 'a', 'b']
+
+
+def test_lengths_by_the_keys_of_a_lazy_dataset():
+    lazy_dataset = pytest.importorskip('lazy_dataset')
+    data = lazy_dataset.new({'x': 'a', 'y': 'b', 'z': 'c'}).map(str.upper)
+    lengths = {'z': 1, 'unused': 7, 'x': 5, 'y': 9}
+    assert flat(Loader(data, 1, lengths=lengths, shuffle=False)) == ['C', 'A', 'B']
+    for dataset, table, message in [
+        (data, collections.defaultdict(int, x=1, z=1), r"lacks 1 of the dataset's 3 .*\['y'\]"),
+        (data, {**lengths, 'y': -1}, r"lengths\['y'\] is -1"),
+        (data, lengths, "Item 'y' has the length 9"),
+        (lazy_dataset.new([1, 2]), lengths, r'has no keys\(\)'),
+        (data.tile(2), lengths, r'has no keys\(\)'),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            Loader(dataset, lengths=table, max_padded_length=8)
