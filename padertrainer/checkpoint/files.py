@@ -133,10 +133,22 @@ def link(path: Path, target: str) -> None:
         duplicate(path.with_name(target), path)
 
 
-def _is_legacy(path: Path) -> bool:
+def _head(path: Path) -> bytes:
     with open(path, 'rb') as file:
-        # These bytes begin the pickled magic number of torch's legacy format.
-        return file.read(4) == b'\x80\x02\x8a\x0a'
+        return file.read(1024)
+
+
+def first_bytes(path: Path) -> bytes:
+    return _read_patiently(path, lambda: _head(path))
+
+
+def is_legacy(head: bytes) -> bool:
+    """Return whether a file begins with the pickled magic number of torch's legacy format."""
+    return head.startswith(b'\x80') and b'\x8a\x0al\xfc' in head[:16]
+
+
+def is_lfs_pointer(head: bytes) -> bool:
+    return head.startswith(b'version https://git-lfs.github.com/spec/')
 
 
 def _read_patiently(path: Path, read: Callable[[], T]) -> T:
@@ -192,14 +204,21 @@ def _verify_parts(path: Path, content: Any) -> None:
 
 
 def _verify(path: Path) -> None:
+    head = _head(path)
+    if is_lfs_pointer(head):
+        raise DamagedCheckpoint(
+            f'{path} is only a Git LFS pointer to the weights. Fetch them with git lfs pull.'
+        )
+    if is_legacy(head):  # The legacy format has no checksums.
+        return
     try:
-        if _is_legacy(path):  # The legacy format has no checksums.
-            return
         with zipfile.ZipFile(path) as archive:
             names = {Path(name).name for name in archive.namelist()}
             if not {'data.pkl', 'version'} <= names:
                 raise zipfile.BadZipFile('its index is incomplete')
-            for record in archive.infolist():
+            # After `set_crc32_options(False)`, torch writes 0 for each checksum.
+            has_checksums = any(record.CRC for record in archive.infolist())
+            for record in archive.infolist() if has_checksums else ():
                 # torch would silently read no data from a record that is flagged as a folder.
                 if record.external_attr & 0x10:
                     raise zipfile.BadZipFile(f'{record.filename} is marked as a folder')
@@ -212,21 +231,28 @@ def _verify(path: Path) -> None:
         raise DamagedCheckpoint(f'{path} is damaged: {error}') from error
 
 
+def _torch_load(path: Path, **options: Any) -> Any:
+    if path.suffix != '.safetensors':
+        return torch.load(path, **options)
+    with open(path, 'rb') as file:  # Given the name, torch would go by its suffix.
+        return torch.load(file, **{**options, 'mmap': False})
+
+
 def _unpickle(path: Path, **options: Any) -> Any:
     try:
-        return torch.load(path, weights_only=True, **options)
+        return _torch_load(path, weights_only=True, **options)
     except pickle.UnpicklingError:
         allowed = torch.serialization.get_safe_globals()
         harmless = [*old_files.safe_globals(), argparse.Namespace]  # timm saves its arguments
         needed = [value for value in harmless if value not in allowed]
         with torch.serialization.safe_globals(needed):
-            return torch.load(path, weights_only=True, **options)
+            return _torch_load(path, weights_only=True, **options)
 
 
 def peek(path: Path) -> Any:
     """Return the content, without verifying its checksums or reading the tensors."""
     content = _read_patiently(
-        path, lambda: _unpickle(path, map_location='cpu', mmap=not _is_legacy(path))
+        path, lambda: _unpickle(path, map_location='cpu', mmap=not is_legacy(_head(path)))
     )
     check_size(content, path)
     return content
@@ -259,7 +285,7 @@ def load(
 def _load(path: Path, map_location: Any, weights_only: bool) -> Any:
     try:
         if not weights_only:
-            return torch.load(path, map_location, weights_only=False)
+            return _torch_load(path, map_location=map_location, weights_only=False)
         return _unpickle(path, map_location=map_location)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and weights_only:
@@ -267,6 +293,11 @@ def _load(path: Path, map_location: Any, weights_only: bool) -> Any:
                 f'{path} holds objects that could run code when they are loaded. If you trust it, '
                 'allow the class named above with torch.serialization.add_safe_globals, or pass '
                 "weights_only=False to a model's load_checkpoint."
+            ) from error
+        if isinstance(error, (ImportError, AttributeError)) and not weights_only:
+            raise ValueError(
+                f'{path} holds an object whose class cannot be found: {error}. Install or import '
+                'the code that wrote the file.'
             ) from error
         if _is_out_of_reach(error) or _torch.is_out_of_memory(error):
             raise

@@ -10,7 +10,8 @@ import torch
 from padertrainer import _console
 from padertrainer._checks import suggestion
 from padertrainer._types import Checkpoint, Device, PathLike
-from padertrainer.checkpoint import choosing, files, parts, slim
+from padertrainer.checkpoint import choosing, files, parts, slim, weight_index
+from padertrainer.checkpoint.weight_formats import format_of
 
 SUFFIXES = ('.safetensors', '.pth', '.pt')
 #: What a Hugging Face folder may call its weights, in the order in which transformers looks.
@@ -55,27 +56,19 @@ def read(
     join: parts.Join = parts.joined,
 ) -> Checkpoint:
     """Return the content of a file, or of all the files that an index names."""
-    if path.suffix != '.json':
+    if format_of(path) != 'index':
         return _read_one(path, map_location, weights_only, join)
-    try:
-        shards = [
-            path.parent / name for name in json.loads(path.read_bytes())['weight_map'].values()
-        ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{path} is no index of shards: its 'weight_map' cannot be read. "
-            "Give the model's folder, or its model.safetensors.index.json."
-        ) from error
     content = {}
-    for shard in dict.fromkeys(shards):
-        if not shard.is_file():
-            raise FileNotFoundError(f'{path} names {shard}, which is missing. Copy all shards.')
+    for shard in weight_index.shards_of(path):
         content.update(_read_one(shard, map_location, weights_only, join))
     return content
 
 
 def _read_one(path: Path, map_location: Device, weights_only: bool, join: parts.Join) -> Checkpoint:
-    if path.suffix == '.safetensors':
+    kind = format_of(path)
+    if kind == 'index':
+        raise ValueError(f'The shard {path} holds JSON, and no weights. Download it again.')
+    if kind == 'safetensors':
         library = _safetensors()
         try:
             with library.safe_open(path, 'pt') as file:
@@ -86,8 +79,8 @@ def _read_one(path: Path, map_location: Device, weights_only: bool, join: parts.
     else:
         content = files.load(path, map_location, weights_only, join)
         if not isinstance(content, dict):
-            kind = type(content).__name__
-            raise ValueError(f'{path} holds a {kind}, and no weights by name. Save a state_dict().')
+            name = type(content).__name__
+            raise ValueError(f'{path} holds a {name}, and no weights by name. Save a state_dict().')
         left_out = getattr(content, '_metadata', {}).get('', {}).get(slim.IN_EXPORTS, {})
     content.update({key: slim.Checksum(value) for key, value in left_out.items()})
     return content

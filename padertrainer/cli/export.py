@@ -8,7 +8,8 @@ import torch
 
 from padertrainer._checks import suggestion
 from padertrainer._types import Checkpoint
-from padertrainer.checkpoint import adapters, choosing, files, mean, slim, weight_files
+from padertrainer.checkpoint import adapters, choosing, files, mean, slim, vocabulary, weight_files
+from padertrainer.checkpoint.weight_formats import format_of
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.cli.folder import printable
 
@@ -23,8 +24,10 @@ def _choose(folder: Path, which: str | None) -> list[Path]:
 
 
 def _header(path: Path) -> Checkpoint:
-    files.verify(path)
-    header = files.peek(path)
+    header = {}
+    if format_of(path) == 'torch':
+        files.verify(path)
+        header = files.peek(path)
     if not (isinstance(header, dict) and isinstance(header.get('model'), dict)):
         raise ValueError(f"{path} is no checkpoint of a run: the entry ['model'] is missing.")
     return header
@@ -59,7 +62,7 @@ def _submodule(state: Checkpoint, module: str) -> Checkpoint:
     return inner
 
 
-def _as_adapter(state: Checkpoint, trained: Collection[str]) -> Checkpoint:
+def _as_adapter(state: Checkpoint, trained: Collection[str], folder: Path) -> Checkpoint:
     """Return what peft's file holds, and the statistics that norm layers have gathered."""
     names = adapters.names_in(state)
     if len(names) != 1:
@@ -69,7 +72,8 @@ def _as_adapter(state: Checkpoint, trained: Collection[str]) -> Checkpoint:
         )
     keys = adapters.keys_in_file(state, names.pop())
     statistics = re.compile(r'(?!.*\.original_module\.).*\.running_(mean|var)')
-    keys.update({k: k for k in state if k not in keys and (k in trained or statistics.match(k))})
+    of_base = {*trained, *vocabulary.needed_keys(state, folder / 'adapter_config.json')}
+    keys.update({k: k for k in state if k not in keys and (k in of_base or statistics.match(k))})
     # An adapter that was injected into a plain model lacks the prefix of a PeftModel.
     prefix = '' if _is_peft_model(state) else adapters.PREFIX
     return {prefix + name: state[key] for key, name in keys.items()}
@@ -104,7 +108,8 @@ def export(run: Path, output: Path, which: str | None, module: str | None = None
         state = _submodule(state, module)
         if output.stem == 'adapter_model' or _is_peft_model(state):
             trained = [k for x in headers for k in x.get('training', {}).get('trainable', ())]
-            state = _as_adapter(state, _inside(dict.fromkeys(map(plain_key, trained)), module))
+            inside = _inside(dict.fromkeys(map(plain_key, trained)), module)
+            state = _as_adapter(state, inside, output.parent)
             notes.append('This is the adapter alone. peft loads it beside its adapter_config.json.')
     frozen = [key for key, value in state.items() if isinstance(value, slim.Checksum)]
     if frozen:
