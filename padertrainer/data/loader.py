@@ -49,7 +49,8 @@ class Loader:
         Checkpoints keep that seed. An evaluation then has one fixed seed.
     :param collate_fn: Turns a list of items into a batch. The default is torch's.
     :param lengths: The length of each item. Items of similar length are then batched together.
-        For a mixture, give a dict with the lengths of each of its datasets.
+        If the dataset has `keys()`, a dict from these to lengths will do. For a mixture, give a
+        dict with the lengths of each of its datasets.
     :param max_padded_length: The limit for a batch's number of items times its longest length.
     :param workers: Processes that load ahead. Their number does not change the batches.
     :param drop_last: Leave out the items that do not fill a batch of `batch_size`.
@@ -65,7 +66,7 @@ class Loader:
         shuffle: bool = True,
         seed: int | None = None,
         collate_fn: Callable[[list[UserValue]], Example] | None = None,
-        lengths: _Lengths | Mapping[str, _Lengths] | None = None,
+        lengths: _Lengths | Mapping[str, _Lengths | float | Mapping[str, float]] | None = None,
         max_padded_length: float | None = None,
         workers: int = 0,
         drop_last: bool = False,

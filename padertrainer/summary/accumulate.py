@@ -11,7 +11,7 @@ from torch import Tensor
 from padertrainer._checks import suggestion
 from padertrainer._nested import detach
 from padertrainer.checkpoint.encoding import storable
-from padertrainer.summary import reductions
+from padertrainer.summary import metrics, reductions
 
 LAST_VALUE = ('audios', 'images', 'texts', 'figures', 'snapshots')
 KINDS = ('scalars', 'histograms', 'buffers', *LAST_VALUE)
@@ -40,6 +40,7 @@ def packed(summary: Any) -> dict[str, Any]:
         return np.array(value) if is_numbers else copy.copy(value) if kind in _LISTS else value
 
     entries = {kind: {k: pack(kind, x) for k, x in summary[kind].items()} for kind in summary}
+    entries.pop(metrics.KIND, None)
     return {kind: {k: x for k, x in own.items() if storable(x)} for kind, own in entries.items()}
 
 
@@ -102,6 +103,9 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
         if kind == 'scalars' or kind == 'histograms':
             lists = summary[kind]
             for key, value in entries.items():
+                if type(value) is not float and kind == 'scalars' and metrics.is_metric(value):
+                    summary.setdefault(metrics.KIND, {})[key] = value
+                    continue
                 values = lists[key]
                 if type(value) is float:
                     values.append(value)

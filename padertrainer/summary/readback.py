@@ -8,6 +8,7 @@ import torch
 
 from padertrainer._nested import map_nested
 from padertrainer._types import Review, UserValue
+from padertrainer.summary.metrics import is_metric
 
 _Receiver = Callable[[UserValue], None]
 _Entry = tuple[UserValue, _Receiver]
@@ -116,6 +117,11 @@ class AsyncReadback(Readback):
     def put_review(self, review: Review, receiver: Callable[[Review], None]) -> None:
         rest = map_nested(_kept, {kind: review[kind] for kind in review if kind not in _NUMBERS})
         numbers = {kind: review[kind] for kind in _NUMBERS if kind in review}
+        scalars = numbers.get('scalars', {})
+        objects = {key: x for key, x in scalars.items() if is_metric(x)}  # they must not be copied
+        if objects:
+            numbers['scalars'] = {key: x for key, x in scalars.items() if key not in objects}
+            receiver({'scalars': objects})
         self.put(numbers, lambda read: receiver({**read, **rest}))
 
     def clear(self) -> None:

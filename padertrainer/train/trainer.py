@@ -441,10 +441,10 @@ class Trainer(Configurable):
     ) -> None:
         """Load the weights with which a second stage begins at iteration 0. Call it before `train`.
 
-        `checkpoint`, `strict` and `ignore` are as in `Module.load_checkpoint`. With `optimizer=True`, it must
-        be a run's checkpoint, and each parameter also gets its optimizer state, such as Adam's
-        moments. The rates are always your script's. If `train` then resumes this stage, the stage's
-        own checkpoint wins.
+        `checkpoint`, `strict` and `ignore` are as in `Module.load_checkpoint`. With
+        `optimizer=True`, it must be a run's checkpoint, and each parameter also gets its optimizer
+        state, such as Adam's moments. The rates are always your script's. If `train` then resumes
+        this stage, the stage's own checkpoint wins.
         """
         self.__refuse_in_a_run('init_from')
         follow_model(self.optimizer, self.model)
@@ -720,8 +720,8 @@ class Trainer(Configurable):
                 in_store = path.parent == writer.folder
                 if in_store and internals.state.is_revisited:
                     raise RuntimeError(
-                        f'revisit has left the state of iteration {self.iteration} in this trainer, '
-                        'and saving it among the checkpoints would rewind the run. Give '
+                        f'revisit has left the state of iteration {self.iteration} here, and '
+                        'saving it among the checkpoints would rewind the run. Give '
                         'save_checkpoint a path outside that folder.'
                     )
                 locks = in_store and self.rank == 0

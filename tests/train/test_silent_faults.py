@@ -15,7 +15,6 @@ import padertrainer as pt
 from padertrainer._torch import is_out_of_memory
 from padertrainer.summary import accumulate
 from padertrainer.summary.output import write_summary
-from padertrainer.train import long_epochs
 from padertrainer.train.faults.finite_state import NotFinite
 from tests.helpers import (
     Net,

@@ -104,6 +104,9 @@ class Evaluator:
                 loader_context.evaluating(self._state.seed if seed is None else seed)
             )
             stack.enter_context(eval_mode(self._trainer.model))
+            for hook in outer.events.summary_hooks:  # one metric object may serve training too
+                if isinstance(hook, SummaryHook):
+                    stack.enter_context(hook.metrics_set_aside())
             if not outer.has_chosen_weights:
                 for _, weights in outer.events.table['evaluation_weights']:
                     stack.enter_context(weights(self._trainer))
@@ -215,8 +218,8 @@ class Evaluator:
         Raises Interrupted, on all ranks, if `leave` is due on one.
         """
         trainer = self._trainer
-        collector.reset_summary()
         with self._evaluating(self._stages.current) as stage, _snapshot_of_the_first(trainer.model):
+            collector.reset_summary()
             stage.collector, stage.is_interrupted = collector, leave.is_due if leave else bool
             stage.reads_a_stream, seed = is_stream, self._state.evaluation_seed
             # A score must not follow the script's seed. `test_run` looks for what is random in it.
@@ -229,6 +232,7 @@ class Evaluator:
             is_left, left_out = _ranks.sums(stage.is_interrupted(), stage.left_out)
             if is_left:
                 trainer.validate_timer.clear()
+                collector.reset_summary()
                 raise Interrupted
             if left_out:
                 _console.say(f'The {stage.name} has left out {left_out:.0f} items.')

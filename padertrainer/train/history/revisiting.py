@@ -159,10 +159,15 @@ def _start_for(run: Path, record: Record, row: int) -> tuple[Path, Path | None, 
     )
 
 
+#: The settings that steer no update. The record has the number of batches and ranks of each.
+_HARMLESS = re.compile(
+    r'the \w+ trigger|hooks|ranks|virtual_minibatch_size|keep_last|save_frozen|sharded_checkpoints'
+    r'|compile|parallel|hparams\..*|.*ValidationHook.*'
+)
+
+
 def _changes_updates(setting: str) -> bool:
-    """The record has the number of batches in each update, and the other settings here steer none."""
-    harmless = r'the \w+ trigger|hooks|ranks|virtual_minibatch_size|keep_last|hparams\..*|.*ValidationHook.*'
-    return not re.fullmatch(f'{harmless}|save_frozen|sharded_checkpoints|compile|parallel', setting)
+    return not _HARMLESS.fullmatch(setting)
 
 
 def _as_setting(value: UserValue) -> UserValue:

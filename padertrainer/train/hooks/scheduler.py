@@ -222,7 +222,7 @@ class LRSchedulerHook(TriggeredHook):
         if steps > 0 and hasattr(self.lr_scheduler, 'get_last_lr'):
             # Go back to the scheduler's own last rate first. Most schedulers scale the current
             # rate, and the checkpoint has just replaced that with a rate that is already scaled.
-            # From the start it has not, and another scheduler may have been stepped forward already.
+            # From the start it has not, and another scheduler may have been stepped already.
             groups, rates = groups_of(self.lr_scheduler), self.lr_scheduler.get_last_lr()
             for group, rate in zip(groups, rates, strict=False):
                 if self._from_the_start is None:

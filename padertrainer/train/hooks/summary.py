@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ from padertrainer._types import (
 )
 from padertrainer.base import Model
 from padertrainer.compat.objects import takes_plain_means
-from padertrainer.summary import accumulate
+from padertrainer.summary import accumulate, metrics
 from padertrainer.summary.output import write_summary
 from padertrainer.train import units
 from padertrainer.train.compute.timer import ContextTimerDict, reduce_timings
@@ -75,6 +76,7 @@ class SummaryHook(TriggeredHook):
 
     def reset_summary(self) -> None:
         """Start a new interval."""
+        metrics.reset(getattr(self, '_summary', {}))
         self.summary = self.empty_summary_dict()
         self.create_snapshot = True
 
@@ -82,15 +84,23 @@ class SummaryHook(TriggeredHook):
         """Add a review whose loss has moved to its `scalars`."""
         accumulate.add(self._summary, review, self._may_fold and not self._was_looked_at)
 
-    def unwritten(self) -> Checkpoint:
+    def unwritten(self, model: torch.nn.Module) -> Checkpoint:
         """Return the present interval for a checkpoint. A rollback does not load it."""
         written = (self._written_at, list(self._written_keys or ()) or None)
-        return {'summary': accumulate.packed(self._summary), 'written': written}
+        return {
+            'summary': accumulate.packed(self._summary),
+            'written': written,
+            'metrics': metrics.saved(self._summary, model),
+        }
 
-    def go_on_with(self, unwritten: Checkpoint) -> None:
+    def go_on_with(self, unwritten: Checkpoint, model: torch.nn.Module) -> None:
         self.summary = accumulate.unpacked(unwritten['summary'])
+        metrics.load(self._summary, model, unwritten['metrics'])
         self._written_at, keys = unwritten['written']
         self._written_keys = None if keys is None else set(keys)
+
+    def metrics_set_aside(self) -> contextlib.AbstractContextManager[None]:
+        return metrics.set_aside(self._summary)
 
     def compute_timings(self, timer: ContextTimerDict) -> dict[str, float]:
         return reduce_timings(timer)
@@ -110,6 +120,7 @@ class SummaryHook(TriggeredHook):
     def _reduce(self, trainer: Trainer, timer: ContextTimerDict) -> None:
         phase = services_of(trainer).phase
         alone = _ranks.world_size() == 1 or phase is Phase.FAILED
+        metrics.compute(self._summary, trainer.model, alone)
         parts = [self._summary] if alone else _ranks.gather(map_nested(host_copy, self._summary))
         summary = accumulate.close(parts)
         summary['timings'].update(self.compute_timings(timer))

@@ -86,7 +86,7 @@ def load(
     checkpoint: Mapping[str, UserValue],
     is_same_script: bool,
 ) -> bool:
-    """Load the optimizers' state. Return False if the groups are the script's, and not the saved."""
+    """Load the optimizers' state. Return False if the script has other groups now."""
     has_saved_groups = True
     saved, own_layouts = _saved_states(checkpoint, optimizer), layouts(optimizer, model)
     record = checkpoint.get('training')  # padertorch's files have none

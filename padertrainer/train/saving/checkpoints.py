@@ -135,7 +135,9 @@ class Checkpoints:
     def claim_folder(self, resume: bool | str, branch: Branch | None) -> bool:
         """Lock the folder, and return whether the run resumes."""
         folder, resources = self._trainer.storage_dir, self._run.resources
-        start = run_folder.Start(has_loaded_weights(self._trainer.model), branch.given if branch else None)
+        start = run_folder.Start(
+            has_loaded_weights(self._trainer.model), branch.given if branch else None
+        )
         return _ranks.on_first(lambda: run_folder.claim(folder, resume, start, resources))
 
     def forget_earlier_runs(self, resumes: bool) -> None:
@@ -472,7 +474,7 @@ class _Summaries:
     def state_dict(self) -> list[Checkpoint]:
         return [
             {'create_snapshot': hook.create_snapshot}
-            | (hook.unwritten() if isinstance(hook, SummaryHook) else {})
+            | (hook.unwritten(self._run.trainer.model) if isinstance(hook, SummaryHook) else {})
             for hook in self._hooks
         ]
 
@@ -485,4 +487,4 @@ class _Summaries:
         for hook, state in zip(self._hooks, states, strict=False):
             run.trainer.model.create_snapshot = hook.create_snapshot = state['create_snapshot']
             if goes_on and 'summary' in state and isinstance(hook, SummaryHook):
-                hook.go_on_with(state)
+                hook.go_on_with(state, run.trainer.model)

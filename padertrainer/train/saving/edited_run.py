@@ -1,4 +1,4 @@
-"""Telling of a script's changes, recording them, and ranking anew where scores no longer compare."""
+"""Telling of a script's changes, and ranking anew where scores no longer compare."""
 
 from __future__ import annotations
 

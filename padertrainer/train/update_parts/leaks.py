@@ -28,7 +28,7 @@ class _Shared:
 
 
 class Leaks:
-    """A pass that reaches one optimizer alone drops what it has from a pass that another has used."""
+    """A pass that reaches one optimizer alone drops what it has from one that another has used."""
 
     def __init__(self, optimizer: UserOptimizer) -> None:
         self._optimizers = by_name(optimizer) if len(by_name(optimizer)) > 1 else {}
