@@ -28,7 +28,7 @@ def _parts(metric: UserValue) -> list[UserValue]:
 def _state(metric: UserValue) -> list[Checkpoint]:
     """Return a copy of what it has gathered. A network within it is left out."""
     if not isinstance(metric, torch.nn.Module):
-        return [copy.deepcopy(vars(metric))]
+        return [copy.deepcopy(dict(vars(metric)))]
     return [
         {
             name: map_nested(lambda x: x.clone() if torch.is_tensor(x) else copy.copy(x), value)

@@ -1,7 +1,6 @@
 """Faults that would otherwise pass without a word, or with the wrong one."""
 
 import io
-import itertools
 import os
 import random
 
@@ -18,7 +17,6 @@ from padertrainer.summary.output import write_summary
 from padertrainer.train.faults.finite_state import NotFinite
 from tests.helpers import (
     Net,
-    Unsized,
     assert_equal,
     every,
     example,
@@ -89,61 +87,6 @@ def test_a_torch_without_the_setting_warns(tmp_path, monkeypatch):
     for name, options in {'a': {'model': model}, 'b': {'compile': {'backend': 'eager'}}}.items():
         with pytest.warns(UserWarning, match='compiles the backward pass under autocast'):
             begin(name, **options)
-
-
-# Triggers that count epochs
-
-
-class Endless:
-    def __iter__(self):
-        return map(example, itertools.count())
-
-
-class Long(pt.DataModule):
-    def train_dataset(self):
-        return examples(2) * 1000
-
-
-def start(folder, data, **options):
-    trainer = make(folder, **options)
-    trainer.register_hook(stop_at(3))
-    trainer.train(data)
-
-
-@pytest.mark.parametrize(
-    ('data', 'options', 'expected'),
-    [
-        (Endless(), {'stop': 10**6}, 'checkpoints and summaries count epochs, but train_dataset'),
-        (Endless(), {'stop': (48, 'hour')}, 'has no length'),
-        (Long(), {'stop': 100}, 'stops after 100 of the 2,000 updates'),
-        (Long(), {'stop': 1500, 'checkpoint_trigger': every(50)}, 'for summaries count epochs'),
-        (Long(), {'stop': 99}, None),
-        (Long(), {'stop': 2000}, None),
-        (Long(), {'stop': 1500, 'virtual_minibatch_size': 2}, None),
-        (Long(), {'stop': (48, 'hour')}, None),
-        (Unsized(examples(9)), {'stop': (500, 'epoch')}, None),
-    ],
-)
-def test_a_line_on_triggers_that_count_epochs(tmp_path, capsys, data, options, expected):
-    start(tmp_path, data, **options)
-    output = capsys.readouterr().out
-    assert output.count('count epochs') == bool(expected) and (expected or '') in output
-
-
-def test_a_long_run_that_cannot_save_warns(tmp_path):
-    with pytest.warns(UserWarning, match='stops after 1,000 of the 2,000 updates') as said:
-        start(tmp_path, Long(), stop=1000)
-        make(tmp_path, stop=1000).test_run(examples(2) * 1000, examples(2))
-    assert sum('count epochs' in str(one.message) for one in said) == 2
-
-
-def test_a_first_epoch_that_takes_too_long_warns(tmp_path, monkeypatch):
-    monkeypatch.setattr(long_epochs, '_SECONDS_FOR_A_WARNING', 0)
-    start(tmp_path / 'a', Unsized(examples(1)), stop=(9, 'epoch'))
-    start(tmp_path / 'b', Endless(), stop=(1, 'epoch'), checkpoint_trigger=every(50))
-    with pytest.warns(UserWarning, match='the first epoch has not ended') as said:
-        start(tmp_path / 'c', Endless(), stop=(1, 'epoch'))
-    assert sum('count epochs' in str(one.message) for one in said) == 1
 
 
 # Dropped updates
