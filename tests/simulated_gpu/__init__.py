@@ -9,9 +9,11 @@ torch. As on a card:
 - Each card has a generator of its own.
 - `runtime.memory` counts device and pinned memory, and its `limit` causes an OutOfMemoryError.
 - The backend 'nccl' enforces NCCL's rules, which nccl.py lists.
+- Autocast follows torch's own table for CUDA, which a CPU build has too.
+- Recurrent layers follow cuDNN's rules, which cudnn.py lists.
 
-The kernels are the CPU's, and the only sparse layout is COO. There is no cuDNN, no `torch.compile`,
-no CUDA graph and no race between streams.
+The kernels are the CPU's, and the only sparse layout is COO. There is no `torch.compile`, no CUDA
+graph and no race between streams.
 """
 
 import ctypes
@@ -78,8 +80,8 @@ def install(cards):
     if 'torch' in sys.modules:
         raise RuntimeError('Import tests before torch, which looks for CUDA only once.')
     library = ctypes.CDLL(build())
-    from tests.simulated_gpu import nccl, operators, runtime
+    from tests.simulated_gpu import cudnn, nccl, operators, runtime
 
     runtime.replace_cuda(cards)
-    operators.register(nccl)
+    operators.register(nccl, cudnn)
     nccl.install()

@@ -80,7 +80,7 @@ def _run(operator, *args, **kwargs):
     if any(isinstance(args[i], (int, float)) for i in tensors if i < len(args)):
         operator = operator.overloadpacket  # torch has unwrapped a number; find its overload
     if draws:
-        result = _with_generator_of(device, lambda: operator(*args, **kwargs))
+        result = with_generator_of(device, lambda: operator(*args, **kwargs))
     else:
         result = operator(*args, **kwargs)
     given = {id(host): tensor for tensor, host in pairs.values()}
@@ -105,7 +105,7 @@ def _to(device, host):
     return tensor
 
 
-def _with_generator_of(device, function):
+def with_generator_of(device, function):
     generator, before = torch.cuda.default_generators[device.index], torch.get_rng_state()
     torch.set_rng_state(generator.get_state())
     try:
@@ -126,6 +126,15 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _softmax(operator, x, dim, half_to_float):
+    """Under autocast, CUDA's kernel reads fp16 and writes float32. The CPU's cannot."""
+    return _run(operator, x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(operator, gradient, output, dim, dtype):
+    return _run(operator, gradient, output, dim, output.dtype).to(dtype)
+
+
 def _replace_storage_methods():
     """A CPU build refuses these for CUDA. FSDP frees by resizing; deepcopy and load copy."""
     kind = torch.UntypedStorage
@@ -140,17 +149,27 @@ def _replace_storage_methods():
     kind.to = copy_to
 
 
-def register(collectives):
-    fallback, aten, c10d = (torch.library.Library(name, 'IMPL') for name in ('_', 'aten', 'c10d'))
-    _libraries.extend([fallback, aten, c10d])
+def register(collectives, cudnn):
+    _libraries.extend(
+        torch.library.Library(x, 'IMPL') for x in ('_', 'aten', 'c10d', 'simulated_gpu')
+    )
+    fallback, aten, c10d, own = _libraries
+    for key in ('Conjugate', 'Negative'):  # or torch would copy a lazily conjugated tensor first
+        own.impl('alias', torch.library.fallthrough_kernel, key)
     fallback.fallback(_run, 'CUDA')
     aten.impl('copy_', _copy, 'CUDA')
     aten.impl('record_stream', lambda *_: None, 'CUDA')
     for name in ('_local_scalar_dense', 'native_layer_norm', 'native_group_norm'):
         # These have generic kernels, which would take the fallback's place.
         aten.impl(name, functools.partial(_run, getattr(torch.ops.aten, name).default), 'CUDA')
+    for name in ('_softmax', '_log_softmax'):
+        for full, kernel in ((name, _softmax), (f'{name}_backward_data', _softmax_backward)):
+            aten.impl(
+                full, functools.partial(kernel, getattr(torch.ops.aten, full).default), 'CUDA'
+            )
     for name, kernel in batch_norm.KERNELS.items():
         aten.impl(name, kernel, 'CUDA')
+    cudnn.register(aten)
     fallback.fallback(_run, 'SparseCUDA')
     for name in _SPARSE_PARTS:
         packet, _, overload = name.partition('.')
