@@ -1,6 +1,7 @@
 """Checks on two ranks with a card each. A process that has used a GPU cannot fork them."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import padertrainer as pt
 from tests import simulated_gpu
+from tests.gpu.test_recurrent import Recurrent
 from tests.helpers import MODES, Net, assert_equal, examples, load, make, on, weights
 from tests.ranks.launch import all_succeed
 from tests.train.test_healing import Picky, on_device
@@ -55,6 +57,25 @@ def check_that_sharded_checkpoints_resume_exactly(rank):
             trainer.register_validation_hook(pt.data.shard(examples(3)))
             trainer.train(pt.data.shard(examples(10)), resume='auto')
         assert_equal(weights(trainer), dict(load(FOLDER / 'fsdp/a')['model']))
+
+
+def check_that_recurrent_layers_train_under_fsdp_as_under_ddp(rank):
+    def train(mode, precision):
+        options = {'parallel': mode, 'precision': precision}
+        optimizer = pt.optimizer.SGD(lr=0.05)
+        trainer = make(FOLDER / 'lstm' / mode / precision, Recurrent, optimizer, 3, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings('error', 'RNN module weights')
+            trainer.register_validation_hook(pt.data.shard(examples(2)))
+            trainer.train(pt.data.shard(examples(6)))
+            assert not [x for x in warnings.filters if x[0] == 'ignore' and 'RNN' in str(x[1])]
+        return trainer
+
+    for precision in ('fp32', 'bf16') if 'fsdp' in MODES else ():
+        sharded = train('fsdp', precision)
+        torch.testing.assert_close(weights(sharded), weights(train('ddp', precision)))
+        flattened = sharded.model.layer.cuda().parameters()
+        assert len({weight.untyped_storage().data_ptr() for weight in flattened}) == 1
 
 
 def check_that_gathered_tensors_leave_the_card_one_by_one(rank):

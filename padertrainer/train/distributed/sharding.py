@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from padertrainer import _ranks, _tensors
 from padertrainer._types import Untyped
+from padertrainer.train.compute import recurrent
 from padertrainer.train.distributed import fsdp_limits, meta_model, mixed_precision
 from padertrainer.train.distributed.block_calls import BlockCalls
 from padertrainer.train.optim import state_placement
@@ -78,6 +79,8 @@ class Sharding:
     ) -> None:
         fsdp_limits.refuse_sparse_gradients(root)
         self._root, self._optimizers, self._stays_sharded = root, list(optimizers), stays_sharded
+        self._until_undone = contextlib.ExitStack()
+        self._until_undone.enter_context(recurrent.unflattened(root))
         mesh, given = meta_model.mesh(device.type), dict(root.named_parameters())
         ready = {name: p for name, p in given.items() if _tensors.is_sharded(p)}
         # FSDP would shard a DTensor once more, so it gets to see only their shapes.
@@ -211,6 +214,7 @@ class Sharding:
                     vars(module)[key] = before[key]
         meta_model.replace(self._root, {self._plain[name]: new for name, new in final.items()})
         self._root.to('cpu')  # also makes recurrent layers look at their weights again
+        self._until_undone.close()
         final = dict(self._root.named_parameters())
         self._swap({parameter: final[name] for name, parameter in sharded.items()})
 
