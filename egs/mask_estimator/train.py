@@ -15,6 +15,7 @@ def main():
     )
     parser.add_argument('--storage-dir', default='runs/mask_estimator')
     parser.add_argument('--epochs', type=int, default=12)
+    parser.add_argument('--precision', choices=['fp32', 'bf16', 'fp16'], default='fp32')
     options = parser.parse_args()
 
     pt.seed_everything(0)
@@ -26,6 +27,7 @@ def main():
             'storage_dir': options.storage_dir,
             'optimizer': {'lr': 2e-3, 'gradient_clipping': 5},
             'stop_trigger': (options.epochs, 'epoch'),
+            'precision': options.precision,
         }
     )
     trainer = pt.Trainer.from_config(config)

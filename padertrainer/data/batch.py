@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from padertrainer._nested import map_nested
 from padertrainer.utils import to_numpy
@@ -16,6 +17,7 @@ __all__ = ['Sorter', 'example_to_device', 'example_to_numpy']
 
 #: A trainer on the CPU passes this object as the device, because `is` is faster than `==`.
 CPU = torch.device('cpu')
+_FOR_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | None = None) -> Any:
@@ -23,7 +25,8 @@ def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | N
 
     Containers keep their types, an array that occurs twice is moved once, other objects
     are moved if they have a `to` method, and `example` itself is not changed.
-    A copy to a GPU goes through pinned memory and does not block.
+    A copy to a GPU goes through pinned memory and does not block. Apple's MPS has no
+    float64, so it gets float32, and complex64 for complex128.
     """
     kind = type(example)
     if device is CPU and memo is None and (kind is tuple or kind is dict or kind is list):
@@ -53,6 +56,8 @@ def _move(leaf: Any, device: torch.device | None) -> Any:
         leaf = torch.from_numpy(leaf)
     if device is None:
         return leaf
+    if device.type == 'mps' and isinstance(leaf, (Tensor, PackedSequence)):
+        leaf = leaf.to(_FOR_MPS.get(leaf.data.dtype, leaf.data.dtype))
     if isinstance(leaf, torch.Tensor):
         if leaf.device == device:
             return leaf

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from padertrainer._types import Checkpoint, Device
+from padertrainer.train.compute import float32_operators
 
 P = ParamSpec('P')
 T = TypeVar('T')
@@ -32,7 +33,9 @@ class Precision:
     ) -> contextlib.AbstractContextManager[object]:
         if self.dtype is None:
             return contextlib.nullcontext()
-        return torch.autocast(_kind(device), self.dtype, cache_enabled=cache)
+        if (kind := _kind(device)) == 'cuda':
+            float32_operators.register()
+        return torch.autocast(kind, self.dtype, cache_enabled=cache)
 
     def wrap(self, function: Callable[P, T], device: Device) -> Callable[P, T]:
         """Return `function` under autocast. Cast weights are cached for one call at most."""
