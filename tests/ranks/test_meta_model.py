@@ -1,5 +1,7 @@
 """Models that are built on the meta device, in one process and under FSDP."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 import padertrainer as pt
 from padertrainer.checkpoint import files, parts
-from padertrainer.train.distributed import initial_values, sharding
+from padertrainer.train.distributed import initial_values, meta_model, sharding
 from tests.helpers import Net, assert_equal, every, examples, make, on, weights
 from tests.ranks.launch import all_succeed, on_ranks
 
@@ -78,6 +80,74 @@ def test_the_values_are_those_of_a_model_from_the_cpu(tmp_path):
     assert_equal(dict(trainer.state_dict()['model']), expected)
     trainer.train(examples(4))
     assert not torch.equal(trainer.model.first.weight, expected['first.weight'])
+
+
+def test_models_in_a_row_and_the_next_draw_are_those_from_the_cpu(tmp_path):
+    def draws(device):
+        pt.seed_everything(0)
+        with torch.device(device):
+            models = [Net(), Net()]
+        trainers = [pt.Trainer(model, tmp_path, pt.optimizer.Adam()) for model in models]
+        return [dict(trainer.state_dict()['model']) for trainer in trainers], torch.rand(3)
+
+    assert_equal(draws('meta'), draws('cpu'))
+
+
+def test_a_test_run_changes_no_result(tmp_path):
+    def train(name, tests):
+        trainer = make(tmp_path / name, on_meta(Net))
+        if tests:
+            trainer.test_run(examples(4), examples(2, 4))
+        trainer.train(examples(4))
+        return weights(trainer)
+
+    assert_equal(train('tested', True), train('plain', False))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(6, 9)
+
+    def init_weights(self):
+        self.out.reset_parameters()
+
+
+class Tied(Net):
+    def __init__(self, tie):
+        super().__init__()
+        self.table, self.linear, self.head = nn.Embedding(9, 6), nn.Linear(6, 9), Head()
+        tie(self)
+
+
+TIES = {
+    'to the earlier': lambda model: setattr(model.linear, 'weight', model.table.weight),
+    'to the later': lambda model: setattr(model.table, 'weight', model.linear.weight),
+    'within init_weights': lambda model: setattr(model.head.out, 'weight', model.table.weight),
+}
+
+
+@pytest.mark.parametrize('tie', TIES.values(), ids=TIES)
+def test_a_tied_weight_has_the_values_of_the_module_that_created_it(tmp_path, tie):
+    expected = weights(make(tmp_path, lambda: Tied(tie)))
+    model = on_meta(lambda: Tied(tie))
+    for built in (copy.deepcopy(model), model):
+        assert_equal(dict(make(tmp_path, built).state_dict()['model']), expected)
+        assert len(list(built.parameters())) == len(list(Tied(tie).parameters()))
+
+
+@needs_fsdp
+def test_ranks_get_tied_weights_and_their_generators_stay_alike_or_different(tmp_path):
+    def start(seed, **options):
+        model = on_meta(lambda: Tied(TIES['to the earlier']))
+        trainer = make(tmp_path, model, seed=seed, **options)
+        meta_model.materialize(trainer)
+        return whole(trainer), torch.rand(3)
+
+    first, second = all_succeed(2, lambda rank: [start(x, parallel='fsdp') for x in (0, rank)])
+    values, draw = start(0)
+    own_draw = torch.rand(3, generator=torch.Generator().manual_seed(1))
+    assert_equal([first, second], [[(values, draw)] * 2, [(values, draw), (values, own_draw)]])
 
 
 def test_init_weights_gives_the_values(tmp_path):

@@ -14,20 +14,22 @@ from padertrainer._types import Untyped
 SMALLEST_SPLIT = 100_000
 
 
-def initialize(module: nn.Module, blank: Collection[Tensor]) -> None:
-    """Call `init_weights`, or else `reset_parameters` after the children's, as constructors do."""
+def initializers(
+    module: nn.Module, blank: Collection[Tensor]
+) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """Yield `init_weights`, or else `reset_parameters` after the children's, as constructors do."""
     if not any(tensor in blank for _, tensor in named_tensors(module)):
         return
     if callable(method := getattr(module, 'init_weights', None)):
         for part in module.modules():  # transformers would skip the modules that it has marked
             vars(part).pop('_is_hf_initialized', None)
-        method()
+        yield module, method
         return
     for child in module.children():
-        initialize(child, blank)
+        yield from initializers(child, blank)
     for name in ('reset_parameters', '_reset_parameters'):  # torch's attention has the latter
         if callable(method := getattr(module, name, None)):
-            method()
+            yield module, method
             return
 
 

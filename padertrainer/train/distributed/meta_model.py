@@ -12,7 +12,7 @@ import functools
 import os
 import platform
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ from padertrainer import _random, _ranks, _tensors
 from padertrainer._ranks import connection
 from padertrainer._types import Checkpoint, Device, Untyped
 from padertrainer.checkpoint import files, parts
+from padertrainer.train.distributed import tied_weights
 from padertrainer.train.optim import fusing, state_placement
 from padertrainer.train.optimizer import Optimizer, by_name, replace_parameters
 
@@ -94,7 +95,10 @@ def replace(model: nn.Module, replacements: Mapping[Tensor, Tensor]) -> None:
 
 
 def materialize(trainer: Trainer) -> None:
-    """Give the model's meta tensors their first values, on the CPU. All ranks must call it."""
+    """Give the model's meta tensors their first values, on the CPU. All ranks must call it.
+
+    This advances the random generators, as building the model on the CPU would have.
+    """
     model = trainer.model
     if not is_on_meta(model):
         return
@@ -102,9 +106,8 @@ def materialize(trainer: Trainer) -> None:
     if shards and not torch.cuda.is_available():
         _return_freed_memory()
     before = dict(model.named_parameters())
-    with _random.preserved(), torch.no_grad(), torch.device('cpu'):
-        if shards:  # the ranks must draw the same numbers, to keep different rows of them
-            _random.set_state(_ranks.from_first(_random.get_state()))
+    generators = _drawing_as_the_first_rank() if shards else contextlib.nullcontext()
+    with generators, torch.no_grad(), torch.device('cpu'):
         _fill(model, shards)
     replacements = {before[name]: new for name, new in model.named_parameters()}
     for wrapper in by_name(trainer.optimizer).values():
@@ -112,6 +115,21 @@ def materialize(trainer: Trainer) -> None:
         _fill_state(wrapper)
     if shards:
         _staying_sharded.add(model)
+
+
+@contextlib.contextmanager
+def _drawing_as_the_first_rank() -> Iterator[None]:
+    """The ranks must draw the same numbers, to keep different rows of them.
+
+    A generator that differed from rank 0's gets its own state back, so that it still differs.
+    """
+    own = _random.get_state()
+    _random.set_state(_ranks.from_first(own))
+    different = _random.changed_since(own)
+    try:
+        yield
+    finally:
+        _random.set_state({name: own[name] for name in different})
 
 
 def _return_freed_memory() -> None:
@@ -142,9 +160,11 @@ def _fill(model: nn.Module, shards: bool) -> None:
     replace(model, blank)
     try:
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        mode = values.OneAtATime(large)
+        mode, created = values.OneAtATime(large), tied_weights.created_in(model)
         with mode if large else contextlib.nullcontext():
-            values.initialize(model, set(blank.values()))
+            for module, initialize in values.initializers(model, set(blank.values())):
+                with tied_weights.untied(module, created):
+                    initialize()
         _check_same_parameters(model, parameters)
         for tensor, kept in given.items():
             if _tensors.is_dense(tensor) and not torch.equal(tensor, kept):
