@@ -50,7 +50,13 @@ def world_size() -> int:
 
 
 def local_rank() -> int:
-    return _from_launcher('LOCAL_RANK', rank())
+    """Return this rank's number on its machine, or the global rank if no launcher tells it."""
+    if world_size() == 1:
+        return _from_launcher('LOCAL_RANK', 0)
+    # A task that starts several ranks itself passes its own SLURM_LOCALID on to all of them.
+    is_a_task = os.environ.get('SLURM_PROCID') == str(rank())
+    of_slurm = os.environ.get('SLURM_LOCALID') if is_a_task else None
+    return int(os.environ.get('LOCAL_RANK') or of_slurm or rank())
 
 
 def hint_at_srun() -> str:

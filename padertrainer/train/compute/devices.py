@@ -37,9 +37,12 @@ def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
     index = result.index
     if index is None:
         index = torch.cuda.current_device() if result.type == 'cuda' and count else 0
-        # With one visible GPU, the launcher has already given each rank its own.
-        if _ranks.world_size() > 1 and count > 1:
+        # With one visible GPU, the launcher has already given each rank its own. If the current
+        # GPU is not the first, the script has.
+        if _ranks.world_size() > 1 and count > 1 and index == 0:
             index = _ranks.local_rank()
+            if 'LOCAL_RANK' not in os.environ:  # it may be the global rank
+                index %= count
     if index >= count:
         raise RuntimeError(
             f'device={device!r} is not available: torch finds {count} {result.type} devices '
