@@ -48,6 +48,16 @@ class Stop:
 
 
 @dataclasses.dataclass(frozen=True)
+class Pause:
+    """A signal has come that has a handler of its own. The run saves as for a stop."""
+
+    signal: int
+
+    def merged(self, other: 'Pause') -> 'Pause':
+        return Pause(max(self.signal, other.signal))
+
+
+@dataclasses.dataclass(frozen=True)
 class Command:
     """What `padertrainer ask` has sent."""
 
@@ -78,7 +88,7 @@ class OwnPaths:
 
 
 #: `merged` returns the one request that stands for two of the same kind.
-Request = Rollback | Save | Stop | Command | OwnPaths
+Request = Rollback | Save | Stop | Pause | Command | OwnPaths
 R = TypeVar('R', bound=Request)
 
 
@@ -138,7 +148,8 @@ class Requests:
 
     @property
     def signal(self) -> int:
-        return cast('Stop', self.pending.get(Stop, Stop())).signal
+        stop, pause = self.pending.get(Stop, Stop()), self.pending.get(Pause, Pause(0))
+        return cast('Stop', stop).signal or cast('Pause', pause).signal
 
     def absorb(self, error: Exception) -> None:
         """Turn a StopTraining into a request, and raise any other error again."""
