@@ -61,11 +61,17 @@ class PreStep:
         #: After the rates were multiplied, this looks for a hook that puts them back.
         self.rate_watch: RateWatch | None = None
 
-    def call_hooks(self) -> None:
-        """Raises Interrupted if a signal has ended a validation."""
-        run = self._run
-        self._hooks_to_come, self.was_interrupted = len(self._calls), False
-        for hook, pre_step in self._calls:
+    def call_hooks(self, only_the_rest: bool = False) -> None:
+        """Raises Interrupted if a signal has ended a validation.
+
+        With `only_the_rest`, go on at the hook that was interrupted, if any.
+        """
+        run, calls = self._run, self._calls
+        if only_the_rest:
+            self._called_before_save = self.state_dict()['called']
+            calls = calls[len(calls) - self._hooks_to_come - self.was_interrupted :]
+        self._hooks_to_come, self.was_interrupted = len(calls), False
+        for hook, pre_step in calls:
             if self._hooks_to_come <= self._saved_to_come:  # this is the point of the save
                 self.random.restore()
             self._hooks_to_come -= 1
