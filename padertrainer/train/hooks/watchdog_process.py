@@ -76,7 +76,7 @@ def watch(
 
 if __name__ == '__main__':
     # Outlive the signals that stop the run, because the save after them may stall too.
-    for name in ('SIGINT', 'SIGTERM', 'SIGUSR1', 'SIGXCPU'):
+    for name in ('SIGINT', 'SIGTERM', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU'):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     parent, own_rank, limit, *rest = sys.argv[1:]
     watch(int(parent), int(own_rank), float(limit), *map(int, rest))

@@ -34,30 +34,54 @@ def interruption(number: int) -> BaseException:
 
 
 class Signals:
-    """While entered, notes the first signal in `received`. A user's own handler stays in place."""
+    """While entered, notes signals. A script's own handler is put off until `call_handlers`."""
 
     _active: 'Signals | None' = None
 
     def __init__(self) -> None:
-        self.received = 0
+        #: The first signal that ends the run, or 0.
+        self.stop = 0
+        #: The signals whose own handlers have yet to be called.
+        self.held: list[int] = []
         self._previous: dict[int, Untyped] = {}
         self._interrupts = 0
         self._protection = contextlib.ExitStack()
+
+    @property
+    def received(self) -> int:
+        """A signal that the run must be saved for, or 0."""
+        return self.stop or next(iter(self.held), 0)
 
     def __enter__(self) -> 'Signals':
         if threading.current_thread() is threading.main_thread() and Signals._active is None:
             self._protection.enter_context(workers.protected())
             for number in workers.SIGNALS:
-                if workers.is_default(signal.getsignal(number)):
-                    self._previous[number] = signal.signal(number, self._note)
+                self._take(number)
             Signals._active = self
         return self
+
+    def _take(self, number: int) -> None:
+        if workers.is_ours_to_take(number) and signal.getsignal(number) != self._note:
+            self._previous[number] = signal.getsignal(number)  # first, as `_note` reads it
+            signal.signal(number, self._note)
 
     def __exit__(self, *error: object) -> None:
         self.restore_handlers()
         self._protection.close()
         if Signals._active is self:
             Signals._active = None
+        while self.held:  # they came too late for the run, or it has failed
+            self._call_next_handler()
+
+    def call_handlers(self) -> None:
+        while self.held:
+            self._take(self._call_next_handler())  # the handler may have installed another
+
+    def _call_next_handler(self) -> int:
+        number = self.held.pop(0)
+        if callable(handler := self._previous[number]):
+            handler(number, inspect.currentframe())
+        return number
 
     def restore_handlers(self) -> None:
         for number, handler in self._previous.items():
@@ -65,7 +89,10 @@ class Signals:
                 signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.received = self.received or number
+        if workers.is_default(self._previous[number]):
+            self.stop = self.stop or number
+        elif number not in self.held:
+            self.held.append(number)
         workers.announce_stop()
         if number == signal.SIGINT:
             self._interrupts += 1
@@ -75,7 +102,7 @@ class Signals:
                 os.write(2, b'\nSaving after this update. Press Ctrl-C again to leave at once.\n')
 
     def check(self) -> None:
-        if self.received:
+        if self.stop:
             raise Interrupted
 
     @classmethod

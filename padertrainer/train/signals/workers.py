@@ -25,7 +25,7 @@ from typing import TypeVar
 
 from torch.utils.data._utils import signal_handling
 
-_NAMES = ('SIGTERM', 'SIGUSR1', 'SIGXCPU', 'SIGINT')
+_NAMES = ('SIGTERM', 'SIGUSR1', 'SIGUSR2', 'SIGXCPU', 'SIGINT')
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
 #: Holds the training process's id, for spawned workers, which inherit only the environment.
@@ -125,11 +125,17 @@ def is_default(handler: object) -> bool:
     return handler in DEFAULTS or isinstance(handler, Survivor)
 
 
+def is_ours_to_take(number: int) -> bool:
+    """Return False for an ignored signal, a handler in C, and a script's own handler of Ctrl-C."""
+    handler = signal.getsignal(number)
+    return is_default(handler) or (callable(handler) and number != signal.SIGINT)
+
+
 def become_worker(trainer_pid: int, of_torch: bool = False) -> None:
     """Called in a new process. Torch expects its workers to end without an error on SIGTERM."""
     survivor = Survivor(trainer_pid, leaves_quietly=of_torch)
     for number in SIGNALS:
-        if is_default(signal.getsignal(number)):
+        if is_ours_to_take(number):  # a launcher's handler would requeue once for each worker
             signal.signal(number, survivor)
 
 
