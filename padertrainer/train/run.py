@@ -26,6 +26,7 @@ from padertrainer.train.distributed.ranks import Ranks
 from padertrainer.train.distributed.uneven_data import RankData
 from padertrainer.train.evaluation.final_validation import FinalValidation
 from padertrainer.train.evaluation.validations import Validations
+from padertrainer.train.hand_over import HandOver
 from padertrainer.train.history.answering import Answering, AskedRate
 from padertrainer.train.history.job import Job
 from padertrainer.train.history.recorder import Recorder
@@ -36,7 +37,7 @@ from padertrainer.train.long_epochs import LongEpochs
 from padertrainer.train.manual_update import update_class
 from padertrainer.train.pre_step import PreStep
 from padertrainer.train.progress import Progress
-from padertrainer.train.requests import Requests, Rollback, Save, Stop
+from padertrainer.train.requests import Pause, Requests, Rollback, Save, Stop
 from padertrainer.train.saving.checkpoints import Checkpoints
 from padertrainer.train.saving.settings import RunSettings
 from padertrainer.train.signals.handlers import Interrupted, Signals, interruption
@@ -70,6 +71,7 @@ class Run:
         self.requests, self.signals, self.progress = Requests(), Signals(), Progress()
         self.ranks = Ranks()  # until the model is placed
         self.checkpoints, self.job = Checkpoints(self), Job(trainer)
+        self.hand_over = HandOver(self)
         #: What is released when `train` returns.
         self.resources = contextlib.ExitStack()
         #: Whether `_build` has added the remaining parts.
@@ -93,8 +95,16 @@ class Run:
         """This is the one point from which a run can be resumed. Return whether to go on."""
         self.phase = Phase.BOUNDARY
         self.checkpoints.serve_rollback()  # no hook may see ruined weights
+        goes_on = self._call_hooks_and_serve(only_the_rest=False)
+        while self.hand_over.serve():
+            self.checkpoints.is_saved = self.checkpoints.has_regular_save()
+            goes_on = self._call_hooks_and_serve(only_the_rest=True)
+        self.pre_step.end()
+        return goes_on
+
+    def _call_hooks_and_serve(self, only_the_rest: bool) -> bool:
         try:
-            self.pre_step.call_hooks()
+            self.pre_step.call_hooks(only_the_rest)
         except Interrupted:  # a stop or a signal has ended a validation, which a resume repeats
             self.requests.add(Save(is_extra=True))
             self.poll_signal()
@@ -103,9 +113,7 @@ class Run:
         if self.checkpoints.is_saved or Stop in self.requests.pending or not self.data.in_epoch:
             self.poll_signal()
         self.agree()
-        goes_on = self.serve_requests()
-        self.pre_step.end()
-        return goes_on
+        return self.serve_requests()
 
     def advance(self) -> None:
         """Make one update, and begin or end an epoch where the data says so."""
@@ -128,7 +136,7 @@ class Run:
     def serve_requests(self) -> bool:
         """Carry out what the ranks have agreed on, and return whether to go on."""
         self.answering.carry_out()
-        stops, failure = Stop in self.requests.pending, None
+        stops, failure = Stop in self.requests.pending or Pause in self.requests.pending, None
         if stops:
             if self.pre_step.has_reached_the_stop:
                 self.job.outcome = 'finished'
@@ -153,6 +161,8 @@ class Run:
             for watchdog in watchdogs:
                 watchdog.note_progress()
             if not self.ranks.has_peers:
+                self.poll_signal()
+                self.hand_over.serve()  # nothing has been trained since the checkpoint
                 self.signals.check()
 
         # The validation data may share a generator with the training data.
@@ -220,9 +230,11 @@ class Run:
         return self.ranks.agree(self.requests, self.progress.clock, has_more, loads)
 
     def poll_signal(self) -> None:
-        """Turn a signal that has arrived into a request to stop."""
-        if self.signals.received:
-            self.requests.add(Stop(self.signals.received))
+        """Turn a signal that has arrived into a request to stop or to pause."""
+        if self.signals.stop:
+            self.requests.add(Stop(self.signals.stop))
+        if self.signals.held:
+            self.requests.add(Pause(self.signals.held[0]))
 
     def absorb_stop(self, error: Exception) -> None:
         """Turn a StopTraining from the model or the data into a request. Raise any other error.
@@ -287,7 +299,7 @@ class Run:
         self.poll_signal()
         # A signal came after the last update. Raise all the same, so that the script ends.
         if self.requests.signal:
-            raise interruption(self.requests.signal)
+            raise self.hand_over.exit or interruption(self.requests.signal)
 
     def _train_after_setup(self, resumes: bool) -> None:
         trainer, state = self.trainer, self.state
@@ -415,7 +427,7 @@ class Run:
                 f'Stopped by {signal.Signals(number).name} at iteration {self.trainer.iteration}. '
                 "Continue with resume='auto'."
             )
-            stop = interruption(number)
+            stop = self.hand_over.exit or interruption(number)
         self._close(stop)
         self._serve_after_the_end()
         if stop is not None:
@@ -438,6 +450,7 @@ class Run:
         """Serve what a closing event has requested."""
         self.agree()
         self.checkpoints.serve()
+        self.hand_over.serve()
 
     @contextlib.contextmanager
     def _failing_on_error(self) -> Iterator[None]:
