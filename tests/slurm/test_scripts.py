@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from padertrainer.history import jobs
 from tests.helpers import ROOT, assert_equal, load, script
+from tests.slurm.test_submitit import submit_script
 from tests.test_docs import blocks
 
 pytestmark = [
@@ -118,6 +120,38 @@ def test_through_a_time_limit_a_requeue_and_a_scancel(tmp_path, text):
     assert 0 < at_the_limit < load(folder / 'run')['iteration'] < 600, job.log()
     (folder / 'slow').unlink()
     assert Job(folder, text).end() == 'COMPLETED'
+    assert_equal(load(folder / 'run')['model'], load(tmp_path / 'whole/run')['model'])
+
+
+class Submitted(Job):
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        script(folder / 'train.py', TRAIN)
+        script(folder / 'submit.py', submit_script() + 'print(job.job_id)')
+        self.id = slurm(sys.executable, 'submit.py', cwd=folder)
+
+    def log(self):
+        return ''.join(path.read_text() for path in self.folder.glob('logs/*_log.*'))
+
+
+def test_submitit_through_a_time_limit(tmp_path):
+    whole = Submitted(tmp_path / 'whole')
+    assert whole.end() == 'COMPLETED', whole.log()
+    (folder := tmp_path / 'cut').mkdir()
+    (folder / 'slow').touch()
+    job = Submitted(folder)
+    until(lambda: job.has_started(0))
+    slurm('scontrol', 'update', f'job={job.id}', 'timelimit=2')  # the signal is then soon due
+    until(lambda: 'Restarts=1' in slurm('scontrol', 'show', 'job', job.id))
+    slurm('scontrol', 'update', f'job={job.id}', 'timelimit=60')
+    until(lambda: job.has_started(1))
+    (folder / 'slow').unlink()
+    assert job.end() == 'COMPLETED', job.log()
+    first, second = jobs.read(folder / 'run')
+    assert (first['state'], second['state']) == ('interrupted', 'finished')
+    assert f'Resuming at iteration {first["iteration"]},' in job.log() and first['iteration'] > 0
+    assert 'RankFailed' not in job.log()
     assert_equal(load(folder / 'run')['model'], load(tmp_path / 'whole/run')['model'])
 
 

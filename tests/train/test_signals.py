@@ -1,12 +1,17 @@
 import os
+import random
 import signal
+import sys
 import threading
 import time
 
 import pytest
+import torch
 
 import padertrainer as pt
+from padertrainer.history import jobs
 from padertrainer.train import hooks
+from padertrainer.train.saving import writer
 from tests import sources
 from tests.helpers import (
     assert_equal,
@@ -20,6 +25,7 @@ from tests.helpers import (
     python,
     script,
 )
+from tests.ranks.launch import all_succeed, on_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +97,11 @@ def test_a_signal_to_the_process_group_with_workers(tmp_path, number, event, ite
 
 @pytest.mark.parametrize(
     ('number', 'error'),
-    [(signal.SIGXCPU, pt.TrainingInterrupted), (signal.SIGINT, KeyboardInterrupt)],
+    [
+        (signal.SIGXCPU, pt.TrainingInterrupted),
+        (signal.SIGUSR2, pt.TrainingInterrupted),
+        (signal.SIGINT, KeyboardInterrupt),
+    ],
 )
 def test_handlers_are_restored(tmp_path, number, error):
     def check():
@@ -109,15 +119,139 @@ def test_a_second_ctrl_c_leaves_at_once(tmp_path):
     assert load(tmp_path)['iteration'] == 0
 
 
-def test_a_users_handler_is_respected(tmp_path):
+def test_an_ignored_signal_stays_ignored(tmp_path):
     def check():
-        calls = []
-        signal.signal(signal.SIGUSR1, lambda *_: calls.append(1))
-        train(tmp_path, sender('post_step', 1, signal.SIGUSR1))
-        assert calls == [1]
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        train(tmp_path, sender('post_step', 1, signal.SIGUSR2, os.killpg), workers=1)
 
     assert forked(check) == 0
     assert load(tmp_path)['iteration'] == 7
+
+
+def drawing():
+    """Hooks before and after the validation, of which each call changes the dropout."""
+    return [on(priority, pre_step=lambda t: torch.rand(1)) for priority in (1000, -1000)]
+
+
+def assert_ends_alike(tmp_path):
+    ours, expected = load(tmp_path / 'run'), load(tmp_path / 'reference')
+    assert_equal(ours['model'], expected['model'])
+    assert ours['hooks'] == expected['hooks']
+    assert [job['state'] for job in jobs.read(tmp_path / 'run')] == ['finished']
+
+
+@pytest.mark.parametrize(
+    ('event', 'iteration', 'saved'),
+    [
+        ('post_step', 1, 2),
+        ('pre_step', 1, 2),
+        ('on_evaluation_batch_end', 0, 0),
+        ('on_evaluation_batch_end', 4, 4),
+        ('post_step', 6, 7),
+        ('on_evaluation_batch_end', 7, 7),
+        ('on_train_end', 7, 7),
+        ('teardown', 7, 7),
+    ],
+)
+def test_a_handler_that_returns_finds_the_file_and_changes_nothing(
+    tmp_path, monkeypatch, event, iteration, saved
+):
+    def handler(number, frame):
+        seen.append((number, load(tmp_path / 'run')['iteration'], random.random(), torch.rand(1)))
+
+    def check():
+        signal.signal(signal.SIGUSR1, handler)
+        hook = sender(event, iteration, signal.SIGUSR1)
+        train(tmp_path / 'run', [*drawing(), hook, on(on_train_end=ends.append)])
+        assert [x[:2] for x in seen] == [(signal.SIGUSR1, saved)] and len(ends) == 1
+        assert signal.getsignal(signal.SIGUSR1) is handler
+
+    seen, ends = [], []
+    monkeypatch.setattr(writer, 'BACKGROUND_BYTES', 0)
+    assert forked(check) == 0
+    train(tmp_path / 'reference', drawing())
+    assert_ends_alike(tmp_path)
+    assert listing(tmp_path / 'run') == sorted(
+        {*listing(tmp_path / 'reference'), f'ckpt_{saved}.pth'}
+    )
+
+
+@pytest.mark.parametrize('number', [signal.SIGUSR2, signal.SIGTERM])
+def test_workers_outlive_the_signal_and_never_run_the_handler(tmp_path, number):
+    def check():
+        signal.signal(number, lambda *_: (tmp_path / f'handler_{os.getpid()}').touch())
+        train(tmp_path / 'run', sender('post_step', 0, number, os.killpg), workers=2)
+        assert [x.name for x in tmp_path.glob('handler_*')] == [f'handler_{os.getpid()}']
+
+    assert forked(check) == 0
+    train(tmp_path / 'reference', workers=2)
+    assert_ends_alike(tmp_path)
+
+
+def test_a_handler_is_called_during_the_replay_of_a_resume(tmp_path):
+    class Data:
+        def __iter__(self):
+            for item in examples(9):
+                if item['id'] == 1 and trainer.iteration == 4:
+                    os.kill(os.getpid(), signal.SIGUSR2)
+                yield item
+
+    seen, before = [], signal.signal(signal.SIGUSR2, lambda *_: seen.append(trainer.iteration))
+    try:
+        for folder, stop in (('run', 4), ('run', 6), ('reference', 6)):
+            (trainer := make(tmp_path / folder, stop=stop)).train(Data(), resume='auto')
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert set(seen) == {4}
+    assert_equal(load(tmp_path / 'run')['model'], load(tmp_path / 'reference')['model'])
+
+
+@pytest.mark.parametrize('leave', [sys.exit, os._exit])
+def test_a_handler_that_leaves_loses_nothing(tmp_path, leave):
+    def check():
+        signal.signal(signal.SIGUSR2, lambda *_: leave(7))
+        train(tmp_path / 'run', sender('on_evaluation_batch_end', 4, signal.SIGUSR2))
+
+    assert forked(check) == 7
+    assert [(x['state'], x['iteration']) for x in jobs.read(tmp_path / 'run')] == [
+        ('interrupted', 4)
+    ]
+    assert_resumes_as_the_reference(tmp_path)
+
+
+def train_on_a_rank(folder, hook=()):
+    trainer = make(folder, stop=6, checkpoint_trigger=every(4))
+    trainer.register_validation_hook(pt.data.Loader(examples(4)))
+    trainer.register_hook([*drawing(), hook])
+    trainer.train(pt.data.Loader(examples(20)))
+
+
+def test_a_handler_that_returns_on_one_rank(tmp_path):
+    def run(rank):
+        seen = []
+        signal.signal(signal.SIGUSR2, lambda *_: seen.append(load(tmp_path / 'run')['iteration']))
+        hook = sender('on_evaluation_batch_end', 4, signal.SIGUSR2) if rank else ()
+        train_on_a_rank(tmp_path / 'run', hook)
+        train_on_a_rank(tmp_path / 'reference')
+        return seen
+
+    assert all_succeed(2, run) == [[], [4]]
+    assert_ends_alike(tmp_path)
+
+
+@pytest.mark.parametrize(('leaver', 'ends_at_once'), [(0, False), (0, True), (1, True)])
+def test_a_handler_that_leaves_on_one_rank_interrupts_all(tmp_path, leaver, ends_at_once):
+    def run(rank):
+        if ends_at_once and rank == leaver and (child := os.fork()):
+            return SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        leave = os._exit if ends_at_once else sys.exit
+        signal.signal(signal.SIGUSR2, lambda *_: rank == leaver and leave(7))
+        return train_on_a_rank(tmp_path, sender('post_step', 1, signal.SIGUSR2))
+
+    expected = [(pt.TrainingInterrupted, 128 + signal.SIGUSR2)] * 2
+    expected[leaver] = (SystemExit, 7)
+    assert [(type(x), x.args[0]) for x in on_ranks(2, run)] == expected
+    assert jobs.read(tmp_path)[-1]['state'] == 'interrupted' and load(tmp_path)['iteration'] == 2
 
 
 def test_training_in_a_thread(tmp_path):
