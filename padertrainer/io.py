@@ -1,7 +1,8 @@
-"""Folders for new runs, config files, and the record of a run."""
+"""Folders for new runs, config files, and what runs have recorded."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from padertrainer import _ranks
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.configurable import recursive_class_to_str, text
+from padertrainer.history import results
+from padertrainer.history.folder import RunFolder
 from padertrainer.history.record import Record
 
 __all__ = [
@@ -19,7 +22,9 @@ __all__ = [
     'get_new_subdir',
     'load_config',
     'loads_config',
+    'read_curves',
     'read_history',
+    'read_results',
 ]
 
 
@@ -92,3 +97,44 @@ def read_history(run: str | os.PathLike[str], *, abandoned: bool = False) -> dic
     With `abandoned=True`, return instead the updates that rollbacks have abandoned.
     """
     return Record(run).columns(bool(abandoned))
+
+
+def read_curves(run: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """Return all scalars of a run as the arrays 'tag', 'iteration', 'epoch' and 'value'.
+
+    Each point stands once, and those that a resume or a rollback has replaced are left out. 'epoch'
+    is the number of epochs completed by then, or NaN where the folder cannot tell: in a padertorch
+    run, and after the last update in the :doc:`record </reference/history>`.
+    """
+    folder = RunFolder(run)
+    points = [(tag, *point) for tag, curve in folder.curves.points.items() for point in curve]
+    iterations = np.array([point[1] for point in points], np.int64)
+    epochs = np.array([folder.epochs.get(point[1], np.nan) for point in points], float)
+    _warn_of_problems(folder)
+    return {
+        'tag': np.array([point[0] for point in points], str),
+        'iteration': iterations,
+        'epoch': epochs,
+        'value': np.array([point[2] for point in points], float),
+    }
+
+
+def read_results(
+    runs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
+) -> list[dict[str, Any]]:
+    """Return one flat dict for each of the folders `runs`. No weights are loaded.
+
+    It has 'run', 'state', 'iteration' and 'seed', the hparams by their names, the model's config as
+    'model.<name>', 'validation/<scalar>' at the best checkpoint, and the 'test/<scalar>' that
+    `Trainer.test` has stored for the run's present result. See :doc:`/howto/study`.
+    """
+    rows = []
+    for run in [runs] if isinstance(runs, (str, os.PathLike)) else runs:
+        rows.append(results.row(folder := RunFolder(run)))
+        _warn_of_problems(folder)
+    return rows
+
+
+def _warn_of_problems(folder: RunFolder) -> None:
+    for problem in folder.problems:
+        warnings.warn(f'Reading only a part of {folder.name}: {problem}', stacklevel=3)

@@ -3,15 +3,18 @@
 import argparse
 import contextlib
 import math
+import os
 import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from padertrainer import _streams
 from padertrainer._checks import whole
-from padertrainer.cli import export, plot, status, updates
-from padertrainer.cli.folder import RunFolder, printable
-from padertrainer.history import mailbox
+from padertrainer.cli import export, plot, status, table, updates
+from padertrainer.cli.folder import note, say
+from padertrainer.history import mailbox, results
+from padertrainer.history.folder import RunFolder
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,17 +22,24 @@ def _parser() -> argparse.ArgumentParser:
         'padertrainer', description='Look at runs of padertrainer or padertorch, also in progress.'
     )
     commands = parser.add_subparsers(dest='command', required=True)
-    table = commands.add_parser('status', help='counters, scores, learning rate and speed')
-    table.add_argument('--json', action='store_true', help='print a list of objects')
-    table.add_argument(
+    overview = commands.add_parser('status', help='state, counters, scores and settings')
+    overview.add_argument('--json', action='store_true', help='print a list of objects')
+    overview.add_argument(
         '--verify', action='store_true', help='check every file against its checksums'
     )
+    means = commands.add_parser('table', help='scores as means over the seeds')
+    means.add_argument(
+        '--metrics', nargs='+', metavar='TAG', help='such as test/loss; default: all scores'
+    )
+    means.add_argument('--format', choices=table.FORMATS, default='text')
     picture = commands.add_parser('plot', help='training and validation curves')
     picture.add_argument('-o', '--output', type=Path, default='curves.png', help='an image file')
     picture.add_argument(
         '--metrics', nargs='+', metavar='KEY', help='default: all validation metrics'
     )
-    picture.add_argument('--x', default='iteration', metavar='UNIT', help='such as counts/hours')
+    picture.add_argument(
+        '--x', default='iteration', metavar='UNIT', help='epoch, or such as counts/hours'
+    )
     weights = commands.add_parser('export', help='the weights as a plain file')
     weights.add_argument('-o', '--output', type=Path, required=True, help='.safetensors or .pth')
     weights.add_argument(
@@ -47,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     request.add_argument('factor', nargs='?', metavar='FACTOR', help='for lr, such as 0.5')
     for command in (spikes, diff):
         command.add_argument('--json', action='store_true', help='print JSON')
-    for command in (table, picture):
+    for command in (overview, means, picture):
         command.add_argument('runs', nargs='+', type=Path, metavar='RUN', help='a storage_dir')
     return parser
 
@@ -55,9 +65,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 if it printed any problem, and else 0."""
     options = _parser().parse_args(arguments)
-    problems = _look(options) if 'runs' in options else _act(options)
+    try:
+        problems = _look(options) if 'runs' in options else _act(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        _streams.Forgiving(sys.stdout, 'stdout').discard_output()
+        return 0
     for problem in problems:
-        print(f'padertrainer: {printable(problem)}', file=sys.stderr)
+        note(problem)
     return int(bool(problems))
 
 
@@ -82,27 +97,40 @@ def _act(options: argparse.Namespace) -> list[str]:
             updates.show_diff(options.run, options.other, options.json)
         else:
             request = _request(options.action, options.factor)
-            print(printable(mailbox.ask(options.run.expanduser(), request)))
+            say(mailbox.ask(options.run.expanduser(), request))
+    except BrokenPipeError:
+        raise
     except (OSError, ValueError, RuntimeError, ImportError, pickle.UnpicklingError) as error:
         return [str(error).splitlines()[0]]
     return []
 
 
 def _look(options: argparse.Namespace) -> list[str]:
-    runs, problems = [], []
-    for path in options.runs:
+    runs, described, problems = [], [], []
+    # A run that is given twice, as through a link, must count once.
+    for path in {os.path.realpath(x.expanduser()): x for x in options.runs}.values():
         try:
-            runs.append(RunFolder(path, verify=getattr(options, 'verify', False)))
-            problems += runs[-1].problems
+            run = RunFolder(path, verify=getattr(options, 'verify', False))
+            if options.command == 'status':
+                described.append(status.describe(run))
+            elif options.command == 'plot':
+                run.rankings()  # a checkpoint that is refused costs only this run
+            elif run.is_complete:
+                results.scores_of(run)
+            runs.append(run)
         except (OSError, ValueError) as error:
             problems.append(str(error))
-    if options.command == 'status':
-        status.show(runs, options.json)
-    elif runs:
-        try:
+    try:
+        if options.command == 'status':
+            status.show(described, options.json)
+        elif runs and options.command == 'table':
+            table.show(runs, options.metrics, options.format)
+        elif runs:
             output = options.output if options.output.suffix else Path(f'{options.output}.png')
             plot.draw(runs, options.metrics, output, options.x)
-            print(f'Wrote {output}')
-        except (OSError, ValueError, ImportError) as error:
-            problems.append(str(error))
-    return problems
+            say(f'Wrote {output}')
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError, ImportError) as error:
+        problems.append(str(error))
+    return [problem for run in runs for problem in run.problems] + problems

@@ -1,51 +1,52 @@
 """`padertrainer status`: one row for each run."""
 
-import json
-import math
+import itertools
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from padertrainer._nested import map_nested
-from padertrainer._types import UserValue
+from padertrainer._event_files import tag_of
 from padertrainer.checkpoint.encoding import decode
-from padertrainer.cli.folder import RunFolder, printable, tag_of
+from padertrainer.cli.chosen import chosen
+from padertrainer.cli.folder import print_json, print_table, say, spelled
+from padertrainer.history.folder import RunFolder
+from padertrainer.history.jobs import LOG
+from padertrainer.history.record import FOLDER
 from padertrainer.train import units
 
-_STATES = {True: 'running', False: 'not running', None: 'maybe running'}
+_JOB = ('command', 'started', 'state', 'iteration', 'error')
 
 
 def describe(run: RunFolder) -> dict[str, Any]:
     saved = run.checkpoint.get('optimizer', {})
     optimizers = [saved] if 'param_groups' in saved else saved.values()
     rates = [group['lr'] for one in optimizers for group in one['param_groups'] if 'lr' in group]
-    timing = run.last('training_timings/time_per_iteration')
-    iteration, running = run.checkpoint.get('iteration'), run.is_running()
-    # The last summary may be newer than the last checkpoint.
-    if timing and timing[0] > (iteration or 0):
-        iteration = timing[0]
-        rates = [x[-1][1] for tag, x in run.curves.items() if tag.startswith('training/lr/') and x]
-    facts = {
+    timing = run.curves.last('training_timings/time_per_iteration')
+    if run.iteration != run.checkpoint.get('iteration'):
+        curves = run.curves.points.items()
+        rates = [x[-1][1] for tag, x in curves if tag.startswith('training/lr/') and x]
+    former = sorted(run.path.glob('checkpoints/ckpt_former_best_*.pth'))
+    return {
         'run': run.name,
-        'running': running,
-        'iteration': iteration,
+        'state': run.state,
+        'error': run.jobs[-1]['error'] if run.state == 'failed' else None,
+        'iteration': run.iteration,
         'epoch': run.checkpoint.get('epoch'),
         'latest': run.latest,
         'best': run.rankings(),
+        'former_best': {link.name: link.resolve().name for link in former},
+        'tests': run.tests,
         'learning_rates': [float(decode(rate)) for rate in rates],
         'updates_per_second': 1 / timing[1] if timing and timing[1] else None,
         'counts': run.counts(),
-        'progress': _progress(run, iteration),
-        'back_offs': run.back_offs,
-        'provenance': run.checkpoint.get('provenance'),
+        'progress': _progress(run, run.iteration),
+        'back_offs': run.curves.back_offs,
+        'changes': run.changes,
+        'jobs': [{key: job[key] for key in _JOB} for job in run.jobs],
+        'provenance': run.provenance,
         'problems': run.problems,
     }
-    return without_nan(facts)
-
-
-def without_nan(facts: UserValue) -> UserValue:
-    return map_nested(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, facts)
 
 
 def _progress(run: RunFolder, iteration: int | None) -> dict[str, Any] | None:
@@ -56,15 +57,16 @@ def _progress(run: RunFolder, iteration: int | None) -> dict[str, Any] | None:
         return None
     limit, unit = min(limits, key=lambda pair: not units.is_count(pair[1]))
     name, epoch = unit.removeprefix(units.PREFIX), run.checkpoint['epoch']
-    _, seconds = run.last('training_timings/time_per_iteration') or (0, 0)
+    _, seconds = run.curves.last('training_timings/time_per_iteration') or (0, 0)
     if units.is_count(unit):
         done = run.counts().get(name, 0)
-        _, rate = run.last(tag_of(f'training_timings/{name}_per_second')) or (0, 0)
+        _, rate = run.curves.last(tag_of(f'training_timings/{name}_per_second')) or (0, 0)
     else:
         done = (iteration or 0) if unit == 'iteration' else epoch
         per_update = 1 if unit == 'iteration' else epoch / max(run.checkpoint['iteration'], 1)
         rate = per_update / seconds if seconds else 0
     left = max(float(limit) - done, 0) / rate if rate else None
+    left = 0.0 if run.is_complete else left
     return {'unit': unit, 'done': done, 'limit': float(limit), 'seconds_left': left}
 
 
@@ -74,13 +76,9 @@ def _describe_progress(unit: str, done: float, limit: float, seconds_left: float
     return f'{units.spelled(done)} of {units.spelled(limit)} {name}{left}'
 
 
-def _text(value: Any) -> str:
-    return '-' if value is None else f'{value:.4g}' if isinstance(value, float) else str(value)
-
-
 def _rows(facts: dict[str, Any]) -> list[list[Any]]:
-    rates = ', '.join(dict.fromkeys(map(_text, facts['learning_rates']))) or None
-    left = [facts['run'], _STATES[facts['running']], facts['iteration'], facts['epoch'], rates]
+    rates = ', '.join(dict.fromkeys(map(spelled, facts['learning_rates']))) or None
+    left = [facts['run'], facts['state'], facts['iteration'], facts['epoch'], rates]
     left.append(facts['updates_per_second'])
     rows = []
     for best in facts['best']:
@@ -99,42 +97,66 @@ def _rows(facts: dict[str, Any]) -> list[list[Any]]:
     return rows or [[*left, None, None, None, facts['latest'], None]]
 
 
-def show(runs: Sequence[RunFolder], as_json: bool) -> None:
-    described = [describe(run) for run in runs]
+def show(described: Sequence[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(described, indent=2))
-    elif runs:
+        print_json(described)
+    elif described:
         header = 'RUN STATE ITERATION EPOCH LR UPDATES/S METRIC BEST SCORE LATEST SCORE'
         print_table([header.split(), *(row for facts in described for row in _rows(facts))])
         for facts in described:
-            if (now := facts['progress']) and (now['seconds_left'] or units.is_count(now['unit'])):
-                print(printable(f'{facts["run"]}: {_describe_progress(**now)}'))
-        for facts in filter(lambda facts: facts['back_offs'], described):
-            targets = ', '.join(map(str, facts['back_offs']))
-            print(printable(f'{facts["run"]}: rollbacks and back-offs to iteration {targets}'))
-        _show_provenance({x['run']: x['provenance'] for x in described if x['provenance']})
+            for remark in _remarks(facts):
+                say(f'{facts["run"]}: {remark}')
+        for facts in described:
+            _show_origin(facts)
+        _show_settings(
+            {x['run']: x['provenance']['settings'] for x in described if x['provenance']}
+        )
 
 
-def print_table(rows: list[list[Any]]) -> None:
-    cells = [[printable(_text(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print('  '.join(map(str.ljust, row, widths)).rstrip())
+def _remarks(facts: dict[str, Any]) -> Iterator[str]:
+    if error := facts['error']:
+        yield f'{error.splitlines()[0]} (the traceback is in {FOLDER}/{LOG})'
+    if (now := facts['progress']) and (now['seconds_left'] or units.is_count(now['unit'])):
+        yield _describe_progress(**now)
+    if facts['back_offs']:
+        yield f'rollbacks and back-offs to iteration {", ".join(map(str, facts["back_offs"]))}'
+    for event in facts['changes']:
+        for key, (old, new) in event['changes'].items():
+            yield f'at iteration {event["iteration"]}, {key} changed from {old} to {new}'
+    for link, file in facts['former_best'].items():
+        yield f'{link} keeps {file}, the best of an earlier ranking'
+    for test in facts['tests']:
+        if test['is_current']:
+            scores = ', '.join(f'{key} {spelled(x)}' for key, x in test['scores'].items())
+            yield f'{test["set"]} of {test["checkpoint"]}: {scores}'
+    current = {test['set'] for test in facts['tests'] if test['is_current']}
+    for name in sorted({test['set'] for test in facts['tests']} - current):
+        yield f"{name} has scores only of weights that are not the run's present result"
 
 
-def _show_provenance(runs: dict[str, Any]) -> None:
-    """Print each run's command and versions, and the settings: all, or those that differ."""
-    for name, facts in runs.items():
-        commit = str(facts['git'].get('commit') or 'none')[:12]
-        changed = ', changed' if facts['git'].get('changed') else ''
-        versions = ', '.join(f'{key} {value}' for key, value in facts['versions'].items())
-        print('\n' + printable(f'{name}: {shlex.join(facts["command"])}'))
-        print(printable(f'  commit {commit}{changed}; {versions}'))
-        if 'origin' in facts:
-            print(printable(f'  It is {facts["origin"]}.'))
-    settings = [facts['settings'] for facts in runs.values()]
-    keys = dict.fromkeys(key for own in settings for key in own)
-    rows = [[key, *(str(own.get(key, '-')) for own in settings)] for key in keys]
+def _show_origin(facts: dict[str, Any]) -> None:
+    """Print each job's command, unless it repeats the one before, and the newest versions."""
+    provenance = facts['provenance']
+    jobs = facts['jobs'] or [provenance] * bool(provenance)
+    commands = [shlex.join(x) for x, _ in itertools.groupby(job['command'] for job in jobs)]
+    if commands:
+        print()
+        say(f'{facts["run"]}: {commands[0]}')
+    for command in commands[1:]:
+        say(f'  then: {command}')
+    if provenance:
+        commit = str(provenance['git'].get('commit') or 'none')[:12]
+        changed = ', changed' if provenance['git'].get('changed') else ''
+        versions = ', '.join(f'{key} {value}' for key, value in provenance['versions'].items())
+        say(f'  commit {commit}{changed}; {versions}')
+        if 'origin' in provenance:
+            say(f'  It is {provenance["origin"]}.')
+
+
+def _show_settings(runs: dict[str, dict[str, Any]]) -> None:
+    """Print what one run's script has chosen, or the settings in which several runs differ."""
+    keys = dict.fromkeys(key for own in runs.values() for key in chosen(own))
+    rows = [[key, *(str(own.get(key, '-')) for own in runs.values())] for key in keys]
     if rows := [row for row in rows if len(runs) == 1 or len(set(row[1:])) > 1]:
         print()
         print_table([['SETTING', *runs], *rows])

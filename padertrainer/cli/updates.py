@@ -1,15 +1,13 @@
 """`padertrainer spikes` and `padertrainer diff`, which read the record of a run's updates."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 
 from padertrainer._types import Checkpoint
-from padertrainer.checkpoint import files
-from padertrainer.checkpoint.store import Store
-from padertrainer.cli.status import print_table, without_nan
+from padertrainer.cli.folder import print_json, print_table, say
 from padertrainer.history import spikes
+from padertrainer.history.folder import RunFolder
 from padertrainer.history.record import Record
 
 _CAUSES = {
@@ -23,9 +21,9 @@ def show_spikes(run: Path, count: int, as_json: bool) -> None:
     record = Record(run)
     found = spikes.worst(record, count)
     if as_json:
-        print(json.dumps(without_nan(found), indent=2))
+        print_json(found)
     elif not found:
-        print(f'No update stands out among the {len(record.rows):,} of {run}.')
+        say(f'No update stands out among the {len(record.rows):,} of {run}.')
     else:
         keys = ['iteration', 'loss', 'usual_loss', 'grad_norm', 'lr', 'score']
         rows = [[*(spike[key] for key in keys), _note(spike)] for spike in found]
@@ -38,10 +36,7 @@ def _note(spike: Checkpoint) -> str:
 
 
 def _settings(run: Path) -> Checkpoint:
-    store = Store(run.expanduser() / 'checkpoints')
-    for name in store.by_age()[0][:1]:
-        return files.peek(store.folder / name).get('provenance', {}).get('settings', {})
-    return {}
+    return (RunFolder(run).provenance or {}).get('settings', {})
 
 
 def _in_common(first: Record, second: Record) -> list[np.ndarray]:
@@ -80,7 +75,7 @@ def compare(first: Path, second: Path) -> Checkpoint:
 def show_diff(first: Path, second: Path, as_json: bool) -> None:
     result = compare(first, second)
     if as_json:
-        return print(json.dumps(without_nan(result), indent=2))
+        return print_json(result)
     if cause := result['cause']:
         [(name, (a, b))] = result['values'].items()
         print(f'The runs part at iteration {result["first_difference"]}. {_CAUSES[cause]}.')

@@ -3,16 +3,19 @@
 import contextlib
 import datetime
 import json
+import shutil
 from pathlib import Path
 
 from padertrainer import _secrets
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.lock import is_locked
 from padertrainer.history.record import FOLDER, VERSION
 
 JOBS, LOG = 'jobs.json', 'log.txt'
 #: The states of a run that has come to its end.
 COMPLETE = ('finished', 'stopped early')
+_ENTRIES = {'id', 'command', 'started', 'state', 'iteration', 'error'}
 
 
 def now() -> str:
@@ -24,11 +27,25 @@ def read(run: Path) -> list[Checkpoint]:
 
     Each has an 'id', its 'command', the time at which it 'started', a 'state', the 'iteration' at
     which it got that state, and an 'error' or None. A killed job's state stays 'running'.
+    'own_paths' names the hparams that are paths in the run's folder. A last job that has completed
+    the run also has its 'result'.
     """
     try:
-        return list(json.loads((run / FOLDER / JOBS).read_bytes())['jobs'])
-    except (OSError, ValueError, KeyError, TypeError):
+        jobs = json.loads((run / FOLDER / JOBS).read_bytes())['jobs']
+        return [job for job in jobs if job.keys() >= _ENTRIES]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return []
+
+
+def with_state(run: Path) -> tuple[str, list[Checkpoint]]:
+    """Return the run's state, and its jobs with the state 'killed' where that is true."""
+    # Look at the lock before and after, as a job may end or begin in between.
+    was_locked, jobs = is_locked(run), read(run)
+    is_running = was_locked or is_locked(run)
+    for job in jobs[: -1 if is_running else None]:
+        if job['state'] == 'running':
+            job['state'] = 'killed'
+    return 'running' if is_running else jobs[-1]['state'] if jobs else 'unknown', jobs
 
 
 def write(run: Path, jobs: list[Checkpoint]) -> None:
@@ -46,7 +63,11 @@ def log_entry(text: str) -> str:
 
 
 def append_to_log(run: Path, entries: str) -> None:
+    path = run / FOLDER / LOG
     with contextlib.suppress(OSError):
-        (run / FOLDER).mkdir(exist_ok=True)
-        with open(run / FOLDER / LOG, 'ab', buffering=0) as file:  # one write, as ranks share it
+        path.parent.mkdir(exist_ok=True)
+        if path.exists() and path.stat().st_nlink > 1:  # a copy by `cp -al` shares the file
+            with open(path, 'rb') as shared:
+                write_whole(path, lambda file: shutil.copyfileobj(shared, file))
+        with open(path, 'ab', buffering=0) as file:  # one write, as ranks share it
             file.write(entries.encode())

@@ -6,6 +6,7 @@ reach a later job. The answer goes into `requests` itself, where it outlives a j
 
 import contextlib
 import json
+import os
 import shutil
 import time
 import uuid
@@ -16,6 +17,8 @@ from padertrainer.checkpoint.files import write_whole
 from padertrainer.checkpoint.lock import is_locked
 
 _FOLDER = 'requests'
+#: An empty file that a job leaves in its folder once that was moved away.
+_MOVED = 'moved'
 _LONGEST = 1000  # bytes of a request
 #: A network disk may take this long to show a new folder on another machine.
 _SECONDS_TO_APPEAR = 70
@@ -34,14 +37,32 @@ class Mailbox:
 
     def __init__(self, run: Path) -> None:
         self._own = run / _FOLDER / f'job-{uuid.uuid4().hex}'
+        self._descriptor: int | None = None  # it reaches the folder also after a move
         with contextlib.suppress(OSError):
             for stale in _jobs(run):
                 shutil.rmtree(stale, ignore_errors=True)
-            self._own.mkdir(parents=True)
+            self._open()
+
+    def _open(self) -> None:
+        """A job whose folder was moved or deleted goes on under the old path, and listens there."""
+        self._own.parent.mkdir(exist_ok=True)
+        self._own.mkdir()
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(os.open(_MOVED, os.O_CREAT | os.O_WRONLY, 0o666, dir_fd=self._descriptor))
+        self._let_go()
+        self._descriptor = os.open(self._own, os.O_RDONLY)
+
+    def _let_go(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def take(self) -> tuple[str, UserValue] | None:
         """Remove the oldest request, and return its name and content. That is None if not JSON."""
         with contextlib.suppress(OSError):
+            if not self._own.exists():
+                self._open()
             for path in sorted(self._own.glob('[!.]*.json')):
                 content = None
                 with path.open('rb') as file, contextlib.suppress(ValueError, RecursionError):
@@ -55,6 +76,7 @@ class Mailbox:
             _write(self._own.parent / name, {'done': is_done, 'text': text})
 
     def close(self) -> None:
+        self._let_go()
         shutil.rmtree(self._own, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._own.parent.rmdir()
@@ -81,6 +103,11 @@ def ask(run: Path, request: Checkpoint) -> str:
             if answer in answer.parent.glob(name[:-1] + '?'):  # a listing is fresher on NFS
                 content = json.loads(answer.read_bytes())
                 break
+            if (jobs[0] / _MOVED).exists():
+                raise RuntimeError(
+                    f'{run} was moved here while its job was running. The job goes on under its '
+                    'own storage_dir, so ask it there.'
+                )
             if not is_running:
                 raise RuntimeError(f'The job in {run} has ended without answering the request.')
             time.sleep(0.1)

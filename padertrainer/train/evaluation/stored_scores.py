@@ -2,15 +2,118 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from padertrainer._types import PathLike
+import torch
+
+from padertrainer import _console, _random, _ranks
+from padertrainer._types import Checkpoint, PathLike, UserValue
+from padertrainer.checkpoint import choosing, encoding, files, parts, slim
+from padertrainer.checkpoint.lock import is_locked, is_locked_here
+from padertrainer.checkpoint.store import Store
+from padertrainer.checkpoint.weights import get_weights, plain_key
+from padertrainer.data.position.digest import digest
+from padertrainer.history import scores as stored
+from padertrainer.history.folder import RunFolder
+from padertrainer.train.distributed.meta_model import joiner, stays_sharded
+from padertrainer.train.internals import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
+
+#: A folder that cannot be read or written must not cost the caller the scores.
+_FAULTS = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError)
 
 
 def store(
     trainer: Trainer, checkpoint: PathLike | None, name: str | None, scores: dict[str, float]
 ) -> None:
     """Called on all ranks, once the model has its own weights back."""
+    found = _ranks.on_first(lambda: _candidates(trainer, checkpoint))
+    if checkpoint is None and found:
+        found = _with_the_models_weights(trainer, found)
+        if not found and internals_of(trainer).run is None:
+            _console.say(
+                'The test scores are not stored, as the model has the weights of neither the best '
+                "nor the latest checkpoint. To store the run's scores, pass checkpoint='best'."
+            )
+
+    def write() -> None:
+        for choice, fingerprints in found.items():
+            try:
+                test_set = 'test' if name is None else f'test_{name}'
+                stored.write(trainer.storage_dir, test_set, choice, fingerprints, scores)
+            except OSError as error:
+                _console.say(f'The test scores are not stored in {trainer.storage_dir}: {error}')
+
+    _ranks.on_first(write)
+
+
+def _candidates(trainer: Trainer, checkpoint: PathLike | None) -> dict[str, dict[str, str]]:
+    """Return by choice the names and fingerprints of the run's files that may have been tested."""
+    with contextlib.suppress(*_FAULTS):
+        store, run = Store(trainer.checkpoint_dir), trainer.storage_dir
+        oldest_first = store.by_age()[0][::-1]
+        names = {stored.fingerprint(store.folder / name): name for name in oldest_first}
+        if checkpoint is not None and not choosing.is_choice(checkpoint):
+            path = Path(checkpoint).expanduser()
+            if path.is_dir() and path.samefile(run):
+                now = RunFolder(run).choices()
+                key = now['best'] or now['latest']
+            else:
+                key = stored.fingerprint(path)
+            return {names[key]: {names[key]: key}} if key and key in names else {}
+        # Another job may have saved during the test, so that the choice stands for other files now.
+        if checkpoint is not None and is_locked(run) and not is_locked_here(run):
+            _console.say(f'The test scores are not stored, as a job is still training in {run}.')
+            return {}
+        now = RunFolder(run).choices()
+        kind, _, count = str(checkpoint).partition(':')
+        if kind == 'average':
+            keys = {str(checkpoint): now[kind][: int(count) if count else None]}
+        else:
+            keys = {x: [now[x]] for x in ('latest', 'best') if checkpoint in (None, x)}
+        return {
+            choice: {names[key]: key for key in chosen}
+            for choice, chosen in keys.items()
+            if chosen and all(key and key in names for key in chosen)
+        }
+    return {}
+
+
+def _checksums(weights: Checkpoint) -> dict[str, str]:
+    def checksum(value: UserValue) -> str:
+        is_dense = torch.is_tensor(value) and value.layout == torch.strided
+        return slim.checksum(value) if is_dense and not value.is_quantized else str(digest(value))
+
+    return {plain_key(key): checksum(value) for key, value in weights.items()}
+
+
+def _with_the_models_weights(
+    trainer: Trainer, candidates: dict[str, dict[str, str]]
+) -> dict[str, dict[str, str]]:
+    """Return the candidate whose weights, as a validation takes them, were tested."""
+    model, events = trainer.model, internals_of(trainer).stages.current.events
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_random.preserved())
+        for _, weights in events.table['evaluation_weights']:
+            stack.enter_context(weights(trainer))
+        tested = _checksums(get_weights(model))
+
+    def find() -> dict[str, dict[str, str]]:
+        for choice, fingerprints in candidates.items():
+            path = trainer.checkpoint_dir / min(fingerprints)
+            with contextlib.suppress(*_FAULTS):
+                content = files.peek(path)
+                if parts.name_in(content):
+                    content = joiner(model, without='optimizer')(path, content, 'cpu')
+                saved = encoding.decode(content.get('averaged_model', content['model']))
+                expected = {**slim.left_out(content), **_checksums(saved)}
+                if expected and expected.items() <= tested.items():
+                    return {choice: fingerprints}
+        return {}
+
+    return find() if stays_sharded(model) else _ranks.on_first(find)

@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
+import shlex
 import traceback
 import uuid
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from padertrainer import _console, _ranks, _secrets
-from padertrainer._types import Untyped
+from padertrainer._types import Checkpoint, Untyped
 from padertrainer.history import jobs
+from padertrainer.history.folder import RunFolder
 from padertrainer.train.saving import provenance
+from padertrainer.train.saving.settings import hparams_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
+
+_NAME_OF_A_PATH = re.compile('(dir|directory|folder|path|out|output)$')
+
+
+def _own_paths(trainer: Trainer) -> list[str]:
+    """Return the hparams that lead into the run's folder. Only the job can resolve them."""
+    found = []
+    for name, value in hparams_of(trainer).items():
+        # A bare word such as 'gru' may be both a setting and the name of the folder.
+        if isinstance(value, str) and (os.sep in value or _NAME_OF_A_PATH.search(name)):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
+                if Path(value).expanduser().resolve().is_relative_to(trainer.storage_dir):
+                    found.append(name)
+    return found
 
 
 class Job:
@@ -28,6 +48,7 @@ class Job:
         #: The iteration at which the job before this one completed the run, or None.
         self.completed_at: int | None = None
         self._waiting: list[str] | None = []
+        self._entry: Checkpoint = {}
 
     def log(self, text: str) -> None:
         entry = jobs.log_entry(f'Rank {rank}: {text}' if (rank := _ranks.rank()) else text)
@@ -38,33 +59,56 @@ class Job:
 
     def look_at_earlier_jobs(self) -> None:
         """All ranks must call it."""
-        earlier = _ranks.on_first(lambda: jobs.read(self._trainer.storage_dir))
+        folder = self._trainer.storage_dir
+        self.id, earlier = _ranks.on_first(lambda: (self.id, jobs.read(folder)))
         completed = [job['iteration'] for job in earlier if job['state'] in jobs.COMPLETE]
         self.completed_at = completed[-1] if completed else None
 
     def begin(self) -> None:
-        folder, waiting, self._waiting = self._trainer.storage_dir, self._waiting or [], None
+        trainer, waiting, self._waiting = self._trainer, self._waiting or [], None
+        self._entry = {
+            'id': self.id,
+            'command': provenance.command(),
+            'started': jobs.now(),
+            'own_paths': _own_paths(trainer),
+        }
         if _ranks.rank() == 0:
-            command = provenance.command()
-            job = {'id': self.id, 'command': command, 'started': jobs.now(), 'state': 'running'}
-            job.update(iteration=self._trainer.iteration, error=None)  # type: ignore[call-overload]
-            jobs.write(folder, [*jobs.read(folder), job])
-            waiting.insert(0, jobs.log_entry(f'Started: {" ".join(command)}'))
-        jobs.append_to_log(folder, ''.join(waiting))
+            self._record('running')
+            waiting.insert(0, jobs.log_entry(f'Started: {shlex.join(self._entry["command"])}'))
+        jobs.append_to_log(trainer.storage_dir, ''.join(waiting))
 
-    def _end(self, state: str, error: str | None = None) -> None:
-        known = jobs.read(self._trainer.storage_dir)
-        if self._waiting is None and known and known[-1]['state'] == 'running':
-            known[-1].update(state=state, iteration=self._trainer.iteration, error=error)
-            jobs.write(self._trainer.storage_dir, known)
+    def _record(self, state: str, error: str | None = None, **more: Checkpoint) -> None:
+        """Write this job as the last one. The file may have gone with a folder that was moved."""
+        folder = self._trainer.storage_dir
+        earlier = [job for job in jobs.read(folder) if job['id'] != self.id]
+        for job in earlier:
+            job.pop('result', None)
+        now = {'state': state, 'iteration': self._trainer.iteration, 'error': error}
+        jobs.write(folder, [*earlier, {**self._entry, **now, **more}])
+
+    def _end(self) -> None:
+        self._record(self.outcome)
+        self.log(f'Ended at iteration {self._trainer.iteration}: {self.outcome}')
+        if self.outcome in jobs.COMPLETE:
+            # This only saves the readers time, so it must not fail a run that has ended well.
+            with contextlib.suppress(Exception):
+                folder = RunFolder(self._trainer.storage_dir)
+                if (result := folder.result) and not folder.problems:
+                    self._record(self.outcome, result=result)
 
     def _fail(self, error: Exception) -> None:
         """Each rank records its own error, since torchrun may kill rank 0 before that hears it."""
-        if not isinstance(error, _ranks.RankFailed):
+        folder, is_own = self._trainer.storage_dir, not isinstance(error, _ranks.RankFailed)
+        if is_own:
             self.log(''.join(traceback.format_exception(error)))
-        elif _ranks.rank() != 0:
+        if self._waiting is not None:
             return
-        self._end('failed', _secrets.masked_text(f'{type(error).__name__}: {error}'[:2000]))
+        text = _secrets.masked_text(f'{type(error).__name__}: {error}')[:2000]
+        known = jobs.read(folder)
+        if known and known[-1]['id'] == self.id and known[-1]['state'] == 'failed':
+            return  # another rank has come first, and has the cause
+        if is_own or _ranks.rank() == 0:
+            self._record('failed', text)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -80,6 +124,7 @@ class Job:
             with _console.copied_to(self.log):
                 yield
         except Exception as error:
+            self.outcome = 'failed'
             self._fail(error)
             raise
         except BaseException:
@@ -88,5 +133,5 @@ class Job:
         finally:
             if warnings.showwarning is log_and_show:
                 warnings.showwarning = show
-            if _ranks.rank() == 0:
-                self._end(self.outcome)
+            if _ranks.rank() == 0 and self._waiting is None and self.outcome != 'failed':
+                self._end()
