@@ -64,9 +64,12 @@ def say(message: str) -> None:
 
 def bar(iterable: Iterable[Any] | None = None, *, show: bool = True, **options: Any) -> Any:
     """Return a bar that shows on rank 0, and only on a terminal or in a notebook."""
+    is_notebook = hasattr(sys.stdout, 'pub_thread')  # as ipykernel's streams have
     try:
-        is_notebook = hasattr(sys.stderr, 'pub_thread')  # as ipykernel's streams have
         show = show and _ranks.rank() == 0 and (is_notebook or sys.stderr.isatty())
     except (AttributeError, ValueError):  # stderr is None or closed.
         show = False
-    return _tqdm()(iterable, disable=not show, dynamic_ncols=True, **options)
+    # A notebook can redraw only the last line of a stream. On stderr or on a second line, each
+    # message and each validation would leave a stale bar behind.
+    place = {'file': sys.stdout, 'position': 0, 'ncols': 100} if is_notebook else {}
+    return _tqdm()(iterable, disable=not show, dynamic_ncols=not place, **place, **options)

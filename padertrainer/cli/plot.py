@@ -16,8 +16,10 @@ from padertrainer.history import results, spikes
 from padertrainer.history.folder import RunFolder
 
 _MOST_PANELS = 30
-#: The vertical axis is fitted to what comes after this share of a run.
-_FIRST_DESCENT = 0.15
+#: The vertical axis is fitted to what comes after this share of a validation and a training curve.
+_SETTLED, _SETTLED_IN_TRAINING = 0.2, 0.5
+#: Merely hard batches of healthy runs reach a spike's score of about 15, and get no mark.
+_MARKED_SCORE = 25
 _TRAINING = {'linewidth': 1, 'alpha': 0.5}
 _DASHES = ('-', '-.', (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
 _BEST = {'marker': '*', 'markersize': 14, 'markeredgecolor': 'black', 'linestyle': '', 'zorder': 5}
@@ -126,7 +128,8 @@ def _mean_with_band(axis: Any, lines: list[Line], style: dict[str, Any]) -> None
 
 
 def _worst_updates(run: RunFolder) -> list[int]:
-    return [spike['iteration'] for spike in spikes.worst(run.record, 10)] if run.record else []
+    found = spikes.worst(run.record, 10) if run.record else []
+    return [spike['iteration'] for spike in found if spike['score'] >= _MARKED_SCORE]
 
 
 def _marks(axis: Any, run: RunFolder, metric: str, scale: Scale, color: Any) -> dict[str, Any]:
@@ -152,12 +155,19 @@ def _marks(axis: Any, run: RunFolder, metric: str, scale: Scale, color: Any) -> 
     return used
 
 
-def _fit_axis(axis: Any, lines: list[Line]) -> None:
+def _settled(line: Line, share: float) -> np.ndarray:
+    """Return the values after the first descent or ascent. An early best is among them."""
+    x, y = line
+    turn = y.argmin() if y[0] > y[:2].min() else y.argmax()
+    return y[x >= min(share * x[-1], x[turn])]
+
+
+def _fit_axis(axis: Any, lines: list[tuple[Line, float]]) -> None:
     """Let the first descent leave the panel if it would flatten all that follows."""
-    values = np.concatenate([y for _, y in lines])
-    later = np.concatenate([y[x >= _FIRST_DESCENT * x[-1]] for x, y in lines])
+    values = np.concatenate([y for (_, y), _ in lines])
+    later = np.concatenate([_settled(*pair) for pair in lines])
     values, later = values[np.isfinite(values)], later[np.isfinite(later)]
-    is_cut = len(later) > len(lines) and 0 < 2 * np.ptp(later) < np.ptp(values)
+    is_cut = len(later) > len(lines) and 0 < 1.5 * np.ptp(later) < np.ptp(values)
     shown = later if is_cut else values
     if len(shown) and shown.min() > 0 and shown.max() > 30 * shown.min():
         axis.set_yscale('log')
@@ -187,7 +197,8 @@ def _panel(
                 _mean_with_band(axis, lines, style)
             elif lines:
                 axis.plot(*lines[0], **style)
-            drawn += lines
+            share = _SETTLED_IN_TRAINING if prefix == 'training' else _SETTLED
+            drawn += [(line, share) for line in lines]
         if len(one.runs) == 1:
             marks.update(_marks(axis, one.runs[0], metric, scales[one.runs[0]], one.color))
     _fit_axis(axis, drawn)

@@ -238,6 +238,8 @@ def _first_readable(
         path = folder / name
         try:
             checkpoint = files.peek(path)
+        except UnicodeEncodeError:  # torch cannot map a file whose path is not UTF-8
+            checkpoint = files.load(path)
         except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
             problems.append(f'{path} is damaged: {error}'.splitlines()[0])
             continue

@@ -53,6 +53,9 @@ def _scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     changes = _medians(np.abs(np.diff(values, append=values[max(len(values) - 2, 0)])))
     # In a very quiet stretch, a small rise must not outrank a large one elsewhere.
     changes = np.maximum(changes, max(np.median(changes), 1e-3 * abs(np.median(levels)), 1e-12))
+    # The first updates have no settled past, so there a value must at least double.
+    first = slice(_WINDOW // _STEP)
+    changes[first] = np.maximum(changes[first], np.abs(levels[first]) / _THRESHOLD)
     with np.errstate(over='ignore'):
         rises = values - np.repeat(levels, _STEP)[: len(values)]
         return rises / np.repeat(changes, _STEP)[: len(values)], levels

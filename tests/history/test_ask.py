@@ -22,7 +22,7 @@ from tests.helpers import (
     on,
     weights,
 )
-from tests.history.runs import GoBack, loader, scheduled, witnessed
+from tests.history.runs import GoBack, command, loader, scheduled, witnessed
 from tests.history.test_revisit import check
 from tests.ranks.launch import all_succeed
 
@@ -165,3 +165,26 @@ def test_a_job_that_fails_meanwhile(tmp_path, capsys):
     with pytest.raises(ZeroDivisionError):
         scheduled(tmp_path, 5, [asker, failing]).train(loader())
     assert asker.statuses() == [1] and 'ended without answering' in capsys.readouterr().err
+
+
+def test_a_validation_on_request_is_no_back_off_and_a_stop_is_no_end(tmp_path, capsys):
+    validated(tmp_path, asker := Asker({9: 'validate', 12: 'stop'})).train(loader())
+    assert asker.statuses() == [0, 0]
+    [facts] = command(capsys, 'status', tmp_path)
+    assert (facts['back_offs'], facts['state']) == ([], 'interrupted')
+
+
+@pytest.mark.filterwarnings('ignore:The (record|checkpoints)')
+def test_a_job_is_reached_under_its_own_path_after_a_move(tmp_path):
+    run, moved = tmp_path / 'run', tmp_path / 'moved'
+
+    def act(trainer, summary):
+        if trainer.iteration == 1:
+            run.rename(moved)
+        if trainer.iteration == 12:
+            with pytest.raises(RuntimeError, match='was moved here'):
+                mailbox.ask(moved, {'action': 'save'})
+
+    trainer = scheduled(run, extra=[on(post_optimize=act), asker := Asker({14: 'stop'})])
+    trainer.train(loader())
+    assert asker.statuses() == [0] and trainer.iteration == 15

@@ -263,6 +263,9 @@ def test_progress_is_shown_in_the_unit_of_the_stop_trigger(tmp_path, capsys):
     line = r'Iteration 2, epoch 0, 3 of 50 tokens: training loss [\d.]+; about 0:00:\d\d left'
     assert re.search(line, capsys.readouterr().out)
     assert cli.main(['status', str(tmp_path)]) == 0
+    assert ': 10 of 50 tokens\n' in capsys.readouterr().out  # it has stopped early
+    (tmp_path / 'history/jobs.json').unlink()
+    assert cli.main(['status', str(tmp_path)]) == 0
     assert re.search(
         r': 10 of 50 tokens, about 0:00:\d\d of training left', capsys.readouterr().out
     )

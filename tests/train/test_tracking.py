@@ -41,7 +41,9 @@ def test_provenance(tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     cli.main(['status', str(tmp_path / 'a')])
     shown = capsys.readouterr().out
-    assert "train.py 'a b\\x1b'" in shown and 'accumulation' in shown
+    assert (
+        "train.py 'a b\\x1b'" in shown and 'optimizer.lr' in shown and 'accumulation' not in shown
+    )
     cli.main(['status', str(tmp_path / 'a'), str(tmp_path / 'b')])
     shown = capsys.readouterr().out
     assert shown.splitlines()[-1].split() == ['optimizer.lr', '0.1', '0.2']

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console, _ranks, _secrets
 from padertrainer._types import Checkpoint, Untyped
+from padertrainer.checkpoint.store import Store
 from padertrainer.history import jobs
 from padertrainer.history.folder import RunFolder
 from padertrainer.train.saving import provenance
@@ -39,7 +40,7 @@ def _own_paths(trainer: Trainer) -> list[str]:
 
 
 class Job:
-    """It writes nothing before `begin`, so a script that is refused leaves the run as it was."""
+    """It writes nothing before `begin`, so a script that is refused leaves a run as it was."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.id = trainer, uuid.uuid4().hex
@@ -102,7 +103,9 @@ class Job:
         if is_own:
             self.log(''.join(traceback.format_exception(error)))
         if self._waiting is not None:
-            return
+            if Store(folder / 'checkpoints').candidates():
+                return
+            self.begin()  # a new run has nothing to keep, and would show no sign of this job
         text = _secrets.masked_text(f'{type(error).__name__}: {error}')[:2000]
         known = jobs.read(folder)
         if known and known[-1]['id'] == self.id and known[-1]['state'] == 'failed':
