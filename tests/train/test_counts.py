@@ -273,7 +273,7 @@ def test_progress_is_shown_in_the_unit_of_the_stop_trigger(tmp_path, capsys):
     with mock.patch('matplotlib.figure.Figure.savefig', autospec=True) as save:
         assert cli.main(['plot', str(tmp_path), '--x', 'counts/tokens']) == 0
     [axis] = save.call_args.args[0].axes
-    assert [list(line.get_xdata()) for line in axis.lines[:2]] == [[0, 6.5, 10], [3, 10]]
+    assert [list(line.get_xdata()) for line in axis.lines[:2]] == [[3, 10], [0, 6.5, 10]]
     assert cli.main(['plot', str(tmp_path), '--x', 'counts/token']) == 1
     assert "Did you mean 'counts/tokens'" in capsys.readouterr().err
 
