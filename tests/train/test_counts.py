@@ -263,6 +263,9 @@ def test_progress_is_shown_in_the_unit_of_the_stop_trigger(tmp_path, capsys):
     line = r'Iteration 2, epoch 0, 3 of 50 tokens: training loss [\d.]+; about 0:00:\d\d left'
     assert re.search(line, capsys.readouterr().out)
     assert cli.main(['status', str(tmp_path)]) == 0
+    assert ': 10 of 50 tokens\n' in capsys.readouterr().out  # it has stopped early
+    (tmp_path / 'history/jobs.json').unlink()
+    assert cli.main(['status', str(tmp_path)]) == 0
     assert re.search(
         r': 10 of 50 tokens, about 0:00:\d\d of training left', capsys.readouterr().out
     )
@@ -270,7 +273,7 @@ def test_progress_is_shown_in_the_unit_of_the_stop_trigger(tmp_path, capsys):
     with mock.patch('matplotlib.figure.Figure.savefig', autospec=True) as save:
         assert cli.main(['plot', str(tmp_path), '--x', 'counts/tokens']) == 0
     [axis] = save.call_args.args[0].axes
-    assert [list(line.get_xdata()) for line in axis.lines[:2]] == [[0, 6.5, 10], [3, 10]]
+    assert [list(line.get_xdata()) for line in axis.lines[:2]] == [[3, 10], [0, 6.5, 10]]
     assert cli.main(['plot', str(tmp_path), '--x', 'counts/token']) == 1
     assert "Did you mean 'counts/tokens'" in capsys.readouterr().err
 
