@@ -152,10 +152,11 @@ def disconnect() -> None:
     """Make each collective with this rank fail, here and on the other ranks."""
     # gloo has no abort, but a receive that times out closes all connections of its group.
     for one in [one for one in _all_groups() if one.size() > 1]:
-        with contextlib.suppress(RuntimeError, ValueError):
-            peer = dist.get_global_rank(one, (one.rank() + 1) % one.size())
-            work: Untyped = dist.irecv(torch.empty(1, device='cpu'), peer, one, _UNUSED_TAG)
-            work.wait(datetime.timedelta(milliseconds=1))
+        for step in range(1, one.size()):  # a receive from a dead rank closes nothing
+            with contextlib.suppress(RuntimeError, ValueError):
+                peer = dist.get_global_rank(one, (one.rank() + step) % one.size())
+                work: Untyped = dist.irecv(torch.empty(1, device='cpu'), peer, one, _UNUSED_TAG)
+                work.wait(datetime.timedelta(milliseconds=1))
 
 
 def abandon() -> None:

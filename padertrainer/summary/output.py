@@ -15,7 +15,6 @@ from padertrainer.utils import to_numpy
 
 _DEFAULT_SAMPLE_RATE = 16000
 _ODD = re.compile(r'[^-/\w.]')
-BACK_OFF = 'back-off'
 
 
 class SilentWriter:

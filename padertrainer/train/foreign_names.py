@@ -1,6 +1,10 @@
 """Our names for the arguments and events of Lightning and the Hugging Face Trainer."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+P = ParamSpec('P')
 
 _ARGUMENTS = {
     "stop_trigger=(n, 'iteration')": ('max_steps',),
@@ -34,8 +38,14 @@ EVENTS = {
 }
 
 
-def refuse_foreign_arguments(names: Iterable[str]) -> None:
-    for name in names:
+def refusing_foreign_arguments(init: Callable[P, None]) -> Callable[P, None]:
+    """Python's own error would name the argument, but not what to write instead."""
+
+    @functools.wraps(init)
+    def checked(*args: P.args, **options: P.kwargs) -> None:
         for ours, theirs in _ARGUMENTS.items():
-            if name in theirs:
+            for name in options.keys() & set(theirs):
                 raise TypeError(f'Trainer has no argument {name}. Use {ours}.')
+        init(*args, **options)
+
+    return checked

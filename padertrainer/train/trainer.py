@@ -59,7 +59,7 @@ from padertrainer.train.evaluation import stored_scores
 from padertrainer.train.evaluation.evaluator import Evaluator
 from padertrainer.train.faults import error_state
 from padertrainer.train.faults.explain import Fault, raise_explained
-from padertrainer.train.foreign_names import refuse_foreign_arguments
+from padertrainer.train.foreign_names import refusing_foreign_arguments
 from padertrainer.train.history import examples, revisiting
 from padertrainer.train.hooks import kinds
 from padertrainer.train.hooks.switching import OptimizerModes, with_modes
@@ -117,6 +117,7 @@ class Trainer(Configurable):
         dataclass. They are saved, and shown by the commands and the trackers.
     """
 
+    @refusing_foreign_arguments
     def __init__(
         self,
         model: torch.nn.Module,
@@ -188,11 +189,6 @@ class Trainer(Configurable):
         self._summary_trigger = summary_trigger
         self._checkpoint_trigger = checkpoint_trigger
         self._stop_trigger = stop_trigger
-
-    def __new__(cls, *args: object, **options: object) -> 'Trainer':
-        if cls.__init__ is Trainer.__init__:
-            refuse_foreign_arguments(options)
-        return super().__new__(cls)
 
     def __copy__(self) -> 'Trainer':
         """A shallow copy shares the model, optimizers and hooks, but not the current run."""
@@ -383,10 +379,10 @@ class Trainer(Configurable):
         and else starts anew. False raises an error if the folder has a checkpoint beyond
         iteration 0.
 
-        `device=None` is the device of an earlier call of `to`, else a GPU if there is one.
+        `device=None` is the device of an earlier call of `to`, else a CUDA GPU if there is one.
 
-        After SIGTERM, SIGUSR1 or SIGXCPU, the run is saved and TrainingInterrupted is raised. After
-        Ctrl-C, it is saved and KeyboardInterrupt is raised.
+        After SIGTERM, SIGUSR1, SIGUSR2 or SIGXCPU, the run is saved and TrainingInterrupted is
+        raised. After Ctrl-C, it is saved and KeyboardInterrupt is raised.
 
         To resume in mid-epoch, some datasets must be read again up to the example at which the run
         stopped. With `replay=False`, that epoch starts again instead, with a warning.
@@ -537,9 +533,8 @@ class Trainer(Configurable):
         Scores of one of the run's checkpoints are stored in its folder, for `pt.io.read_results`
         and `padertrainer table`.
         """
-        scores = self._evaluate('test', dataset, checkpoint, name, device)
-        stored_scores.store(self, checkpoint, name, scores)
-        return scores
+        test = partial(self._evaluate, 'test', dataset, checkpoint, name, device)
+        return stored_scores.test_and_store(self, checkpoint, name, test)
 
     def _evaluate(
         self,

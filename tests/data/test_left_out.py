@@ -136,7 +136,8 @@ def test_spawned_workers_are_kept_and_get_each_epochs_dataset(tmp_path, method):
 
         if __name__ == '__main__':
             multiprocessing.set_start_method({method!r})
-            trainer, items, seen, pids = make({str(tmp_path)!r}, stop=(2, 'epoch')), Items(), [], set()
+            trainer = make({str(tmp_path)!r}, stop=(2, 'epoch'))
+            items, seen, pids = Items(), [], set()
             trainer.register_validation_hook(pt.data.Loader(Items(), workers=2))
             trainer.register_hook(on(
                 on_train_epoch_start=lambda t: setattr(items, 'level', t.epoch),

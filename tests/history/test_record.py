@@ -125,8 +125,8 @@ def test_what_cannot_be_read_is_named(tmp_path, capsys):
     assert 'has no record of its updates' in capsys.readouterr().err
     make(tmp_path).train(examples(4))
     index = tmp_path / 'history/index.json'
-    index.write_text(json.dumps({**json.loads(index.read_text()), 'format_version': 2}))
-    with pytest.raises(ValueError, match=r'format version 2.*Upgrade'):
+    index.write_text(json.dumps({**json.loads(index.read_text()), 'format_version': 3}))
+    with pytest.raises(ValueError, match=r'format version 3.*Upgrade'):
         read_history(tmp_path)
 
 

@@ -31,12 +31,12 @@ class Scale(pt.Model):
     def __init__(self, limit=None, number=None, factor=2.0, talks=False):
         super().__init__()
         self.factor = nn.Parameter(torch.full([3], factor))
-        self.limit, self.number, self.talks, self.seen = limit, number, talks, []
+        self._limit, self._number, self.talks, self.seen = limit, number, talks, []
 
     def forward(self, batch):
-        if len(self.seen) == self.limit:
-            if self.number:
-                os.kill(os.getpid(), self.number)
+        if len(self.seen) == self._limit:
+            if self._number:
+                os.kill(os.getpid(), self._number)
                 time.sleep(60)
             raise InterruptedError
         if self.talks and _ranks.world_size() > 1:
@@ -91,7 +91,7 @@ def batches(items=ITEMS):
 )
 def test_the_lines_are_in_the_order_of_the_dataset(tmp_path, options):
     seen = decode(tmp_path, pt.data.Loader(ITEMS, **options))
-    assert sum(seen, []) != ITEMS and lines(tmp_path) == LINES
+    assert sorted(sum(seen, [])) == ITEMS and lines(tmp_path) == LINES
 
 
 def test_any_other_output_is_one_line(tmp_path):
@@ -99,10 +99,8 @@ def test_any_other_output_is_one_line(tmp_path):
     assert lines(tmp_path) == [{'id': x} for x in ITEMS]
     decode(tmp_path, pt.data.Loader(ITEMS, 2, shuffle=False), Echo)
     assert lines(tmp_path) == [x.tolist() for x in batches()]
-    with pytest.warns(UserWarning, match='Each line holds a whole batch') as caught:
-        decode(tmp_path, pt.data.Loader(ITEMS, 2), Echo)
-    assert [x.filename for x in caught] == [__file__]
-    assert lines(tmp_path) == sorted(lines(tmp_path), key=min)
+    decode(tmp_path, pt.data.Loader(ITEMS, 2), Echo)
+    assert lines(tmp_path) == [x.tolist() for x in batches()]
     decode(tmp_path, [], Echo)
     assert lines(tmp_path) == []
 

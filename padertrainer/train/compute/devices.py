@@ -15,7 +15,7 @@ from padertrainer.data.batch import CPU
 
 
 def resolve(device: Device | list[Device] | tuple[Device, ...]) -> torch.device:
-    """Return a device that exists. None is this rank's GPU if there is one, else the CPU."""
+    """Return a device that exists. None is this rank's CUDA GPU, or else the CPU."""
     device = plain(device)
     if isinstance(device, (list, tuple)):
         if len(device) != 1:

@@ -168,15 +168,14 @@ class Evaluator:
         start = perf_counter()
         if self._validated_at is not None:
             timings['non_validation_time'].append(start - self._validated_at)
-        sets_up = stages.innermost is None and isinstance(data, DataModule)
-        with (
-            stages.set_up('validation', [data])
-            if sets_up
-            else contextlib.nullcontext(stages.current) as stage
-        ):
+        with contextlib.ExitStack() as stack:
+            stage, model = stages.current, self._trainer.model
             if stages.innermost is None:
+                if isinstance(data, DataModule):
+                    stage = stack.enter_context(stages.set_up('validation', [data]))
                 meta_model.materialize(self._trainer)
-                meta_model.refuse_if_sharded(self._trainer.model, 'validate outside a run')
+                meta_model.refuse_if_sharded(model, 'validate outside a run')
+                stack.enter_context(recurrent.prepared(model, self._trainer.precision))
             with stages.within(stage):
                 dataset = dataset_for('validation', data)
             results = self._results(dataset, self._trainer.validation_step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ import torch
 from padertrainer import _console, _random, _ranks
 from padertrainer._types import Checkpoint, PathLike, UserValue
 from padertrainer.checkpoint import choosing, encoding, files, parts, slim
-from padertrainer.checkpoint.lock import is_locked, is_locked_here
 from padertrainer.checkpoint.store import Store
 from padertrainer.checkpoint.weights import get_weights, plain_key
 from padertrainer.data.position.digest import digest
@@ -28,11 +28,19 @@ if TYPE_CHECKING:
 _FAULTS = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError)
 
 
-def store(
-    trainer: Trainer, checkpoint: PathLike | None, name: str | None, scores: dict[str, float]
-) -> None:
-    """Called on all ranks, once the model has its own weights back."""
+def test_and_store(
+    trainer: Trainer,
+    checkpoint: PathLike | None,
+    name: str | None,
+    test: Callable[[], dict[str, float]],
+) -> dict[str, float]:
+    """Called on all ranks. Return the scores of `test`."""
+    before = _ranks.on_first(lambda: _candidates(trainer, checkpoint))
+    scores = test()
     found = _ranks.on_first(lambda: _candidates(trainer, checkpoint))
+    if checkpoint is not None and found != before:
+        _console.say(f'The test scores are not stored, as {checkpoint} is another file by now.')
+        return scores
     if checkpoint is None and found:
         found = _with_the_models_weights(trainer, found)
         if not found and internals_of(trainer).run is None:
@@ -50,6 +58,7 @@ def store(
                 _console.say(f'The test scores are not stored in {trainer.storage_dir}: {error}')
 
     _ranks.on_first(write)
+    return scores
 
 
 def _candidates(trainer: Trainer, checkpoint: PathLike | None) -> dict[str, dict[str, str]]:
@@ -66,10 +75,6 @@ def _candidates(trainer: Trainer, checkpoint: PathLike | None) -> dict[str, dict
             else:
                 key = stored.fingerprint(path)
             return {names[key]: {names[key]: key}} if key and key in names else {}
-        # Another job may have saved during the test, so that the choice stands for other files now.
-        if checkpoint is not None and is_locked(run) and not is_locked_here(run):
-            _console.say(f'The test scores are not stored, as a job is still training in {run}.')
-            return {}
         now = RunFolder(run).choices()
         kind, _, count = str(checkpoint).partition(':')
         if kind == 'average':

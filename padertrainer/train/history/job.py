@@ -19,7 +19,7 @@ from padertrainer.checkpoint.store import Store
 from padertrainer.history import jobs
 from padertrainer.history.folder import RunFolder
 from padertrainer.train.saving import provenance
-from padertrainer.train.saving.settings import hparams_of
+from padertrainer.train.saving.script import hparams_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer

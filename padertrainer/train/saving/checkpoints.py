@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import is_number
+from padertrainer._event_files import BACK_OFF
 from padertrainer._types import Checkpoint, Device, PathLike, UserHook, UserValue
 from padertrainer.checkpoint import ranking, recovery
 from padertrainer.checkpoint.entries import check_entries
@@ -462,7 +463,7 @@ class Checkpoints:
         self.writer.abandon_later(self._rollback_target, self._rankers, rankings)
         trainer.train_timer.clear()
         trainer.model.create_snapshot = True
-        output.forget_from(trainer.writer, trainer.iteration + 1, output.BACK_OFF)
+        output.forget_from(trainer.writer, trainer.iteration + 1, BACK_OFF)
 
 
 class _Summaries:
