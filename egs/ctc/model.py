@@ -28,8 +28,6 @@ def layer(inputs, outputs, **options):
 
 
 class Recogniser(pt.Model):
-    transcribes = False
-
     def __init__(self, width=128):
         super().__init__()
         filters = torch.tensor(MelTransform(RATE, 256, BANDS).fbanks, dtype=torch.float32)
@@ -39,9 +37,6 @@ class Recogniser(pt.Model):
         self.front = nn.Sequential(layer(BANDS, width, **halving), layer(width, width, **halving))
         self.blocks = nn.ModuleList(layer(width, width, padding='same') for _ in range(4))
         self.output = nn.Conv1d(width, BLANK + 1, 1)
-
-    def setup(self, trainer, stage):
-        self.transcribes = stage == 'predict'
 
     def features(self, audio):
         spectrum = torch.stft(audio, 256, HOP, 200, self.window, return_complex=True)
@@ -58,11 +53,12 @@ class Recogniser(pt.Model):
         for block in self.blocks:
             x = x + block(x)
         frames = [samples // (HOP * STRIDE) + 1 for samples in batch['samples']]
-        scores = self.output(x).log_softmax(1).permute(2, 0, 1)
-        if self.transcribes:  # a list, so that `predict` writes one line for each string
-            lines = zip(batch['id'], batch['text'], self.decode(scores, frames), strict=True)
-            return [{'id': name, 'reference': text, 'hypothesis': x} for name, text, x in lines]
-        return scores, frames
+        return self.output(x).log_softmax(1).permute(2, 0, 1), frames
+
+    def transcribe(self, batch):
+        """Return a list, so that `predict` writes one line for each string."""
+        lines = zip(batch['id'], batch['text'], self.decode(*self(batch)), strict=True)
+        return [{'id': name, 'reference': text, 'hypothesis': x} for name, text, x in lines]
 
     def decode(self, scores, frames):
         paths = [path[:n] for path, n in zip(scores.argmax(-1).T.tolist(), frames, strict=True)]

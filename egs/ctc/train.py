@@ -48,7 +48,7 @@ def main():
     trainer.train(train, resume='auto')
     scores = trainer.test(test, checkpoint='best')
     transcripts = options.storage_dir / 'test.jsonl'
-    trainer.predict(test, checkpoint='best', to=transcripts)
+    trainer.predict(test, checkpoint='best', to=transcripts, step=Recogniser.transcribe)
     if trainer.rank == 0:
         print(f'Word error rate on the test takes: {scores["wer"]:.1%}. See {transcripts}.')
 

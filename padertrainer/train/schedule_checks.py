@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch.optim import lr_scheduler
@@ -17,6 +16,7 @@ from padertrainer.train.hooks.scheduler import groups_of, overwrites_the_rate
 from padertrainer.train.hooks.scheduler_groups import with_inner
 from padertrainer.train.inputs.planning import update_limit
 from padertrainer.train.optimizer import param_groups, unique_parameters
+from padertrainer.train.trigger import EndTrigger, IntervalTrigger
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -35,11 +35,13 @@ class _Schedule(NamedTuple):
 
 
 def _schedule_of(hook: UserHook, trainer: Trainer) -> _Schedule:
+    # Any other trigger may end, as for a warm-up that a second schedule follows.
+    goes_on = isinstance(hook.trigger, IntervalTrigger) and not isinstance(hook.trigger, EndTrigger)
     if not kinds.is_a(hook, LRSchedulerHook):
-        return _Schedule(hook.uid, targets_of(hook, trainer), overwrites=True)
+        return _Schedule(hook.uid, targets_of(hook, trainer), overwrites=goes_on)
     scheduler = hook.lr_scheduler
     groups: set[int | str] = set(map(id, groups_of(scheduler)))
-    return _Schedule(type(scheduler).__name__, groups, overwrites_the_rate(scheduler))
+    return _Schedule(type(scheduler).__name__, groups, goes_on and overwrites_the_rate(scheduler))
 
 
 def check_targets(trainer: Trainer) -> None:
@@ -50,11 +52,10 @@ def check_targets(trainer: Trainer) -> None:
     for first, second in itertools.combinations([_schedule_of(x, trainer) for x in hooks], 2):
         if (first.overwrites or second.overwrites) and first.targets & second.targets:
             winner = second if second.overwrites else first
-            warnings.warn(
+            raise ValueError(
                 f'{first.name} and {second.name} set the same value, and {winner.name} computes '
                 "it from its initial value, which undoes the other's changes. Use one schedule, "
-                'or torch schedulers that scale the present rate, such as LinearLR for a warm-up.',
-                stacklevel=2,
+                'or torch schedulers that scale the present rate, such as LinearLR for a warm-up.'
             )
 
 
