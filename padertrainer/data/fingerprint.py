@@ -18,6 +18,7 @@ from padertrainer._nested import leaves
 from padertrainer._types import Checkpoint, Dataset, UserValue
 from padertrainer.data import workers
 from padertrainer.data.loader import Loader
+from padertrainer.data.loading import Batches, Epoch, Source
 from padertrainer.data.module import length
 from padertrainer.data.position.history import History
 from padertrainer.data.position.search import LISTS, is_hub_data
@@ -70,6 +71,12 @@ class _Sample:
             first, second = self._load(index), self._load(index)
             found.update({f'{place}{k}': x for k, x in first.items() if second.get(k) == x})
         return found
+
+
+def _in_a_worker(sample: _Sample, processes: int) -> _Values:
+    batches = Batches(Source(sample, None, forgives=False), Epoch([[0]], ''))
+    (loaded,) = workers.load(batches, [0], processes, needs_new=workers.forks())
+    return loaded.batch
 
 
 def _of_a_list(batches: Sequence[UserValue]) -> _Values:
@@ -134,7 +141,7 @@ def fingerprint(source: Dataset, in_order: bool = False) -> Checkpoint | None:
     before = history.capture()
     with _random.preserved():
         # A file that the dataset opens here would later be shared by all forked workers.
-        (found,) = workers.load(sample, [0], processes) if processes else [sample[0]]
+        found = _in_a_worker(sample, processes) if processes else sample[0]
     history.restore(before)
     return {'items': count, 'values': {**values, **found}}
 

@@ -12,7 +12,7 @@ from torch.utils import data
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import flag, whole, whole_or_none
 from padertrainer._types import Dataset, Example, UserValue
-from padertrainer.data import arguments, loader_context, workers
+from padertrainer.data import arguments, loader_context, loading, workers
 from padertrainer.data.batching import ByCount, ByLength, ByPaddedLength, Plan
 from padertrainer.data.loading import Batches, Loaded, Pass
 from padertrainer.data.mixture import Mixture
@@ -215,8 +215,9 @@ class Loader:
         if isinstance(self.dataset, Mixture) and loader_context.current().is_evaluation:
             self.dataset.warn_unless_whole()
         seed, epoch = self.seed_and_epoch()
-        key, limit = f'{seed} {epoch}', self.max_bad_items
-        batches = Batches(self.items, plan or self.plan(), self._collate, key, forgives=limit > 0)
+        limit = self.max_bad_items
+        source = loading.Source(self.items, self._collate, forgives=limit > 0)
+        batches = Batches(source, loading.Epoch(plan or self.plan(), f'{seed} {epoch}'))
         if not self.workers or not numbers:
             return Pass(_in_this_process(batches, numbers), limit)
         # A generator in a module's variable would go on in a worker that is kept.

@@ -30,41 +30,46 @@ def _is_a(error: Exception, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(error).__mro__)
 
 
+class Source(NamedTuple):
+    dataset: Dataset
+    collate: Callable[..., Example] | None
+    #: Whether an item whose loading raises is left out.
+    forgives: bool
+
+
+class Epoch(NamedTuple):
+    plan: Sequence[list[int]]
+    #: With the number of a batch, this seeds its loading.
+    key: str
+
+
 class Batches(data.Dataset):
     """The batches of one epoch, by their number. Loading one seeds the global generators."""
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        plan: Sequence[list[int]],
-        collate: Callable[..., Example] | None,
-        key: str,
-        forgives: bool = False,
-    ) -> None:
-        self._dataset, self._plan, self._collate = dataset, plan, collate
-        self._key, self._forgives = key, forgives
+    def __init__(self, source: Source, epoch: Epoch) -> None:
+        self.source, self.epoch = source, epoch
 
     def _seed(self, number: int) -> None:
         # Python and NumPy use one algorithm, so equal seeds would give them equal numbers.
-        digest = hashlib.blake2b(f'{self._key} {number}'.encode(), digest_size=24).digest()
+        digest = hashlib.blake2b(f'{self.epoch.key} {number}'.encode(), digest_size=24).digest()
         for_python, for_torch, *for_numpy = struct.unpack('<QQII', digest)
         random.seed(for_python)
         np.random.seed(for_numpy)
         torch.default_generator.manual_seed(for_torch)
 
     def __getitem__(self, number: int) -> Loaded:
-        indices, errors = self._plan[number], dict[int, str]()
+        indices, errors, collate = self.epoch.plan[number], dict[int, str](), self.source.collate
         try:
             items = self._all_at_once(number, indices)
             if items is None:
                 self._seed(number)
                 items = [self._item(index, errors) for index in indices]
-            elif self._collate and not (type(items) is list and len(items) == len(indices)):
-                return Loaded(self._collate(items), indices, [True] * len(indices), errors)
+            elif collate and not (type(items) is list and len(items) == len(indices)):
+                return Loaded(collate(items), indices, [True] * len(indices), errors)
             is_there = [item is not None for item in items]
             if not (items := [item for item in items if item is not None]):
                 return Loaded(None, indices, is_there, errors)
-            batch = items[0] if self._collate is None else self._collate(items)
+            batch = items[0] if collate is None else collate(items)
         except StopIteration as error:  # it would silently end the epoch
             raise RuntimeError(
                 f'Loading the items {indices} raised StopIteration. Look for a next() on an '
@@ -74,24 +79,24 @@ class Batches(data.Dataset):
 
     def _all_at_once(self, number: int, indices: list[int]) -> UserValue:
         """Return what `__getitems__` gives, which may be a finished batch, or else None."""
-        if self._collate is None or not getattr(self._dataset, '__getitems__', None):
+        if self.source.collate is None or not getattr(self.source.dataset, '__getitems__', None):
             return None
         self._seed(number)
         try:
-            return self._dataset.__getitems__(indices)
+            return self.source.dataset.__getitems__(indices)
         except Exception:  # loading them one by one shows which item is at fault
             return None
 
     def _item(self, index: int, errors: dict[int, str]) -> UserValue:
         try:
-            return self._dataset[index]
+            return self.source.dataset[index]
         except Exception as error:
             if _is_a(error, 'FilterException'):
                 return None
             if _is_a(error, 'StopTraining'):
                 raise
             notes = vars(error).setdefault('__notes__', [])  # Python 3.10 has no `add_note`
-            if self._forgives:
+            if self.source.forgives:
                 errors[index] = ' '.join([f'{type(error).__name__}: {error}', *notes])[:1000]
                 return None
             notes.append(

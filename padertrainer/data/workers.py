@@ -1,25 +1,31 @@
 """The processes that load a Loader's batches.
 
-Each pass gives its workers a new copy of the dataset, so a hook's change reaches them, and what a
-worker changes in its copy lasts for that pass only. Forking is the cheapest way to such a copy. A
-spawned worker takes seconds to start, so a run keeps those, and sends them the pickled dataset.
+Each pass finds the dataset as the main process has it, so a hook's change reaches the workers, and
+what a worker changes in its copy lasts for that pass only. Starting workers takes a tenth of a
+second with fork and seconds with spawn, so a run keeps them where that rule allows it.
 """
 
 # ruff: noqa: SLF001 (torch has no public way to end a DataLoader's workers)
 import contextlib
 import contextvars
+import hashlib
+import io
+import itertools
 import multiprocessing
 import pickle
 from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from padertrainer._types import Dataset, Untyped, UserValue
+from padertrainer.data.loading import Batches, Loaded, Source
 
-#: The batch's number, and for a worker's first batch in a pass the pickled dataset.
-_Task = tuple[int, bytes | None]
+#: Comparing a larger dataset would take longer than a fork.
+_MOST_COMPARED_BYTES = 1_000_000
 
 
 def _unchanged(batch: UserValue) -> UserValue:
@@ -32,79 +38,140 @@ def _loader(dataset: Dataset, tasks: Untyped, count: int, **options: Untyped) ->
     return data.DataLoader(dataset, None, sampler=tasks, **options)
 
 
+class _SmallBuffer(io.BytesIO):
+    def write(self, content: UserValue) -> int:
+        if self.tell() + memoryview(content).nbytes > _MOST_COMPARED_BYTES:
+            raise OverflowError
+        return super().write(content)
+
+
+class _SmallPickler(pickle.Pickler):
+    def reducer_override(self, value: UserValue) -> UserValue:
+        size = value.untyped_storage().nbytes() if torch.is_tensor(value) else 0
+        if max(size, value.nbytes if isinstance(value, np.ndarray) else 0) > _MOST_COMPARED_BYTES:
+            raise OverflowError  # before it is copied
+        return NotImplemented
+
+
+def _checksum(source: Source | None) -> bytes | None:
+    """Return None for a dataset that is large or cannot be pickled."""
+    try:
+        _SmallPickler(buffer := _SmallBuffer()).dump(source)
+    except Exception:
+        return None
+    return hashlib.sha256(buffer.getvalue()).digest()
+
+
 class _Receiver(data.Dataset):
-    def __getitem__(self, task: _Task) -> UserValue:
-        number, pickled = task
-        if pickled is not None:
-            self._dataset = None  # so that there are never two in memory
-            self._dataset = pickle.loads(pickled)
-        assert self._dataset is not None
-        return self._dataset[number]
+    """A worker's first task in a pass brings the epoch, and the dataset unless it is inherited."""
+
+    def __init__(self, inherited: Source | None) -> None:
+        self._inherited: UserValue = inherited
+        self._batches: Batches | None = None
+
+    def __getitem__(self, task: tuple[int | None, bytes | None]) -> Loaded | bytes | None:
+        number, news = task
+        if news is not None:
+            self._batches = None  # so that there are never two datasets in memory
+            source, epoch = pickle.loads(news)
+            self._batches = Batches(source or self._inherited, epoch)
+        if number is None:
+            return _checksum(self._inherited)
+        assert self._batches is not None
+        return self._batches[number]
 
 
-class _Workers:
-    """The spawned workers that wait for their next pass, and all that were started."""
+class _Team(NamedTuple):
+    loader: data.DataLoader
+    #: Forked workers have inherited this dataset, with this checksum. Spawned ones take any.
+    dataset: Dataset = None
+    checksum: bytes | None = None
+
+
+class Workers:
+    """The workers of a run: those that wait for their next pass, and all that were started."""
 
     def __init__(self) -> None:
-        self.idle: list[data.DataLoader] = []
+        self.idle: list[_Team] = []
         self.started: list[Untyped] = []
+        #: A user's hook may change a global or a class attribute, which only a new fork would see.
+        self.keeps_forked = False
+
+    def end(self, iterator: Untyped) -> None:
+        iterator._shutdown_workers()
+        self.started[:] = [x for x in self.started if x is not iterator]
+
+    def take(self, count: int, dataset: Dataset, checksum: bytes | None) -> data.DataLoader | None:
+        for team in self.idle:
+            if team.loader.num_workers == count and team.dataset is dataset:
+                self.idle[:] = [x for x in self.idle if x is not team]
+                if team.checksum == checksum:
+                    return team.loader
+                self.end(team.loader._iterator)
+                break
+        return None
 
 
-_of_the_run: contextvars.ContextVar[_Workers | None] = contextvars.ContextVar('kept', default=None)
+_of_the_run: contextvars.ContextVar[Workers | None] = contextvars.ContextVar('kept', default=None)
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """Within the block, spawned workers serve one pass after another. None outlives it."""
-    token = _of_the_run.set(workers := _Workers())
+def kept() -> Iterator[Workers]:
+    """Within the block, workers serve one pass after another. None outlives it."""
+    token = _of_the_run.set(workers := Workers())
     try:
-        yield
+        yield workers
     finally:
         _of_the_run.reset(token)
-        for iterator in workers.started:
-            iterator._shutdown_workers()
+        for iterator in list(workers.started):
+            workers.end(iterator)
 
 
-def load(
-    dataset: Dataset, numbers: Sequence[int], count: int, needs_new: bool = False
-) -> Iterator[UserValue]:
-    """Yield `dataset[n]` for each number, from `count` workers."""
-    workers, tasks = _of_the_run.get(), None
+def forks() -> bool:
     method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    if workers is not None and method != 'fork' and not needs_new:
-        # A lock or a shared value can be pickled only for a process that is about to start.
-        with contextlib.suppress(RuntimeError):
-            tasks = [  # torch hands out the tasks in turn
-                (number, bytes(ForkingPickler.dumps(dataset)) if place < count else None)
-                for place, number in enumerate(numbers)
-            ]
-    if workers is None or tasks is None:
-        return _until_done(iter(_loader(dataset, numbers, count)), workers)
-    loader = next((x for x in workers.idle if x.num_workers == count), None)
+    return method == 'fork'
+
+
+def load(batches: Batches, numbers: Sequence[int], count: int, needs_new: bool) -> Iterator[Loaded]:
+    """Yield `batches[n]` for each number, from `count` workers."""
+    workers, inherits, dataset, checksum = _of_the_run.get(), forks(), None, None
+    tasks: list[tuple[int | None, bytes | None]] = []
+    if workers is not None and not needs_new:
+        if inherits and workers.keeps_forked:
+            dataset, checksum = batches.source.dataset, _checksum(batches.source)
+        if checksum or not inherits:
+            news = (None if inherits else batches.source, batches.epoch)
+            # A lock or a shared value can be pickled only for a process that is about to start.
+            with contextlib.suppress(RuntimeError):
+                tasks = [  # torch hands out the tasks in turn
+                    (number, bytes(ForkingPickler.dumps(news)) if place < count else None)
+                    for place, number in enumerate(numbers)
+                ]
+    if workers is None or not tasks:
+        return _pass(iter(_loader(batches, numbers, count)), len(numbers), workers or Workers())
+    loader = workers.take(count, dataset, checksum)
     if loader is None:
-        loader = _loader(_Receiver(), [], count, persistent_workers=True)
-    else:
-        workers.idle.remove(loader)
-    loader.sampler[:] = tasks  # type: ignore[index]
-    return _until_done(iter(loader), workers, loader)
+        receiver = _Receiver(batches.source if inherits else None)
+        loader = _loader(receiver, [], count, persistent_workers=True)
+    # At the end, each forked worker tells whether it has changed its copy.
+    loader.sampler[:] = tasks + [(None, None)] * count * inherits  # type: ignore[index]
+    return _pass(iter(loader), len(numbers), workers, _Team(loader, dataset, checksum))
 
 
-def _until_done(
-    iterator: Untyped, workers: _Workers | None, loader: data.DataLoader | None = None
-) -> Iterator[UserValue]:
-    def batches() -> Iterator[UserValue]:
-        is_whole = False
+def _pass(
+    iterator: Untyped, length: int, workers: Workers, team: _Team | None = None
+) -> Iterator[Loaded]:
+    def batches() -> Iterator[Loaded]:
+        is_unchanged = False
         try:
-            yield from iterator
-            is_whole = True
+            yield from itertools.islice(iterator, length)
+            is_unchanged = team is not None and all(x == team.checksum for x in iterator)
         finally:
-            if workers and loader is not None and is_whole:
-                workers.idle.append(loader)
+            if team is not None and is_unchanged:
+                workers.idle.append(team)
             else:
-                iterator._shutdown_workers()
-                if workers:
-                    workers.started.remove(iterator)
+                workers.end(iterator)
 
-    if workers and iterator not in workers.started:
+    if iterator not in workers.started:
         workers.started.append(iterator)
     return batches()

@@ -118,6 +118,10 @@ class Events:
 
         return cast('Callable[P, None]', call if methods else _nothing)
 
+    def call_users_code(self) -> bool:
+        methods = [method for listeners in self.table.values() for _, method in listeners]
+        return not all(str(getattr(x, '__module__', '')).startswith(__package__) for x in methods)
+
     def needing_floats(self, event: str) -> list[UserHook]:
         """Return the listeners of `event` that have not said that they accept tensors."""
         return [hook for hook, _ in self.table[event] if not kinds.accepts_tensors(hook)]

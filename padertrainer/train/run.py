@@ -317,7 +317,7 @@ class Run:
             trainer.storage_dir = _ranks.from_first(trainer.storage_dir)
             enter(self._as_the_trainers_run())
             enter(self.signals)
-            enter(workers.kept())
+            kept_workers = enter(workers.kept())
             resumes = self.checkpoints.claim_folder(resume, self._branch)
             enter(_ranks.ending_all_on_error())
             enter(self.job.recording())
@@ -330,6 +330,7 @@ class Run:
                 self._failing_on_error(),
             ):
                 self.events = self.stage.events
+                kept_workers.keeps_forked = not self.events.call_users_code()
                 kind = RankData if trainer.world_size > 1 else TrainData
                 self.data = kind(dataset, trainer, self.signals, self.requests, replay)
                 self.resources.callback(self.data.close)

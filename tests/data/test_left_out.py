@@ -1,6 +1,7 @@
 """A Loader leaves out filtered items, and a limited number of broken ones."""
 
 import json
+import os
 
 import lazy_dataset
 import numpy as np
@@ -150,6 +151,53 @@ def test_spawned_workers_are_kept_and_get_each_epochs_dataset(tmp_path, method):
     output = python(script(tmp_path / 'train.py', source), fresh=True, cwd=ROOT).stdout
     facts = [[level, loads] for level in (0, 1) for loads in (1, 1, 2, 2)]
     assert json.loads(output.splitlines()[-1]) == [facts, 2, 0]
+
+
+class Changing:
+    """The main process raises `level` with each epoch, or a worker does with each item."""
+
+    level = of_the_class = 0
+
+    def __init__(self, changer):
+        self.changer = changer
+
+    def __len__(self):
+        return 3
+
+    def set_epoch(self, epoch):
+        self.level = epoch if self.changer == 'set_epoch' else 0
+
+    def __getitem__(self, index):
+        self.level += self.changer == 'worker'
+        return {**example(index), 'level': self.level + self.of_the_class, 'pid': os.getpid()}
+
+
+@pytest.mark.parametrize(
+    ('changer', 'levels', 'processes'),
+    [
+        (None, [0] * 6, 1),
+        ('set_epoch', [0, 0, 0, 1, 1, 1], 2),
+        ('hook', [0, 0, 0, 1, 1, 1], 2),
+        ('worker', [1, 2, 3, 1, 2, 3], 2),
+    ],
+)
+def test_a_forked_worker_is_kept_while_its_dataset_is_the_same(
+    tmp_path, monkeypatch, changer, levels, processes
+):
+    class Watching(Net):
+        def forward(self, batch):
+            seen.append(batch)
+            return super().forward(batch)
+
+    def change_the_class(trainer):
+        monkeypatch.setattr(Changing, 'of_the_class', trainer.epoch)
+
+    trainer, seen = make(tmp_path, Watching, stop=(2, 'epoch')), []
+    if changer == 'hook':
+        trainer.register_hook(on(on_train_epoch_start=change_the_class))
+    trainer.train(pt.data.Loader(Changing(changer), workers=1))
+    assert [x['level'] for x in seen] == levels and len({x['pid'] for x in seen}) == processes
+    assert not torch.multiprocessing.active_children()
 
 
 def test_no_worker_outlives_an_error(tmp_path):
