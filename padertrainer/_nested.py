@@ -1,4 +1,4 @@
-"""Walking nested examples without changing their types."""
+"""Walking nested batches without changing their types."""
 
 import copy
 import dataclasses

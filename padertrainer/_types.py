@@ -8,7 +8,7 @@ import torch
 
 #: One item of a dataset, usually a batch.
 Example: TypeAlias = Any
-#: What the model returns for an example.
+#: What the model returns for an batch.
 Output: TypeAlias = Any
 #: Anything that can be iterated again and again, or a DataModule.
 Dataset: TypeAlias = Any
@@ -32,7 +32,7 @@ Checkpoint: TypeAlias = dict[str, UserValue]
 Counts: TypeAlias = dict[str, float]
 Device: TypeAlias = torch.device | str | int | None
 PathLike: TypeAlias = str | os.PathLike[str]
-#: What a step returns. The last three are the example, the model's output and the review. In
+#: What a step returns. The last three are the batch, the model's output and the review. In
 #: training, the loss comes before them.
 Results: TypeAlias = tuple[UserValue, ...]
 #: The batches of one update. Each comes with its index in the epoch, and with whether the ranks

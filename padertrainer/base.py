@@ -131,11 +131,11 @@ class Model(Module):
 
     A model may define any `on_...` event of :class:`~padertrainer.train.hooks.Hook`. If it defines
     `manual_step(trainer, example) -> review`, it does its own optimisation. If it defines
-    `split_example(example) -> list`, and the trainer has `accumulation='mean'`, an example that
+    `split_example(example) -> list`, and the trainer has `accumulation='mean'`, a batch that
     runs out of memory is split and trained on in parts.
     """
 
-    #: True for the first example of each summary interval and of each validation.
+    #: True for the first batch of each summary interval and of each validation.
     #: Compute images and audio only then.
     create_snapshot: bool = False
 
@@ -144,7 +144,7 @@ class Model(Module):
 
         The other keys are `scalars`, `histograms`, `images`, `audios`, `texts`, `figures`,
         `buffers`, `snapshots`, `progress` (each a dict) and `weight` (a number). None, or the
-        weight 0, leaves the example out of the gradient and the summary.
+        weight 0, leaves the batch out of the gradient and the summary.
         """
         raise NotImplementedError(f'Define {type(self).__name__}.review(inputs, outputs).')
 

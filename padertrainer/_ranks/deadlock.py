@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 _LOOKS = 10
 _COLLECTIVE = re.compile('all_|barrier|broadcast|gather|reduce|scatter')
 _REMEDY = (
-    'All ranks must call the same collectives. So do not return before one for an empty example, '
+    'All ranks must call the same collectives. So do not return before one for an empty batch, '
     'and give each rank at least one batch to evaluate.'
 )
 

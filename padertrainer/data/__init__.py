@@ -1,4 +1,4 @@
-"""Moving and collating examples, and choosing which ones a run sees."""
+"""Moving and collating items, and choosing which ones a run sees."""
 
 from typing import Any
 

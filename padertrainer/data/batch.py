@@ -1,4 +1,4 @@
-"""Moving nested examples between NumPy, the host and a device."""
+"""Moving nested batches between NumPy, the host and a device."""
 
 import dataclasses
 import operator
@@ -85,7 +85,7 @@ def example_to_numpy(example: Any, detach: bool = False, memo: dict[int, Any] | 
 
 @dataclasses.dataclass
 class Sorter:
-    """Sorts the examples of a batch by `key`, a dict key or a function; longest first."""
+    """Sorts the items of a batch by `key`, a dict key or a function; longest first."""
 
     key: str | Callable[[Any], Any] = 'num_samples'
     reverse: bool = True

@@ -34,19 +34,19 @@ class DataModule:
         """Called when that stage ends, also after an error."""
 
     def train_dataset(self) -> Iterable[Example]:
-        """Return the examples for `train`."""
+        """Return the batches for `train`."""
         raise self._missing('train')
 
     def validation_dataset(self) -> Iterable[Example]:
-        """Return the examples for a validation hook and `evaluate`."""
+        """Return the batches for a validation hook and `evaluate`."""
         raise self._missing('validation')
 
     def test_dataset(self) -> Iterable[Example]:
-        """Return the examples for `test`."""
+        """Return the batches for `test`."""
         raise self._missing('test')
 
     def predict_dataset(self) -> Iterable[Example]:
-        """Return the examples for `predict`."""
+        """Return the batches for `predict`."""
         raise self._missing('predict')
 
     def state_dict(self) -> UserValue:

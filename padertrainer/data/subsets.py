@@ -20,7 +20,7 @@ from padertrainer.data.position.skipping import is_lazy_dataset
 class _Slice(IterableDataset):
     def __init__(self, dataset: Any, part: slice, freeze: bool = False) -> None:
         self.dataset, self.part, self.freeze = dataset, part, freeze
-        self._frozen: list[Any] | None = None  # `History` saves these examples in checkpoints.
+        self._frozen: list[Any] | None = None  # `History` saves these batches in checkpoints.
 
     def __iter__(self) -> Iterator[Any]:
         if self._frozen is None:
@@ -45,16 +45,16 @@ def _check(dataset: Any) -> None:
 
 
 def take(dataset: Any, n: int, *, freeze: bool = False) -> Any:
-    """Return a dataset with the first `n` examples of each epoch of `dataset`.
+    """Return a dataset with the first `n` batches of each epoch of `dataset`.
 
-    With `freeze`, the examples are loaded once and every epoch repeats them.
+    With `freeze`, the batches are loaded once and every epoch repeats them.
     """
     _check(dataset)
     return _Slice(dataset, slice(whole('n', n, 1)), freeze)
 
 
 def shard(dataset: Any) -> Any:
-    """Return this rank's part of `dataset`: every example goes to exactly one rank.
+    """Return this rank's part of `dataset`: every item goes to exactly one rank.
 
     A lazy_dataset pipeline is split before it shuffles, so each rank shuffles its own part. An
     iterable without indices must yield the same order on all ranks.

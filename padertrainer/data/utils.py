@@ -21,7 +21,7 @@ def pad_tensor(vec: Any, pad: int, axis: int) -> np.ndarray:
 def collate_fn(batch: Any) -> Any:
     """Turn a list of nested dicts or dataclasses into one whose leaves are lists."""
     if not isinstance(batch, (list, tuple)) or not batch:
-        raise ValueError(f'batch={batch!r} is not valid. Give a list or tuple of examples.')
+        raise ValueError(f'batch={batch!r} is not valid. Give a list or tuple of items.')
     first = batch[0]
     if isinstance(first, dict):
         rows = batch
@@ -32,7 +32,7 @@ def collate_fn(batch: Any) -> Any:
     for row in rows:
         if row.keys() != rows[0].keys():
             raise ValueError(
-                f'The examples of a batch need the same keys, not {list(rows[0])} and {list(row)}.'
+                f'The items of a batch need the same keys, not {list(rows[0])} and {list(row)}.'
             )
     columns = {key: collate_fn(type(batch)(row[key] for row in rows)) for key in rows[0]}
     kind: Any = type(first)

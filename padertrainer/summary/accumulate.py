@@ -96,7 +96,7 @@ def add(summary: Any, review: Mapping[str, Any], folds: bool = False) -> None:
         for key, pair in review['ratios'].items():
             reductions.add(summary, key, 'ratio', [sum(flat(part, key)) for part in pair])
     weight = review.get('weight')
-    # An example with the weight 0 is left out of the rest of the summary.
+    # A batch with the weight 0 is left out of the rest of the summary.
     if weight is not None and weight == 0:
         return
     for kind, entries in review.items():

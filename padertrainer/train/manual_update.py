@@ -117,7 +117,7 @@ class ManualUpdate(Update):
             self._has_warned = True
             warnings.warn(
                 'manual_step computed gradients but applied none, and they are dropped after '
-                'each iteration. To accumulate over examples, set virtual_minibatch_size.',
+                'each iteration. To accumulate over batches, set virtual_minibatch_size.',
                 stacklevel=2,
             )
         self._leaks.judge()

@@ -32,7 +32,7 @@ def check_setup(trainer: Trainer) -> None:
     if trainer.world_size > 1 and any(map(is_lazy, model.parameters())):
         raise ValueError(
             'Lazy layers need their shapes before the ranks can share their weights. Call the '
-            'model once on an example before train.'
+            'model once on a batch before train.'
         )
 
 

@@ -218,7 +218,7 @@ class Run:
     def end_epoch(self) -> None:
         if not self.progress.epoch_has_a_step:
             raise ValueError(
-                f'No example of epoch {self.trainer.epoch} counts: each review was None or '
+                f'No batch of epoch {self.trainer.epoch} counts: each review was None or '
                 "had the weight 0. End review with `return {'loss': loss}`, and check the labels."
             )
         self.recorder.note_empty_batches()

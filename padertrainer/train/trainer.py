@@ -100,12 +100,12 @@ class Trainer(Configurable):
     :param checkpoint_trigger: When to save a checkpoint, and by default when to validate.
     :param stop_trigger: When to end the run. It is a total, and includes what was trained before
         a resume.
-    :param virtual_minibatch_size: The number of examples per update.
+    :param virtual_minibatch_size: The number of batches per update.
     :param keep_last: Keep this many of the newest checkpoints, besides those that a validation hook
         keeps. None keeps all if there is no validation hook, and else only the latest.
     :param max_skipped_updates: Drop up to this many updates in a row that are not finite or run out
         of memory. The next one raises an error.
-    :param accumulation: 'sum' adds the gradients of an update's examples; 'mean' takes
+    :param accumulation: 'sum' adds the gradients of an update's batches; 'mean' takes
         their mean, weighted by the reviews' `weight`.
     :param precision: 'fp32', 'bf16' or 'fp16'.
     :param compile: True, or a dict of arguments for :func:`torch.compile`.
@@ -253,7 +253,7 @@ class Trainer(Configurable):
 
     @property
     def example_index(self) -> int | None:
-        """The index of the current example in this epoch or evaluation."""
+        """The index of the current batch in this epoch or evaluation."""
         stage = self.__internals.stages.innermost
         return None if stage is None else stage.example_index
 
@@ -384,7 +384,7 @@ class Trainer(Configurable):
         After SIGTERM, SIGUSR1, SIGUSR2 or SIGXCPU, the run is saved and TrainingInterrupted is
         raised. After Ctrl-C, it is saved and KeyboardInterrupt is raised.
 
-        To resume in mid-epoch, some datasets must be read again up to the example at which the run
+        To resume in mid-epoch, some datasets must be read again up to the batch at which the run
         stopped. With `replay=False`, that epoch starts again instead, with a warning.
 
         With `branch_from`, a folder without checkpoints starts from that checkpoint of another run,
@@ -451,7 +451,7 @@ class Trainer(Configurable):
     def examples_at(
         self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0
     ) -> list[Example]:
-        """Return the examples of one update of the run in `storage_dir`, from all of its ranks.
+        """Return the batches of one update of the run in `storage_dir`, from all of its ranks.
 
         They are as the dataset gave them, with their augmentation. With a Loader that takes no
         time. Other data may need a `revisit`, after which the trainer gets its own state back.
@@ -465,9 +465,9 @@ class Trainer(Configurable):
     def revisit(
         self, train_dataset: Dataset, iteration: int, *, abandoned: int = 0, device: Device = None
     ) -> list[dict[str, UserValue]]:
-        """Train from the nearest earlier checkpoint up to one update, and look at its examples.
+        """Train from the nearest earlier checkpoint up to one update, and look at its batches.
 
-        Return a dict for each example of all ranks, with the 'example', and with the 'loss' and the
+        Return a dict for each batch of all ranks, with the 'example', and with the 'loss' and the
         'grad_norm' that it causes by itself. The model then has the weights from just before that
         update. `abandoned` is as in `examples_at`.
 
@@ -498,7 +498,7 @@ class Trainer(Configurable):
     def validate(self, validation_iterator: Dataset) -> Iterator[tuple[Example, Output, Review]]:
         """Lazily yield `(example, model_output, review)`, computed in eval mode.
 
-        While your code runs between two examples, the model's mode, its weights and the random
+        While your code runs between two batches, the model's mode, its weights and the random
         state are as they were before the call.
         """
         return self.__internals.evaluator.validate(validation_iterator)
@@ -584,9 +584,9 @@ class Trainer(Configurable):
     def step(
         self, model: UserModel, example: Example, timer: ContextTimerDict, device: Device
     ) -> tuple[UserValue, Example, Output, Review]:
-        """Compute one example, and return `(loss, example, model_output, review)`.
+        """Compute one batch, and return `(loss, example, model_output, review)`.
 
-        On an error, the example and the results so far are saved with `log_error_state`.
+        On an error, the batch and the results so far are saved with `log_error_state`.
         """
         output = review = _MISSING
         try:
@@ -611,18 +611,18 @@ class Trainer(Configurable):
     def train_step(
         self, model: UserModel, example: Example, device: Device
     ) -> tuple[UserValue, Example, Output, Review]:
-        """Called for each training example; returns what `step` does."""
+        """Called for each training batch; returns what `step` does."""
         return self.step(model, example, self.train_timer, device)
 
     def validation_step(
         self, model: UserModel, example: Example, device: Device
     ) -> tuple[Example, Output, Review]:
-        """Called for each validation or test example; returns `(example, model_output, review)`."""
+        """Called for each validation or test batch; returns `(example, model_output, review)`."""
         return self.step(model, example, self.validate_timer, device)[1:]
 
     @RoutedBackward
     def backward(self, loss: torch.Tensor) -> None:
-        """Called for each training example with its unscaled loss, or by a `manual_step`."""
+        """Called for each training batch with its unscaled loss, or by a `manual_step`."""
         loss.backward()
 
     def optimizer_step(self) -> Summary:

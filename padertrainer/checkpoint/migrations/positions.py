@@ -84,13 +84,13 @@ def _convert_paths(state: Checkpoint, cursor: Cursor) -> None:
     state['mark'] = {**state['mark'], 'generators': history.generators()}
 
 
-# Before 'must_refetch', a checkpoint held the next example even if that lost its types there.
+# Before 'must_refetch', a checkpoint held the next batch even if that lost its types there.
 
 
 def load_cursor(
     cursor: Cursor, state: Checkpoint, tick: Callable[[Example], None], ends_pass: bool
 ) -> None:
-    """Call `cursor.load_state_dict`, and give a stored example its types back."""
+    """Call `cursor.load_state_dict`, and give a stored batch its types back."""
     if ends_pass or not state.get('may_lack_types'):
         return cursor.load_state_dict(state, tick, ends_pass)
     template = END if cursor.replay_count(state) else _fetch_template(cursor, state)
@@ -108,11 +108,11 @@ def load_cursor(
     cursor.pending = template if is_same else with_types_of(template, cursor.pending, guessed)
     cursor.must_refetch = True
     if guessed:
-        warn_inexact(f'the checkpoint lacks the attribute {guessed[-1]!r} of the next example')
+        warn_inexact(f'the checkpoint lacks the attribute {guessed[-1]!r} of the next batch')
 
 
 def _fetch_template(cursor: Cursor, state: Checkpoint) -> Example:
-    """Return an example that shows the source's types: the pending one, or else a later one."""
+    """Return a batch that shows the source's types: the pending one, or else a later one."""
     start = state['start']
     with _random.preserved():
         cursor.set_epoch(state['passes'] - 1, only_samplers=not start['epoch_is_set'])
@@ -123,7 +123,7 @@ def _fetch_template(cursor: Cursor, state: Checkpoint) -> Example:
 
 
 def with_types_of(template: Example, stored: Example, guessed: list[str]) -> Example:
-    """Return the values of `stored` in the types of `template`, an example of the same source.
+    """Return the values of `stored` in the types of `template`, a batch of the same source.
 
     Older checkpoints hold a dict subclass as a dict, and some NumPy scalars as Python's. They
     lack the attributes of such a subclass. These are copied from `template`, and their names

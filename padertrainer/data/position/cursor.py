@@ -3,15 +3,15 @@
 In this package, the "source" is the iterable that the user gave as the dataset, and a "pass" is one
 iteration over it: a data epoch.
 
-When a checkpoint is saved in the middle of a data epoch, `position` examples have been trained on,
-and one more has been fetched: the pending example. A resume restores the state from the start of
-the epoch, and skips or replays `position` examples. It then restores `rng_before_fetch`, fetches
-the pending example again, and compares its checksum.
+When a checkpoint is saved in the middle of a data epoch, `position` batches have been trained on,
+and one more has been fetched: the pending batch. A resume restores the state from the start of
+the epoch, and skips or replays `position` batches. It then restores `rng_before_fetch`, fetches
+the pending batch again, and compares its checksum.
 
 `rng_before_fetch` holds the state of the random generators, and of a source with `state_dict`.
 Its key in a checkpoint is 'mark'. Recording it is slow, so the trainer asks for it only if a save
-is likely. After an unexpected save, the checkpoint holds the pending example itself. If that would
-change the types in the source's examples, `rng_before_fetch` is recorded before every fetch.
+is likely. After an unexpected save, the checkpoint holds the pending batch itself. If that would
+change the types in the source's batches, `rng_before_fetch` is recorded before every fetch.
 """
 
 import collections
@@ -56,7 +56,7 @@ def _torch_state() -> bytes:
 
 
 class Cursor:
-    """Hands out the examples of one source. A pass is one iteration over it: a data epoch."""
+    """Hands out the batches of one source. A pass is one iteration over it: a data epoch."""
 
     def __init__(self, source: Dataset, passes: int = 0) -> None:
         self.source = source
@@ -65,7 +65,7 @@ class Cursor:
         self.passes = passes
         self.position = 0
         self.pending = _NOT_FETCHED
-        #: The global generators that the source was seen to draw from after its first example.
+        #: The global generators that the source was seen to draw from after its first batch.
         self.drawn: set[str] = set()
         self.kind = kind_of(source)
         self.history = self.kind.history
@@ -74,12 +74,12 @@ class Cursor:
         self._just_loaded = self._is_announced = False
         self._start: Checkpoint = {}
         self._rng_before_fetch: Checkpoint | None = None
-        #: Whether the source has given an example that a checkpoint cannot hold unchanged.
+        #: Whether the source has given a batch that a checkpoint cannot hold unchanged.
         self.must_refetch = False
         self._has_checked_example = False
         #: Whether the script has changed the data on purpose, so that a resume must differ.
         self.was_edited = False
-        #: The state of the global generators after a resume has fetched the pending example.
+        #: The state of the global generators after a resume has fetched the pending batch.
         self.random_after_seek: Checkpoint | None = None
         # The state of torch's generator before the last few fetches that drew from it. A replay
         # restores these states, because it lacks the model's draws in between. A stream that
@@ -107,7 +107,7 @@ class Cursor:
                 part.set_epoch(self.passes)
 
     def begin(self) -> None:
-        """Start a pass and fetch its first example."""
+        """Start a pass and fetch its first batch."""
         self.set_epoch(self.passes, only_samplers=self._is_announced)
         self._is_announced = False
         self._thread_draws()
@@ -165,7 +165,7 @@ class Cursor:
         raise ValueError(f'train_dataset, a {name}, is empty. Check its paths and filters.')
 
     def take(self) -> Example:
-        """Return the next example of this pass, or END."""
+        """Return the next batch of this pass, or END."""
         if self.pending is _NOT_FETCHED:
             self.fetch()
         example = self.pending
@@ -181,7 +181,7 @@ class Cursor:
         self.position -= 1
 
     def fetch(self, save_rng: bool = False) -> None:
-        """Fetch the pending example. With `save_rng`, record what a resume needs to refetch it."""
+        """Fetch the pending batch. With `save_rng`, record what a resume needs to refetch it."""
         if self.pending is not _NOT_FETCHED:
             return
         assert self._iterator is not None
@@ -233,7 +233,7 @@ class Cursor:
             return {**state, 'history': self.history.capture(), **kind.state_between_passes()}
         state.update(position=self.position, start=self._start, draws=list(self._draws))
         state.update(mark=self._rng_before_fetch or self._current_rng(), digest=None)
-        # No example is pending if the source has raised StopTraining.
+        # No batch is pending if the source has raised StopTraining.
         if self.pending is not _NOT_FETCHED:
             state['digest'] = digest(self.pending)
             if self._rng_before_fetch is None and not kind.refetches and self.pending is not END:
@@ -246,7 +246,7 @@ class Cursor:
     # Resuming
 
     def replay_count(self, state: Checkpoint) -> int:
-        """Return how many examples `load_state_dict` would load only to throw them away."""
+        """Return how many batches `load_state_dict` would load only to throw them away."""
         return _count(state) if 'position' in state and self._must_replay(state) else 0
 
     def takes_over(self, state: Checkpoint) -> bool:
@@ -276,7 +276,7 @@ class Cursor:
     ) -> None:
         """Return to the position in `state`, without changing the global generators.
 
-        A replay calls `tick` for each example. With `ends_pass`, skip the rest of the saved pass.
+        A replay calls `tick` for each batch. With `ends_pass`, skip the rest of the saved pass.
         """
         state = self.kind.adapted(state)
         self.passes, self.drawn = state['passes'], set(state['drawn'])
@@ -346,7 +346,7 @@ class Cursor:
         if replay:
             reasons = self._replay(count, rng_before_fetch, tick, is_doubted)
         else:
-            # A stored example is not fetched again, so no checksum would reveal hidden state.
+            # A stored batch is not fetched again, so no checksum would reveal hidden state.
             if 'example' in state and not is_doubted and self._has_hidden_state():
                 reasons.append(probes.HIDDEN)
             self._iterator = self.kind.jump(count, rng_before_fetch)
@@ -362,7 +362,7 @@ class Cursor:
             self.pending = next(self._iterator, END)
             self.kind.note_started()
         self._check_example_once()
-        # A save may follow before the next fetch, and must then be able to refetch this example.
+        # A save may follow before the next fetch, and must then be able to refetch this batch.
         self._rng_before_fetch = kept if self.must_refetch else None
         is_comparable = self.kind.continues_alike(rng_before_fetch)
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
@@ -387,9 +387,9 @@ class Cursor:
         tick: Callable[[Example], None],
         is_doubted: bool,
     ) -> list[str]:
-        """Load `count` examples. Return why the resume is not exact."""
+        """Load `count` batches. Return why the resume is not exact."""
         _console.say(
-            f'The resume must load {count:,} examples again to find its place in the data. To '
+            f'The resume must load {count:,} batches again to find its place in the data. To '
             'avoid this, use a pt.data.Loader whose dataset draws only from the global random '
             'generators, or pass replay=False to train(), which restarts the epoch instead.'
         )
@@ -427,7 +427,7 @@ class Cursor:
 
 
 def _count(state: Checkpoint) -> int:
-    """Return how many examples of the pass need not be fetched for training again."""
+    """Return how many batches of the pass need not be fetched for training again."""
     return state['position'] + ('example' in state)
 
 
@@ -444,6 +444,6 @@ def for_any_ranks(states: list[Checkpoint]) -> Checkpoint | None:
         return None
     if len({digest(mark['source']) for mark in marks}) > 1:
         return None
-    # The pending example was rank 0's alone.
+    # The pending batch was rank 0's alone.
     shared = {key: value for key, value in first.items() if key != 'example'}
     return {**shared, 'digest': None, 'from_ranks': len(states)}

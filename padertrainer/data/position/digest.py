@@ -1,4 +1,4 @@
-"""A checksum of an example that is the same in every process."""
+"""A checksum of a batch that is the same in every process."""
 
 import numbers
 import zlib

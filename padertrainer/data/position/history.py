@@ -46,7 +46,7 @@ class History:
         # Lists and index arrays by their path, each with a copy of its initial order. Comparing the
         # two reveals a shuffle in place. Only the attributes of iterables are tracked.
         self._orders: dict[str, tuple[Any, Any]] = {}
-        if type(source) in (list, Part):  # A hook may shuffle a list of examples in place.
+        if type(source) in (list, Part):  # A hook may shuffle a list of batches in place.
             self._orders['source'] = (source, source.copy())
         self._counters: dict[str, tuple[Any, str, int]] = {}
         for path, part in self._parts.items():
@@ -71,7 +71,7 @@ class History:
         return list(self._parts.values())
 
     def outline(self) -> int:
-        """Return a cheap checksum of which examples there are, without loading any."""
+        """Return a cheap checksum of which items there are, without loading any."""
         source = self.source
         if type(source) in LISTS:
             return digest([source[0], source[len(source) // 2], source[-1]] if source else [])

@@ -21,13 +21,13 @@ _PLAIN_LHOTSE = {
 
 
 class Replayed:
-    """Any iterable. `History` searches it for state, and a resume loads its examples again."""
+    """Any iterable. `History` searches it for state, and a resume loads its batches again."""
 
-    #: Whether a resume may have to load the examples before the position.
+    #: Whether a resume may have to load the batches before the position.
     replays = True
     #: Whether a probe must confirm that `history` holds all the state.
     is_guessed = True
-    #: Whether a resume always fetches the pending example again, so that it is never stored.
+    #: Whether a resume always fetches the pending batch again, so that it is never stored.
     refetches = False
     #: Whether the cursor must record `rng_before_fetch` before every fetch.
     always_saves_rng = False
@@ -47,7 +47,7 @@ class Replayed:
         return state
 
     def continues_alike(self, rng_before_fetch: Checkpoint) -> bool:
-        """Return whether the example after `jump` should be the one that the saved run had."""
+        """Return whether the batch after `jump` should be the one that the saved run had."""
         return True
 
     def state_within_pass(self) -> Checkpoint:
@@ -67,14 +67,14 @@ class Replayed:
         return iter(self.source)
 
     def jump(self, count: int, rng_before_fetch: Checkpoint) -> Iterator[Example]:
-        """Begin a pass after its first `count` examples. Not called if `must_replay` is true."""
+        """Begin a pass after its first `count` batches. Not called if `must_replay` is true."""
         raise NotImplementedError
 
     def note_finished(self) -> None:
         """Called when a pass is over. Let go of its iterator."""
 
     def note_started(self) -> None:
-        """Called once the iterator from `jump` has given its first example."""
+        """Called once the iterator from `jump` has given its first batch."""
 
 
 class Skipped(Replayed):

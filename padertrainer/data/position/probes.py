@@ -1,6 +1,6 @@
-"""Loading a few examples to find out whether a dataset can be resumed exactly.
+"""Loading a few batches to find out whether a dataset can be resumed exactly.
 
-Each probe loads a few examples and then restores all the state that `History` has found. Any effect
+Each probe loads a few batches and then restores all the state that `History` has found. Any effect
 that remains comes from state that no checkpoint holds, which is what the probes look for.
 """
 
@@ -75,7 +75,7 @@ def has_hidden_state(history: History) -> bool:
     """Return whether the source keeps state that `history` does not restore.
 
     It does if two passes from the same state begin differently. It also does if a user's iterable
-    counts its passes in an attribute, because that count may affect only later examples.
+    counts its passes in an attribute, because that count may affect only later batches.
     """
     iterables = [x for x in history.parts() if search.has(x, '__iter__') and search.is_users(x)]
     counts = [(vars(x), k, v) for x in iterables for k, v in vars(x).items() if type(v) is int]
@@ -95,7 +95,7 @@ def has_hidden_state(history: History) -> bool:
 def draws(history: History, source: Dataset) -> tuple[set[str], bool]:
     """Return the global generators that loading draws from, and whether it uses its own too.
 
-    What is drawn before the first example, such as an order, does not count.
+    What is drawn before the first batch, such as an order, does not count.
     """
 
     def watch(examples: Iterator[Example]) -> tuple[set[str], bool]:
@@ -172,10 +172,10 @@ def workers_draw(history: History) -> tuple[set[str], bool]:
 
 
 def remembers_draws(history: History) -> bool:
-    """Return whether an example depends on the draws for earlier ones, as in a shuffle buffer.
+    """Return whether a batch depends on the draws for earlier ones, as in a shuffle buffer.
 
-    Two passes get different seeds for their first examples and equal seeds for their last two. If
-    those last examples differ, the source remembers its earlier draws.
+    Two passes get different seeds for their first batches and equal seeds for their last two. If
+    those last batches differ, the source remembers its earlier draws.
     """
 
     def tail(seeds: tuple[int, ...], examples: Iterator[Example]) -> list[int]:

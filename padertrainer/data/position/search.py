@@ -38,7 +38,7 @@ _OTHER_LIBRARIES = (
     'tokenizers', 'padertorch', 'paderbox', 'librosa', 'soundfile', 'scipy', 'sklearn', 'pandas',
     'pyarrow', 'h5py', 'PIL', 'matplotlib', 'omegaconf', 'sacred', 'tqdm', '_pytest',
 )  # fmt: skip
-# A longer container is assumed to hold examples, and is not searched unless its first item is a
+# A longer container is assumed to hold items, and is not searched unless its first item is a
 # dataset, a function or a generator.
 _SHORT_CONTAINER = 32
 _MOST_OBJECTS = 50_000

@@ -15,7 +15,7 @@ from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
 
 _FLAG = re.compile('_?(do_)?shuffle[sd]?(_shards|_iters)?')
-#: Fewer passes, or fewer different examples, could come in the same order by chance.
+#: Fewer passes, or fewer different batches, could come in the same order by chance.
 _PASSES, _FEWEST_EXAMPLES = 3, 5
 
 
@@ -60,7 +60,7 @@ class OrderWatch:
     """Warns if a source shuffles, and yet its first passes all come in one order."""
 
     def __init__(self) -> None:
-        #: By position, the first pass's checksums of an example and of its `_identity`. A checksum
+        #: By position, the first pass's checksums of a batch and of its `_identity`. A checksum
         #: that a later pass has contradicted is None. So is the whole, once the watch is over.
         self._first: dict[int, list[int | None]] | None = None
 
@@ -73,7 +73,7 @@ class OrderWatch:
         self._first = {} if any(map(_shuffles, parts)) and not is_frozen else None
 
     def note(self, passes: int, position: int, example: Example) -> None:
-        """Called for each example. It looks at the first 8, and then at 4 for each doubling."""
+        """Called for each batch. It looks at the first 8, and then at 4 for each doubling."""
         first = self._first
         if first is None or position % (1 << (position >> 3).bit_length()):
             return

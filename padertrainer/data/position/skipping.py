@@ -1,4 +1,4 @@
-"""Starting in the middle of an epoch without loading the earlier examples, where that is exact."""
+"""Starting in the middle of an epoch without loading the earlier batches, where that is exact."""
 
 # ruff: noqa: SLF001 (a DataLoader has no public way to its sampler's iterator or its workers)
 
@@ -28,7 +28,7 @@ def can_skip(source: Any) -> bool:
     if type(source) in (*LISTS, range, Share):
         return True
     if type(source) is data.DataLoader:
-        # Workers have their own generators, which advance only when examples are loaded.
+        # Workers have their own generators, which advance only when batches are loaded.
         if source.num_workers or isinstance(source.dataset, data.IterableDataset):
             return False
         sampler = sampler_of(source)
@@ -45,7 +45,7 @@ def can_skip(source: Any) -> bool:
 
 
 def skip(source: Any, count: int) -> Iterator[Any]:
-    """Begin a pass over a source that `can_skip`, after its first `count` examples."""
+    """Begin a pass over a source that `can_skip`, after its first `count` batches."""
     if type(source) is data.DataLoader:
         iterator = iter(source)
         next(itertools.islice(iterator._sampler_iter, count, count), None)

@@ -1,4 +1,4 @@
-"""Whether a checkpoint can hold an example."""
+"""Whether a checkpoint can hold a batch."""
 
 import collections
 import datetime

@@ -57,7 +57,7 @@ def split_review(
 
 
 def is_skipped(review: Review | None) -> bool:
-    """Return whether the example is left out, because its review is None or has the weight 0.
+    """Return whether the batch is left out, because its review is None or has the weight 0.
 
     A weight that is a tensor on a GPU is not read here, and gives False.
     """

@@ -77,7 +77,7 @@ class DDP(Replicas):
     def skip_backward(self, results: Results) -> None:
         """Take part in the collectives of the other ranks' backward passes, if they may have any.
 
-        Their losses then depend on this rank's example, so the gradients that arrive are kept.
+        Their losses then depend on this rank's batch, so the gradients that arrive are kept.
         """
         if self._backward_is_local():
             return

@@ -50,7 +50,7 @@ def _through(wrapper: torch.nn.Module, step: Callable[[], Results]) -> Results:
 
 
 def _with_a_graph(results: Results) -> Results:
-    """Every backward pass needs all ranks, so an example without a loss gets one of 0."""
+    """Every backward pass needs all ranks, so a batch without a loss gets one of 0."""
     if not is_skipped(results[-1]) or getattr(results[0], 'requires_grad', False):
         return results
     return (lockstep.stand_in_for_loss(results), *results[1:])
@@ -130,7 +130,7 @@ class FSDP(Distributed):
         is_interrupted: Callable[[], bool],
         on_all_ranks: bool,
     ) -> Iterator[Example]:
-        """Every forward pass needs all ranks, so a rank that has run out repeats an example.
+        """Every forward pass needs all ranks, so a rank that has run out repeats a batch.
 
         Once the model has called a collective, that is another rank's, so that the shapes agree.
         """
@@ -155,7 +155,7 @@ class FSDP(Distributed):
     def skip_backward(self, results: Results) -> None:
         if not torch.is_tensor(loss := results[0]):
             raise ValueError(
-                "With parallel='fsdp', an example that is left out still needs its forward pass, "
+                "With parallel='fsdp', a batch that is left out still needs its forward pass, "
                 'as all ranks take part in it. Run the model, and return its output.'
             )
         with self._sharding.without_gradients(), self._pass(is_forward=False):

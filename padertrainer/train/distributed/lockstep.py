@@ -19,7 +19,7 @@ def stand_in_for_loss(results: Results) -> UserValue:
 
 
 class _Padding(BaseException):
-    """Leaves the step of an example that a rank computes only to keep up with the others."""
+    """Leaves the step of a batch that a rank computes only to keep up with the others."""
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def leaving_before_review(
 ) -> Iterator[None]:
     """End the block, which may be the user's own step, where it would call `review`.
 
-    `review` may update a metric, so it should not see an example twice.
+    `review` may update a metric, so it should not see a batch twice.
     """
     attributes: Untyped = vars(model)
     before, review = attributes.get('review'), getattr(model, 'review', None)
@@ -50,10 +50,10 @@ def leaving_before_review(
 def padded(
     examples: Iterator[Example], is_interrupted: Callable[[], bool], repeats_own: bool
 ) -> Iterator[tuple[Example, bool, bool]]:
-    """Yield equally often on all ranks: an example, whether it is padding, and whether any is.
+    """Yield equally often on all ranks: a batch, whether it is padding, and whether any is.
 
-    A rank that has run out pads with the present example of another, so that the shapes in their
-    collectives agree. With `repeats_own`, it takes its own last example if it has had one.
+    A rank that has run out pads with the present batch of another, so that the shapes in their
+    collectives agree. With `repeats_own`, it takes its own last batch if it has had one.
     """
     spare = END
     while True:

@@ -2,7 +2,7 @@
 
 Gradients are sent in flat buckets with a fixed layout, so their rounding never depends on timing. A
 bucket is a copy, and `.grad` keeps this rank's own gradient until `finish`. So a rank can still
-skip an example or redo its update after some buckets were sent. All ranks then send their buckets
+skip a batch or redo its update after some buckets were sent. All ranks then send their buckets
 again.
 """
 

@@ -38,7 +38,7 @@ class Replicas(Distributed):
         on_all_ranks: bool,
     ) -> Iterator[Example]:
         self._in_last_step = None
-        # A rank without any example cannot see the collectives, and must know of them beforehand.
+        # A rank without any batch cannot see the collectives, and must know of them beforehand.
         if not (on_all_ranks and _ranks.anyone(self.needs_lockstep)):
             for example in examples:
                 yield example

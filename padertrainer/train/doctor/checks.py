@@ -108,7 +108,7 @@ def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) 
             )
             return (
                 f'Validation is not deterministic: {path} differs between two validations of the '
-                f'same examples, first in {origin}. Draw random numbers and change state only if '
+                f'same batches, first in {origin}. Draw random numbers and change state only if '
                 'self.training, as in F.dropout(x, p, self.training); or raise '
                 'deterministic_atol and loss_atol.'
             )
@@ -120,7 +120,7 @@ def constant_loss(trainer: Trainer, run: Recorder) -> str | None:
     if None in before:  # a manual model need not have a loss
         before = after = []
     if not all(map(math.isfinite, before + after)):
-        return f'The validation loss is not finite: {before}, then {after}. Check the examples.'
+        return f'The validation loss is not finite: {before}, then {after}. Check the batches.'
     # Check the gradients as well as the loss. BatchNorm can change the loss while nothing is
     # learnt, and rounding can hide a small step.
     rate = max(float(group['lr']) for group in param_groups(trainer.optimizer))

@@ -1,4 +1,4 @@
-"""Checking whether a resume would continue with the right examples."""
+"""Checking whether a resume would continue with the right batches."""
 
 import contextlib
 import copy
@@ -49,7 +49,7 @@ def examine(name: str, source: Dataset, trains: bool) -> DataReport:
 
 
 def _rehearse(kind: Replayed) -> str | None:
-    """Save the position after one example, and resume there. Return what went wrong, or None."""
+    """Save the position after one batch, and resume there. Return what went wrong, or None."""
     before = kind.state_between_passes()
     with probes.borrowed(kind.history, kind.source) as source, contextlib.ExitStack() as stack:
         stack.callback(kind.load_between_passes, before)
@@ -73,7 +73,7 @@ def _rehearse(kind: Replayed) -> str | None:
         except Exception as error:
             return f'a trial resume failed with {error!r}'
     if not is_same or any(str(x.message).startswith('The resume is not exact') for x in said):
-        return 'a trial resume went on with other examples'
+        return 'a trial resume went on with other batches'
     return None
 
 

@@ -228,7 +228,7 @@ class Examination:
         for hook, key in wanted:
             if key is None or key in metrics:
                 continue
-            # Try the hook's own data, which may produce scalars that the two test examples did not.
+            # Try the hook's own data, which may produce scalars that the two test batches did not.
             with self._opened('validation_iterator', 'validation', hook.iterator) as source:
                 examples = peek(source, _MOST_EXAMPLES_FOR_A_METRIC)
             given = self._trial(1).evaluate(replicate(examples), device=self.device)
@@ -310,5 +310,5 @@ def _count_units(hooks: list[UserHook]) -> list[str]:
 def _copied(examples: list[Example]) -> list[Example]:
     try:
         return copy.deepcopy(examples)
-    except Exception:  # an example cannot be copied if it has an open file, for instance
+    except Exception:  # a batch cannot be copied if it has an open file, for instance
         return examples

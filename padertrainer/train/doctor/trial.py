@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def peek(source: Dataset, count: int) -> list[Example]:
-    """Return the first `count` examples, and leave `source` unchanged unless it is an iterator."""
+    """Return the first `count` batches, and leave `source` unchanged unless it is an iterator."""
     declared = copy.deepcopy(source.state_dict()) if type(kind_of(source)) is Declared else None
     examples = probes.tried(History(source), source, lambda x: list(itertools.islice(x, count)))
     if declared is not None:

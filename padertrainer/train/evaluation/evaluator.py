@@ -1,4 +1,4 @@
-"""The one loop over examples that validation, `evaluate`, `test` and `predict` share."""
+"""The one loop over batches that validation, `evaluate`, `test` and `predict` share."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ class Evaluator:
         index, start = -1, perf_counter()
         for example in examples:
             loading_times.append(perf_counter() - start)
-            index += 1  # noqa: SIM113 (`enumerate` would keep the last example alive)
+            index += 1  # noqa: SIM113 (`enumerate` would keep the last batch alive)
             (stages.innermost or stage).example_index = index
             with torch.no_grad():
                 stage.events.on_evaluation_batch_start(example)
@@ -351,7 +351,7 @@ class Evaluator:
         def compute(examples: Dataset, sized: Dataset) -> Iterator[Output]:
             for _, output, _ in self._with_bar(self._results(examples, step, bool(target)), sized):
                 yield output
-                if target or not keep:  # the timings would grow with each example
+                if target or not keep:  # the timings would grow with each batch
                     for seconds in self._trainer.validate_timer.timings.values():
                         seconds.clear()
 

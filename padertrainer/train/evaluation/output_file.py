@@ -25,7 +25,7 @@ from padertrainer.train.evaluation.output_values import full_digest, json_lines,
 from padertrainer.train.evaluation.partial_output import PartialOutput
 from padertrainer.train.signals.workers import loads_data
 
-#: Yields the model's output for each example. The second argument gives the bar its length.
+#: Yields the model's output for each batch. The second argument gives the bar its length.
 Compute = Callable[[Iterable[Example], Dataset], Iterable[Output]]
 #: On resume, each rank loads done batches again to compare them: so many, and more for so long.
 _FEWEST_CHECKED, _SECONDS_OF_CHECKING = 8, 3.0

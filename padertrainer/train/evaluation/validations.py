@@ -69,7 +69,7 @@ class Validations:
             try:
                 with loader_context.evaluating(self._run.state.evaluation_seed):
                     self._data_of(hook).load_state_dict(state.get(uid, {}))
-            except Exception as error:  # it reads some examples, to check the data
+            except Exception as error:  # it reads some batches, to check the data
                 self._run.requests.absorb(error)
 
     @contextlib.contextmanager

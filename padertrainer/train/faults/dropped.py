@@ -1,4 +1,4 @@
-"""Telling of a dropped update, and keeping its examples."""
+"""Telling of a dropped update, and keeping its batches."""
 
 import io
 import sys
@@ -19,10 +19,10 @@ def report(storage_dir: Path, iteration: int, cause: str, examples: list[Example
     try:
         if examples and _save(examples, path):
             others = ", and in the other ranks' folders" if _ranks.world_size() > 1 else ''
-            line += f' Its examples are in {path}{others}.'
+            line += f' Its batches are in {path}{others}.'
     except Exception as error:  # the file is only an aid, and must not end the run
         with _streams.forgiving():
-            print(f'Cannot keep the dropped examples in {path}: {error!r}', file=sys.stderr)
+            print(f'Cannot keep the dropped batches in {path}: {error!r}', file=sys.stderr)
     _console.say(line)
 
 

@@ -1,4 +1,4 @@
-"""Finding where a NaN comes from, by running the examples of an update again."""
+"""Finding where a NaN comes from, by running the batches of an update again."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def first_bad(value: object, name: str) -> str | None:
 
 @dataclasses.dataclass
 class Rerun:
-    """What it takes to compute the loss of an example again."""
+    """What it takes to compute the loss of a batch again."""
 
     model: UserModel
     loss_weights: Mapping[str, float] | None
@@ -85,10 +85,10 @@ class Rerun:
 
 
 def diagnose(fault: Fault, rerun: Rerun, runs_alone: bool) -> tuple[Example, str]:
-    """Return the example to blame, and what is known about the cause."""
+    """Return the batch to blame, and what is known about the cause."""
     parameters = list(rerun.model.parameters())
     moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
-    # The examples can be run again only if the weights are still those of the faulty update, and if
+    # The batches can be run again only if the weights are still those of the faulty update, and if
     # the model runs without the other ranks and without a manual step.
     can_rerun = runs_alone and not (
         moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
@@ -112,7 +112,7 @@ def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example,
             with without_trace(rerun.model):
                 finding = _trace(example, rerun)
         except Exception as error:
-            return example, f'{note} Running the example again failed: {error!r}.'
+            return example, f'{note} Running the batch again failed: {error!r}.'
         if finding:
             return example, f'{note} {finding}'
     return suspect, (

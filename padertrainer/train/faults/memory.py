@@ -1,4 +1,4 @@
-"""Running out of memory: freeing a failed attempt, splitting its example, and saying what to do."""
+"""Running out of memory: freeing a failed attempt, splitting its batch, and saying what to do."""
 
 import dataclasses
 import gc
@@ -44,7 +44,7 @@ def split(model: UserModel, part: Part) -> list[Part]:
     parts = model.split_example(part.example) if part.depth < _MOST_SPLITS else []
     if not isinstance(parts, list):
         raise TypeError(
-            f'split_example returned a {type(parts).__name__}. Return a list of examples, '
+            f'split_example returned a {type(parts).__name__}. Return a list of batches, '
             'or [example] if it cannot be split.'
         )
     return [Part(x, part.depth + 1, part.is_reported) for x in parts] if len(parts) > 1 else []
@@ -55,7 +55,7 @@ def explained(error: Exception, example: Example, remedy: str) -> Exception:
     shapes = ', '.join(f'{path} {tuple(x.shape)}' for path, x in found[:8]) or 'no arrays'
     more = f' and {len(found) - 8} more' if len(found) > 8 else ''
     kind = MemoryError if isinstance(error, MemoryError) else torch.OutOfMemoryError
-    return kind(f'{error}\nThe example holds {shapes}{more}. {remedy}')
+    return kind(f'{error}\nThe batch holds {shapes}{more}. {remedy}')
 
 
 def limit_reached(limit: int) -> str:

@@ -8,7 +8,7 @@ class StopTraining(Exception):
 
     The current update is finished, all hooks get one more `pre_step`, and the final state is saved.
     In one process, the model or the data may raise it too. The update is then made with the
-    examples that are complete.
+    batches that are complete.
     """
 
 

@@ -1,4 +1,4 @@
-"""Loading the examples of one recorded update."""
+"""Loading the batches of one recorded update."""
 
 from __future__ import annotations
 

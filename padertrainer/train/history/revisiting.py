@@ -1,4 +1,4 @@
-"""Training again from a checkpoint up to one update, to look at that update's examples."""
+"""Training again from a checkpoint up to one update, to look at that update's batches."""
 
 from __future__ import annotations
 
@@ -370,7 +370,7 @@ class _Inspector(hooks.Hook):
             trainer.model.zero_grad()
         if digest(example) != self._checksum:  # the model has changed it in place
             example = self._copy
-        weight = sum(weight for _, weight in self._losses)  # a split example has several losses
+        weight = sum(weight for _, weight in self._losses)  # a split batch has several losses
         loss = sum(x * own for x, own in self._losses) / weight if weight else math.nan
         self.results.append(
             {'example': example, 'loss': loss, 'grad_norm': math.hypot(*self._norms)}

@@ -168,15 +168,15 @@ class Hook:
         """Called with each summary of training or validation, after `modify_summary`."""
 
     def on_train_epoch_start(self, trainer: Trainer) -> None:
-        """Called before an epoch's first example is fetched. A resume in mid-epoch skips it."""
+        """Called before an epoch's first batch is fetched. A resume in mid-epoch skips it."""
 
     def on_train_batch_start(self, trainer: Trainer, example: Example) -> None:
-        """Called for each training example, before it is moved to the device."""
+        """Called for each training batch, before it is moved to the device."""
 
     def post_step(
         self, trainer: Trainer, example: Example, model_output: Output, review: Review
     ) -> None:
-        """Called after each training example's review, before the backward pass.
+        """Called after each training batch's review, before the backward pass.
 
         The loss has moved to `review['scalars']['loss']`, and is a float.
         """
@@ -188,7 +188,7 @@ class Hook:
         """Called after each backward pass. With fp16 the gradients are still scaled."""
 
     def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
-        """Called last for each training example."""
+        """Called last for each training batch."""
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
         """Called before clipping and the optimizer's step, unless the update is dropped.
@@ -221,12 +221,12 @@ class Hook:
         """Called before a validation, test or prediction; `trainer.stage` says which."""
 
     def on_evaluation_batch_start(self, trainer: Trainer, example: Example) -> None:
-        """Called for each evaluated example, before it is moved to the device."""
+        """Called for each evaluated batch, before it is moved to the device."""
 
     def on_evaluation_batch_end(
         self, trainer: Trainer, example: Example, model_output: Output, review: UserValue
     ) -> None:
-        """Called after each evaluated example. In `predict`, `review` is None."""
+        """Called after each evaluated batch. In `predict`, `review` is None."""
 
     def on_evaluation_end(
         self, trainer: Trainer, name: str | None, metrics: dict[str, float]

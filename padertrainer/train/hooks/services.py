@@ -117,9 +117,9 @@ class Services:
 
     @property
     def gradient_weights(self) -> tuple[float | torch.Tensor, float | torch.Tensor]:
-        """The factor on this example's gradient, and the divisor of the update's summed gradient.
+        """The factor on this batch's gradient, and the divisor of the update's summed gradient.
 
-        If the example was split, the factor is the weight of the current part. In
+        If the batch was split, the factor is the weight of the current part. In
         `on_train_batch_end` it is the weight of all parts together.
         """
         update = self._update

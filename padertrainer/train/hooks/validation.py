@@ -208,7 +208,7 @@ class ValidationHook(SummaryHook):
         if math.isnan(score):
             warnings.warn(
                 f'{self.summary_prefix}/{self.metric} is NaN at iteration {trainer.iteration}. '
-                'That checkpoint ranks last. Check the validation examples, and how the model '
+                'That checkpoint ranks last. Check the validation items, and how the model '
                 f'computes {self.metric!r}.',
                 stacklevel=2,
             )
@@ -238,7 +238,7 @@ class ValidationHook(SummaryHook):
         if not summary['scalars']:
             raise ValueError(
                 f'The {self.summary_prefix} dataset, a {type(self.iterator).__name__}, is empty. '
-                'Check its paths and filters; a generator can be read only once. An example '
+                'Check its paths and filters; a generator can be read only once. A batch '
                 'whose review is None, or has the weight 0, does not count.'
             )
 

@@ -27,9 +27,9 @@ _SHOW_STACKS, _EXIT = 61, 62
 
 
 class WatchdogHook(Hook):
-    """Reports when no example has been finished for `seconds`, from `setup` to `teardown`.
+    """Reports when no batch has been finished for `seconds`, from `setup` to `teardown`.
 
-    Each rank then prints once what it is doing, and the stacks of all its threads. Examples that
+    Each rank then prints once what it is doing, and the stacks of all its threads. Batches that
     are validated, or loaded again for a resume, count as progress. With `exit=True`, the process
     then ends with the status 62, without saving. A second process keeps the time, so the hook also
     works while native code holds Python's global lock. It needs Linux.

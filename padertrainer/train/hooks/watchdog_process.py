@@ -62,7 +62,7 @@ def watch(
         fate = f'It ends with the status {end}.' if end else 'It keeps waiting.'
         with contextlib.suppress(OSError):
             sys.stderr.write(
-                f'\nRank {rank} has finished no example for {seconds:g} s, and is in: '
+                f'\nRank {rank} has finished no batch for {seconds:g} s, and is in: '
                 f'{activity(stacks)}. {fate}\n{stacks}\n'
             )
             sys.stderr.flush()

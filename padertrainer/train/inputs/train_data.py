@@ -160,7 +160,7 @@ class TrainData:
         for _ in range(size - 1):
             self._fetch(False)
             if self._source_has_failed:
-                warn_inexact('its last update was made with fewer examples, as loading had failed')
+                warn_inexact('its last update was made with fewer batches, as loading had failed')
             if self._source_has_stopped or cursor.pending is END:
                 return
             yield cursor.position, cursor.take(), False
@@ -263,7 +263,7 @@ class TrainData:
                 if _ranks.rank() == 0:
                     warnings.warn(
                         f'The resume is not exact: with replay=False, epoch {self._trainer.epoch} '
-                        f'starts again, to save loading {count:,} examples. pt.data.Loader '
+                        f'starts again, to save loading {count:,} batches. pt.data.Loader '
                         'resumes exactly and at once.',
                         stacklevel=2,
                     )
@@ -298,6 +298,6 @@ def warn_of_lost_position(ranks: int, epoch: int) -> None:
         remedy = ' A pt.data.Loader would go on at the same batch.'
     warnings.warn(
         f'The checkpoint {origin}. Weights, optimizer and counters are restored, but epoch '
-        f'{epoch} starts again from its first example.{remedy}',
+        f'{epoch} starts again from its first batch.{remedy}',
         stacklevel=2,
     )

@@ -1,6 +1,6 @@
 """Keeping the processes that load data alive through a signal to the whole job.
 
-Schedulers and terminals signal every process, but the last update still needs its examples. A
+Schedulers and terminals signal every process, but the last update still needs its batches. A
 worker that gets a signal therefore looks for a file by which the training process announces that
 it is stopping, and ignores the signal if the file appears. This is done with handlers and not with
 a signal mask, because a program that the worker starts would inherit the mask and could not be

@@ -43,7 +43,7 @@ class Guard:
         self._drops_bad_updates = self._limit > 0 or self._precision.scales
         self._dropped_in_a_row = 0
         self._is_refused = self._bad_loss = self._overflow = False
-        #: Why the update is dropped, and the examples to keep.
+        #: Why the update is dropped, and the batches to keep.
         self._trace: tuple[str, list[Example]] = ('', [])
         self._buffers: BufferCopy | None = None
         #: Losses that are still on the device, each with its batch.

@@ -160,7 +160,7 @@ def split_in_evaluation(
                 raise memory.explained(error, example, _IN_LOCKSTEP) from error
             parts = memory.split(trainer.model, memory.Part(example, depth)) if splits else []
             if not parts:
-                remedy = 'Make it smaller: predict splits no example.'
+                remedy = 'Make it smaller: predict splits no batch.'
                 remedy = memory.remedy(splits, None) if may_split else remedy
                 raise memory.explained(error, example, remedy) from error
         again = torch.no_grad()(evaluate)  # the parts are computed later, one at a time
