@@ -127,6 +127,9 @@ def test_status(run, old_run, capsys):
         'the saving trigger',
         'optimizer',
         'optimizer.lr',
+        'BackOffValidationHook.metric',
+        'BackOffValidationHook.n_back_off',
+        'BackOffValidationHook.back_off_patience',
         'seed',
     ]
 

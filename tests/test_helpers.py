@@ -92,7 +92,7 @@ METHODS = [
     *(f'Trainer.{name}' for name in ('__init__', 'train', 'test_run', 'register_validation_hook')),
     *(f'Module.{x}' for x in ('from_storage_dir', 'from_config_and_checkpoint', 'load_checkpoint')),
     *(f'optimizer.{name}' for name in ('Adam', 'SGD', 'Adadelta')),
-    *(f'io.{name}' for name in pt.io.__all__ if name != 'read_history'),
+    *(f'io.{name}' for name in pt.io.__all__ if not name.startswith('read_')),
     *(f'summary.{name}' for name in pt.summary.tbx_utils.__all__),
     *(
         f'train.hooks.{x}Hook'
@@ -107,7 +107,7 @@ METHODS = [
 def test_signatures_start_with_padertorchs(name):
     def parameters(library):
         every = inspect.signature(operator.attrgetter(name)(library)).parameters.values()
-        return [(p.name, p.kind, p.name == 'device' or p.default) for p in every]
+        return [(p.name, p.kind, p.name in ('device', 'maximize') or p.default) for p in every]
 
     with oracle() as padertorch:
         theirs = parameters(padertorch)

@@ -42,7 +42,7 @@ def strings(folder, part):
             pieces = [np.pad(word['audio'], rng.integers(100, 600, 2)) for word in words]
             joined.append(
                 {
-                    'id': '+'.join(word['id'] for word in words),
+                    'id': f'{len(joined)}-' + '+'.join(word['id'] for word in words),
                     'text': ''.join(word['text'] for word in words),
                     'audio': np.concatenate(pieces),
                 }

@@ -24,7 +24,8 @@ def write(items, folder):
                     member = tarfile.TarInfo(f'{item["id"]}.{suffix}')
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))
-    (folder / 'seconds.json').write_text(json.dumps(data.seconds_of(items)))
+    seconds = dict(zip((item['id'] for item in items), data.seconds_of(items), strict=True))
+    (folder / 'seconds.json').write_text(json.dumps(seconds))
 
 
 def main():

@@ -189,7 +189,7 @@ class Store:
         """
         target, link = self.target(LATEST), self.folder / LATEST
         newest = next(iter(self.by_age()[0]), None) if target and link.is_file() else None
-        if newest in (None, LATEST, target) or not self.is_intact(newest):
+        if newest in (None, LATEST, target) or not all(map(self.is_intact, (newest, LATEST))):
             return None
         previous = files.peek(self.folder / newest).get('store', {}).get('previous', target)
         is_newer = link.lstat().st_mtime_ns > (self.folder / newest).stat().st_mtime_ns

@@ -7,6 +7,7 @@ import torch
 from padertrainer._types import Checkpoint, Untyped
 from padertrainer.data import Loader
 from padertrainer.train import optimizer
+from padertrainer.train.hooks import BackOffValidationHook
 from padertrainer.train.trainer import Trainer
 
 _EACH_EPOCH = "IntervalTrigger(1, 'epoch')"
@@ -22,6 +23,9 @@ def chosen(settings: Checkpoint) -> Checkpoint:
     """The hparams, the model's config and the learning rates always count as chosen."""
     defaults = {**_DEFAULTS, **_defaults('', Trainer), **_defaults('Loader.', Loader)}
     for key, kind in settings.items():
+        if key.endswith('.min_delta'):
+            uid = key.removesuffix('min_delta')
+            defaults.update(_defaults(uid, BackOffValidationHook), **{key: 0, f'{uid}maximize': 0})
         if key.partition('.')[0] == 'optimizer' and isinstance(kind, str):
             ours = _defaults('', getattr(optimizer, kind, optimizer.Adam))
             name = f'{key}.'.removeprefix('optimizer.')

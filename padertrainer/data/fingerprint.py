@@ -85,7 +85,7 @@ def _of_a_list(batches: Sequence[UserValue]) -> _Values:
     for batch in batches[:: math.ceil(len(batches) / _MOST_FROM_A_LIST) or 1]:
         for path, value in _values(batch).items():
             total[path] = total.get(path, 0) + value
-    return total
+    return {**total, 'paths': zlib.crc32(repr(sorted(total)).encode(errors='replace'))}
 
 
 def _items_of(source: Dataset) -> tuple[Dataset, int]:

@@ -373,7 +373,7 @@ class Run:
                 self._loop_and_close()
 
     def goes_on(self, resumes: bool) -> bool:
-        return resumes
+        return resumes and not self.internals.is_trial
 
     def load(self, resumes: bool) -> bool:
         """Give the trainer the state to start from. Return whether that is a checkpoint's."""

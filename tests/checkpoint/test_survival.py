@@ -117,6 +117,7 @@ def recreate(folder, left):
             (folder / name).mkdir()
         elif isinstance(content, str):
             (folder / name).symlink_to(content)
+            os.utime(folder / name, (0, 0), follow_symlinks=False)  # a newer link is the user's
         else:
             (folder / name).write_bytes(content)
 
@@ -160,7 +161,7 @@ def test_a_kill_at_every_step_of_saving_rotating_and_backing_off(
         names = listing(folder)
         if 'ckpt_1.pth' in names or 'ckpt_2.pth' in names:
             outcome(folder)  # both links lead to whole files
-        assert_finishes(folder, reference, seed=int(any(n.startswith('ckpt_') for n in names)))
+        assert_finishes(folder, reference, seed=int(any(re.match('ckpt_[1-9]', n) for n in names)))
 
 
 def flip(path, position):
@@ -290,7 +291,7 @@ def test_a_killed_jobs_orphan_holds_no_lock(tmp_path, reference):
         os.kill(os.getpid(), signal.SIGKILL)
 
     assert forked(lambda: train(tmp_path, hook=on(post_optimize=die))) == -signal.SIGKILL
-    assert_finishes(tmp_path, reference)
+    assert_finishes(tmp_path, reference, seed=0)
 
 
 def test_a_file_system_without_locks(tmp_path, reference, monkeypatch):

@@ -194,10 +194,10 @@ def test_a_resume_loads_nothing_before_its_place(tmp_path, foreseen):
     assert len(items.reads) == 3
 
 
-def test_other_arguments_are_noticed_at_an_epochs_end(tmp_path):
+def test_other_arguments_are_noticed_at_an_epochs_end(tmp_path, capsys):
     make(tmp_path, stop=6).train(sources.own_loader(seed=1))
-    with pytest.warns(UserWarning, match='not exact.*other arguments'):
-        make(tmp_path, stop=8).train(sources.own_loader(seed=2), resume=True)
+    make(tmp_path, stop=8).train(sources.own_loader(seed=2), resume=True)
+    assert 'Loader.seed changed from 1 to 2.' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize('stop', [3, 8])

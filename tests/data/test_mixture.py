@@ -173,14 +173,14 @@ def test_an_evaluation_that_repeats_or_leaves_out_items_draws_a_warning(tmp_path
     assert 'leaves out items. An epoch of the mixture sees a 0.75 times' in message
 
 
-def test_other_weights_on_resume_draw_a_warning(tmp_path):
+def test_other_weights_on_resume_are_named(tmp_path, capsys):
     def run(stop, weight):
         mixture = mix({'a': examples(8), 'b': examples(2, 8)}, {'a': 1, 'b': weight})
         make(tmp_path, stop=stop).train(Loader(mixture), resume='auto')
 
     run(3, 1)
-    with pytest.warns(UserWarning, match='holds other examples'):
-        run(4, 4)
+    run(4, 4)
+    assert 'Loader.items.b changed from 5 to 8.' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

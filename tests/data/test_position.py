@@ -339,7 +339,7 @@ def test_a_replay_says_its_cost_first_and_can_be_declined(tmp_path, capsys, repl
     trainer = make(tmp_path, stop=51)
     with pytest.warns(UserWarning, match='not exact' if replay else 'replay=False, epoch 0 starts'):
         trainer.train(source(), resume=True, replay=replay)
-    before, message, after = capsys.readouterr().out.partition('must load 50 examples again')
+    before, message, after = capsys.readouterr().out.partition('must load 50 batches again')
     assert before.count('load\n') < 25 and trainer.iteration == 51
     assert bool(message) == replay == ('replay=False' in after) == (after.count('load') > 90)
 
@@ -375,8 +375,14 @@ def test_test_run_promises_only_what_it_has_checked(tmp_path, capsys, name):
     assert ('Not checked for a resume' in output) == (name == 'endless')
 
 
+class ManualNet(Net):
+    def manual_step(self, trainer, example):
+        trainer.backward(self.review(example, self(example))['loss'])
+        trainer.apply_gradients()
+
+
 @pytest.mark.parametrize('workers', [0, 1])
-def test_ranks_that_would_augment_alike_are_told_once(tmp_path, workers):
+def test_ranks_that_must_draw_alike_are_told_once_that_they_augment_alike(tmp_path, workers):
     def train(rank):
         counts = []
         for name, transform, seed in (
@@ -387,7 +393,7 @@ def test_ranks_that_would_augment_alike_are_told_once(tmp_path, workers):
             loader = DataLoader(pt.data.shard(Items(transform)), None, num_workers=workers)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter('always')
-                make(tmp_path / name, stop=7, seed=seed).train(loader)
+                make(tmp_path / name, ManualNet, stop=7, seed=seed).train(loader)
             counts.append(sum('seed + trainer.rank' in str(w.message) for w in caught))
         return counts
 

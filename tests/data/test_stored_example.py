@@ -172,6 +172,7 @@ def test_an_example_in_an_older_checkpoint_gets_its_types_back(
 ):
     with monkeypatch.context() as patch:
         patch.setattr('padertrainer.data.position.cursor.can_store', lambda _: True)
+        patch.setattr(Cursor, '_draws_any', lambda _: False)
         cursor = at(SOURCES[source](DEGRADED[wrapper]), 0, position)
         state = cursor.state_dict()
     del state['must_refetch']

@@ -380,16 +380,3 @@ def test_a_repeated_order_is_noticed_across_resumes(tmp_path):
         trainer.register_hook(stop_at(stop))
         said.append('same order' in warnings_of(trainer, OneSeed()))
     assert said == [False, False, True]
-
-
-@pytest.mark.parametrize('seeds', [(None, None), (None, 1), (1, 1)])
-def test_loaders_without_seeds_draw_a_warning(tmp_path, seeds):
-    class Zipped:
-        def __init__(self):
-            self.loaders = [pt.data.Loader(Items(), seed=seed) for seed in seeds]
-
-        def __iter__(self):
-            return (first for first, _ in zip(*self.loaders, strict=True))
-
-    said = warnings_of(make(tmp_path, stop=8), Zipped())
-    assert said.count('several Loaders without a seed') == (seeds == (None, None))

@@ -261,7 +261,7 @@ def test_few_shards_are_in_use_at_a_time(tmp_path, is_mixed, limit):
     assert len(first_shards) == 3
 
 
-def test_a_resume_with_other_workers_and_a_moved_corpus_is_exact(tmp_path):
+def test_a_resume_with_other_workers_and_a_moved_corpus_is_exact(tmp_path, capsys):
     def run(folder, stop, corpus, workers=0):
         shards = TarShards(tmp_path / corpus, lambda item: example(number(item)), open_shards=2)
         trainer = make(tmp_path / folder, stop=stop)
@@ -274,5 +274,5 @@ def test_a_resume_with_other_workers_and_a_moved_corpus_is_exact(tmp_path):
     (tmp_path / 'here').rename(tmp_path / 'there')
     assert_equal(run('parts', 18, 'there'), whole)
     write(tmp_path / 'there', 1, 2)
-    with pytest.warns(UserWarning, match='holds other examples'):
-        run('parts', 19, 'there')
+    run('parts', 19, 'there')
+    assert 'Loader.items changed from 12 to 11.' in capsys.readouterr().out

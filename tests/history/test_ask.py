@@ -73,7 +73,7 @@ def test_save_validate_and_stop_do_not_change_the_run(tmp_path, capsys):
     assert 3 in dict(curves(folder)['validation/loss'])
     (trainer := validated(folder, Asker({}))).train(loader(), resume=True)
     assert_equal(weights(trainer), weights(whole))
-    assert listing(folder) == listing(tmp_path / 'whole')
+    assert listing(folder) == ['ckpt_12.pth', *listing(tmp_path / 'whole')]
 
 
 def test_a_new_rate_scales_the_schedule_and_is_repeated(tmp_path):

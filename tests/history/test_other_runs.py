@@ -164,10 +164,10 @@ def test_the_new_run_needs_a_folder_of_its_own(tmp_path):
     assert contents(parent) == before
 
     make(other := tmp_path / 'other', stop=1).train(loader())
-    with pytest.warns(UserWarning, match='branch_from has no effect'):
+    with pytest.raises(ValueError, match='branch_from'):
         make(other, stop=2).train(loader(), resume='auto', branch_from=parent)
     (trainer := make(other, stop=3)).init_from(parent)
-    with pytest.warns(UserWarning, match='init_from has no effect'):
+    with pytest.raises(ValueError, match='init_from'):
         trainer.train(loader(), resume='auto')
 
 
@@ -194,16 +194,6 @@ def test_with_the_same_schedules_and_an_added_group_a_branch_equals_its_parent(t
 
     parent = run('parent')
     assert_equal(run('branch', branch_from=tmp_path / 'parent/checkpoints/ckpt_7.pth'), parent)
-
-
-def test_the_scripts_weight_decay_holds_though_the_parent_has_ignored_it(tmp_path):
-    def run(name, stop, decay, **options):
-        trainer = make(tmp_path / name, Net, pt.optimizer.Adam(weight_decay=decay), stop)
-        trainer.train(loader(), resume='auto', **options)
-        return trainer.optimizer.optimizer.param_groups[0]['weight_decay']
-
-    assert run('parent', 1, 0.1) == run('parent', 2, 0.2) == 0.1
-    assert run('branch', 3, 0.2, branch_from=tmp_path / 'parent') == 0.2
 
 
 def test_a_stage_with_a_model_from_the_meta_device(tmp_path):

@@ -16,7 +16,6 @@ import torch
 
 import padertrainer as pt
 from padertrainer import cli
-from padertrainer.checkpoint.lock import locked
 from padertrainer.history import scores
 from padertrainer.train import hooks
 from tests.helpers import MODES, Net, Scored, curves, every, examples, forked, make, on, oracle
@@ -236,18 +235,6 @@ def test_other_weights_store_nothing(tmp_path, capsys):
     assert trainer.test(examples(1), checkpoint=run)['loss'] == result(run)['test/loss']
 
 
-def test_a_choice_is_not_trusted_while_another_job_trains(tmp_path):
-    make(tmp_path).train(examples(4))
-    holder = subprocess.Popen(['flock', tmp_path / '.lock', 'cat'], stdin=-1, stdout=-1)
-    holder.stdin.write(b'\n'), holder.stdin.flush(), holder.stdout.readline()
-    make(tmp_path).test(examples(1), checkpoint='latest')
-    holder.communicate()
-    assert 'test/loss' not in result(tmp_path)
-    with locked(tmp_path):
-        make(tmp_path).test(examples(1), checkpoint='latest')
-    assert 'test/loss' in result(tmp_path)
-
-
 def test_a_folder_that_takes_no_scores_is_no_error(tmp_path, capsys):
     (trainer := make(tmp_path)).train(examples(4))
     (tmp_path / 'history/scores').touch()  # root may write to a read-only folder
@@ -332,3 +319,15 @@ def test_a_folder_of_padertorch(tmp_path):
         'validation/score': 1,
         'validation/loss': frame.loc['validation/loss'].value.iloc[1],
     }
+
+
+def test_a_choice_is_not_trusted_if_another_job_saves_during_the_test(tmp_path):
+    def train_on(*_):
+        assert forked(lambda: make(tmp_path, stop=6).train(examples(4), resume=True)) == 0
+
+    make(tmp_path).train(examples(4))
+    (trainer := make(tmp_path)).register_hook(on(on_evaluation_end=train_on))
+    trainer.test(examples(1), checkpoint='latest')
+    assert result(tmp_path)['iteration'] == 6 and 'test/loss' not in result(tmp_path)
+    make(tmp_path).test(examples(1), checkpoint='latest')
+    assert 'test/loss' in result(tmp_path)

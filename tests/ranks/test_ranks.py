@@ -140,8 +140,8 @@ def test_gradients_are_summed_over_the_window_averaged_over_ranks_and_sent_once(
     )
     single.train(data)
     torch.testing.assert_close(ours, weights(single))
-    # The size of the first window, the gradients, and the counts.
-    assert exchanges == 3
+    # Once, whether the ranks need equal draws. Then the window's size, gradients and counts.
+    assert exchanges == 4
 
 
 def test_the_resume_is_exact(tmp_path, mode):
@@ -200,7 +200,7 @@ def test_uneven_data(tmp_path, mode, capfd, window, updates):
     first, second = all_succeed(2, train)
     assert_equal(first, second)
     assert first[1] == updates
-    assert capfd.readouterr().out.count('left out 2 examples, by rank [2, 0]') == 1
+    assert capfd.readouterr().out.count('left out 2 batches, by rank [2, 0]') == 1
 
 
 def lost_its_peer(result):
@@ -355,11 +355,9 @@ def test_shard_and_set_epoch(tmp_path):
         assert sorted(first + second) == list(range(7))
 
 
-def test_refusals_and_the_warning_about_unsharded_data(tmp_path):
+def test_refusals(tmp_path):
     def train(rank):
-        warnings.simplefilter('always')
-        with warnings.catch_warnings(record=True) as caught:
-            make(tmp_path).train(examples(2))
+        make(tmp_path).train(examples(2))
         with pytest.raises(FileExistsError):
             make(tmp_path).train(examples(2))
         manual = type('Manual', (Net,), {'manual_step': lambda *_: {}})
@@ -370,9 +368,8 @@ def test_refusals_and_the_warning_about_unsharded_data(tmp_path):
         torch.__version__ = type(torch.__version__)('2.7.1')  # in this process alone
         with pytest.raises(ValueError, match=r'needs torch 2\.13 or newer, not 2\.7\.1'):
             make(tmp_path, parallel='fsdp')
-        return sum('not sharded' in str(warning.message) for warning in caught)
 
-    assert all_succeed(2, train) == [1, 0]
+    all_succeed(2, train)
 
 
 def test_test_run_leaves_no_trace(tmp_path, mode):

@@ -186,7 +186,8 @@ def loader_with_workers(new):
 @setup(shows='validation/loss')
 def data_loader(new):
     trainer = new()
-    trainer.register_validation_hook(sources.loader(sources.private_noise()), max_checkpoints=2)
+    held_out = sources.loader(sources.private_noise(), shuffle=False)
+    trainer.register_validation_hook(held_out, max_checkpoints=2)
     return trainer, sources.loader()
 
 
@@ -328,7 +329,7 @@ def early_stopping(new):
 @setup(shows='on_load_checkpoint', limits=(6, 13), pause=9)
 def final_validation_and_extension(new):
     trainer = new()
-    trainer.register_validation_hook(sources.loader(), max_checkpoints=2)
+    trainer.register_validation_hook(sources.loader(dict, shuffle=False), max_checkpoints=2)
     return trainer, examples(7)
 
 
@@ -473,6 +474,8 @@ def train(setup, folder, limits, signal_at=None, seed=0):
         options = {'summary_trigger': every(3), 'checkpoint_trigger': every(4), 'seed': seed}
         new = functools.partial(make, folder, stop=limit, parallel=setup.parallel, **options)
         trainer, data = setup.build(new)
+        if trainer.rank and setup.parallel == 'ddp':  # else only a new run would get its own seed
+            pt.seed_everything(seed + trainer.rank)
         if setup.records_events:
             trainer.register_hook(recorder(events))
         if signal_at:

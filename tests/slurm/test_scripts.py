@@ -161,7 +161,7 @@ def test_a_stall_is_requeued_a_bounded_number_of_times(tmp_path, text, monkeypat
     job = Job(tmp_path, text)
     until(lambda: job.has_started(1))
     assert job.end() == 'FAILED' and not job.has_started(2)
-    assert 'Rank 0 has finished no example for 8 s' in job.log()
+    assert 'Rank 0 has finished no batch for 8 s' in job.log()
 
 
 def test_two_tasks_without_torchrun_are_told_the_cause(tmp_path):

@@ -82,7 +82,7 @@ def test_a_hook_for_one_evaluation_within_a_run_is_no_change(tmp_path):
     assert seen == [0, 1, 2]
 
 
-def test_starting_anew_with_an_advanced_schedule_draws_a_warning(tmp_path):
+def test_starting_anew_starts_a_loaded_schedule_anew(tmp_path):
     def build(name):
         trainer = make(tmp_path / name)
         scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer.optimizer, 1)
@@ -92,10 +92,8 @@ def test_starting_anew_with_an_advanced_schedule_draws_a_warning(tmp_path):
     build('first').train(examples(4))
     trainer = build('second')
     trainer.load_state_dict(load(tmp_path / 'first'))
-    with pytest.warns(
-        UserWarning, match='starts at iteration 0, but its StepLR has already made 4'
-    ):
-        trainer.train(examples(4))
+    trainer.train(examples(4))
+    assert trainer.optimizer.optimizer.param_groups[0]['lr'] == pytest.approx(0.01 * 0.1**4)
 
 
 @pytest.mark.parametrize('name', ['train_step', 'backward', 'optimizer_step'])

@@ -108,7 +108,7 @@ def test_bad_values(tmp_path, extra):
 
 
 def scheduled(folder, stops, model=Counts, **options):
-    for seed, stop in enumerate(stops):
+    for seed, stop in zip([0, *stops], stops, strict=False):  # the seed is the earlier stop
         trigger = (9, 'counts/tokens')
         trainer = make(
             folder, model, None, (9, 'counts/hours'), seed, checkpoint_trigger=trigger, **options

@@ -1,5 +1,7 @@
 """Random runs, interrupted at random, end as the uninterrupted ones do. Exceptions are counted.
 
+In a third of them, the script is changed once.
+
 A longer search: python -m tests.train.test_differential FIRST_SEED LAST_SEED
 """
 
@@ -234,7 +236,25 @@ def draw(seed):
         setup['options']['checkpoint_trigger'] = pick([every(5), lambda i, _: i % 5 == 0])
     # Each hook has its turn, on one and on two ranks, and milestones come often.
     names = {list(HOOKS)[seed % len(HOOKS)], pick([*HOOKS, *['MilestoneHook'] * 6])}
-    return {**setup, 'hooks': sorted(names)}
+    setup['hooks'] = sorted(names)
+    return {**setup, 'before': draw_earlier_script(rng, setup)} if seed % 3 == 1 else setup
+
+
+def draw_earlier_script(rng, setup):
+    """Return the setup of the first updates, after which the script is changed to `setup`."""
+    options = {**setup['options'], 'stop': rng.randint(3, 7)}
+    edits = [
+        {'optimizer': {'lr': 0.03}},
+        {'optimizer': {'weight_decay': 0.1}},
+        {'schedule': rng.choice(SCHEDULES)},
+        {'size': 0.5},
+        {'validation': setup['validation'] and 'list'},
+        {'options': {**options, 'virtual_minibatch_size': 3, 'checkpoint_trigger': every(2)}},
+    ]
+    earlier = {**setup, 'options': options, 'interruptions': [draw_interruption(rng, setup)]}
+    for edit in rng.sample(edits, 2):
+        earlier.update(edit)
+    return earlier
 
 
 def draw_features(rng, max_skipped_updates):
@@ -331,12 +351,13 @@ class Interrupter:
 @mock.patch.dict(os.environ, ENVIRONMENT)
 def train(folder, setup, seed, interruption=()):
     features, interrupter = setup['features'], Interrupter(folder, *interruption)
-    resumes = any(name[5].isdigit() for name in listing(folder))
+    resumes = any(name[5] in '123456789' for name in listing(folder))
     trainer = make(
         folder,
         lambda: Model(features, interrupter.called),
-        seed=seed if resumes else 0,  # a run that has saved nothing starts again
-        loss_weights={'fit': 1, 'size': 0.1},
+        pt.optimizer.Adam(**{'lr': 0.01, **setup.get('optimizer', {})}),
+        seed=seed if resumes else 0,  # a run that has saved no update starts again
+        loss_weights={'fit': 1, 'size': setup.get('size', 0.1)},
         **setup['options'],
     )
     register_schedule(trainer, setup['schedule'])
@@ -409,13 +430,14 @@ def check(setup):
     """Return 'exact' or one of the reasons in `LIMITS`. Raise if the runs differ without one."""
     with tempfile.TemporaryDirectory() as name:
         whole, parts = Path(name, 'whole'), Path(name, 'parts')
-        launch(whole, setup, 0)
         stopped_at = set()
-        for number, interruption in enumerate(setup['interruptions']):
-            launch(parts, setup, number, interruption)
-            if interruption[0] in ('signal', 'stop') or interruption[1] == 'on_exception':
-                stopped_at |= {link(parts)} if 'ckpt_latest.pth' in listing(parts) else set()
-        launch(parts, setup, 9)
+        for script in filter(None, (setup.get('before'), setup)):
+            launch(whole, script, 0)
+            for number, interruption in enumerate(script['interruptions']):
+                launch(parts, script, number, interruption)
+                if interruption[0] != 'kill' or interruption[1] == 'on_exception':
+                    stopped_at |= {link(parts)} if 'ckpt_latest.pth' in listing(parts) else set()
+            launch(parts, script, 9)
         expected, result, said = outcome(whole), outcome(parts), notes(parts)
         extra = set(listing(parts)) - set(listing(whole))
         missing = set(listing(whole)) - set(listing(parts))
@@ -476,6 +498,7 @@ def test_the_seeds_draw_each_built_in_hook():
         if setup['validation']:
             trainer.register_validation_hook(examples(1))
         drawn |= {kind.__name__ for hook in trainer.hooks for kind in type(hook).__mro__}
+    assert {setup['ranks'] for setup in setups if 'before' in setup} == {1, 2}
     built_in = [getattr(hooks, name) for name in hooks.__all__]
     assert {
         x.__name__ for x in built_in if isinstance(x, type) and issubclass(x, hooks.Hook)

@@ -141,7 +141,7 @@ def test_a_parameter_in_no_optimizer_and_unseeded_data(tmp_path):
 )
 def test_what_breaks_training_is_an_error(tmp_path, model, message):
     trainer = make(tmp_path, model)
-    trainer.register_validation_hook(examples(2), 'acc')
+    trainer.register_validation_hook(examples(2), 'acc', maximize=True)
     before = weights(trainer)
     with pytest.raises(AssertionError, match=message):
         trainer.test_run(examples(2), examples(2))

@@ -168,6 +168,7 @@ def test_an_assigned_checkpoint_trigger_moves_the_validation_too(tmp_path):
         trainer.summary_trigger = 3
 
 
+@pytest.mark.filterwarnings('ignore:The checkpoint does not say how much')
 def test_padertorchs_checkpoint_keeps_its_values_until_the_script_changes(tmp_path):
     with oracle() as padertorch:
 

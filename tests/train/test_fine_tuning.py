@@ -106,7 +106,7 @@ def test_a_run_whose_groups_were_discarded_goes_on_as_it_was(tmp_path, capsys):
     whole.train(examples(9))
     make(tmp_path / 'b', stop=3).train(examples(9))
     for stop in (5, 7):
-        model, optimizer = Net(), pt.optimizer.Adam()
+        model, optimizer = Net(), pt.optimizer.Adam(lr=0.01)
         optimizer.set_parameters(
             [{'params': child.parameters()} for child in (model.last, model.first)]
         )

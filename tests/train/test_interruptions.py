@@ -248,7 +248,7 @@ def test_a_rollback_to_an_abandoned_best_ranks_no_overwritten_file(tmp_path):
         if name[5:-4].isdigit():
             os.truncate(tmp_path / 'checkpoints' / name, 100)
     resumed = make(tmp_path, stop=8)
-    with pytest.warns(UserWarning, match='ckpt_8_abandoned.pth|not registered now'):
+    with pytest.warns(UserWarning, match='ckpt_8_abandoned.pth'):
         resumed.train(examples(30), resume=True)
     assert resumed.iteration == 8 and link(tmp_path) == 'ckpt_8.pth'
 

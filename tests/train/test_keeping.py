@@ -133,7 +133,7 @@ def test_half_an_update_is_never_saved(tmp_path):
 
 def test_an_error_in_loading_on_one_rank_saves_on_all(tmp_path):
     def train(name, broken):
-        trainer = with_a_drawing_hook(tmp_path / name)
+        trainer = make(tmp_path / name, stop=(2, 'epoch'))
         trainer.train(SOURCES['augmenting DataLoader'](broken), resume='auto')
         return weights(trainer)
 

@@ -53,19 +53,10 @@ def having(base, name):
 @pytest.mark.parametrize(
     ('mistake', 'message'),
     [
-        (lambda t: t.register_validation_hook(examples(1), maximize='max'), 'taken for True'),
         (lambda t: t.register_hook(having(hooks.Hook, 'state_dict')), 'but not load_state_dict'),
         (lambda t: t.register_hook(having(hooks.Hook, 'load_state_dict')), 'but not state_dict'),
         (lambda t: t.register_hook(hooks.WeightNormHook(having(Trigger, 'state_dict'))), 'but not'),
         (lambda t: t.train(type('Mine', (list,), {'state_dict': dict})(examples(1))), 'but not'),
-        (
-            lambda t: t.register_hook(
-                scheduler_hook(
-                    t, lr_scheduler.StepLR, 1, optimizer=torch.optim.SGD(t.model.parameters())
-                )
-            ),
-            'StepLR belongs to another optimizer',
-        ),
     ],
 )
 def test_warnings(tmp_path, mistake, message):
@@ -73,7 +64,7 @@ def test_warnings(tmp_path, mistake, message):
         mistake(make(tmp_path))
 
 
-def test_rival_schedules_are_named_and_those_that_chain_are_not(tmp_path):
+def test_rival_schedules_are_refused_and_those_that_chain_are_not(tmp_path):
     trainer = make(tmp_path / 'a')
     trainer.register_validation_hook(examples(1))
     trainer.register_hook(scheduler_hook(trainer, lr_scheduler.ReduceLROnPlateau))
@@ -81,16 +72,15 @@ def test_rival_schedules_are_named_and_those_that_chain_are_not(tmp_path):
     trainer.train(examples(2))
     trainer.register_hook(hooks.LRAnnealingHook(every(1), [(2, 8)], 'iteration'))
     trainer.storage_dir = tmp_path / 'b'
-    with pytest.warns(
-        UserWarning, match='(ReduceLROnPlateau|LinearLR) and LRAnnealingHook set the same'
+    with pytest.raises(
+        ValueError, match='(ReduceLROnPlateau|LinearLR) and LRAnnealingHook set the same'
     ):
         trainer.train(examples(2))
     trainer = make(tmp_path / 'c')
     for name in ('dropout.p', 'norm.eps', 'dropout.p'):
         trainer.register_hook(hooks.ModelAttributeAnnealingHook(None, [(2, 1)], 'epoch', name))
-    with pytest.warns(UserWarning, match=r'\(dropout.p\) and .*\(dropout.p\) set') as caught:
+    with pytest.raises(ValueError, match=r'\(dropout.p\) and .*\(dropout.p\) set'):
         trainer.train(examples(2))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -117,18 +107,6 @@ def test_tags_that_would_collide_get_curves_of_their_own(tmp_path):
         trainer.train(examples(4))
     seen = {tag[9:]: points for tag, points in curves(tmp_path).items() if 'SDR' in tag}
     assert seen == {'SDR_': [(4, 3)], 'SDR__2': [(4, 2)], 'SDR__3': [(4, 1)]}
-
-
-def test_a_part_in_eval_mode_gets_consequence_and_remedy(tmp_path, capsys):
-    trainer = make(tmp_path)
-    trainer.model.dropout.eval()
-    for run in (
-        lambda: trainer.test_run(examples(2), examples(2)),
-        lambda: trainer.train(examples(2)),
-    ):
-        run()
-        pattern = r'eval mode: dropout\..*activation checkpointing.*from_pretrained.*train\(\)'
-        assert re.search(pattern, capsys.readouterr().out)
 
 
 def test_numpy_on_a_bf16_output(tmp_path):
@@ -178,3 +156,26 @@ def test_a_large_scalar_keeps_its_mean_and_is_folded_unless_a_hook_looks(tmp_pat
     assert max(sizes) == 120_000 if looks else max(sizes) < 40_000
     mean = np.average(range(30), weights=range(1, 31))
     assert curves(tmp_path)['training/frames'] == [(30, pytest.approx(mean))]
+
+
+def test_a_direction_in_words_is_refused(tmp_path):
+    with pytest.raises((TypeError, ValueError), match="maximize='min'"):
+        make(tmp_path).register_validation_hook(examples(1), maximize='min')
+
+
+@pytest.mark.parametrize('ends', [False, True])
+def test_a_schedule_that_would_undo_another_is_refused(tmp_path, ends):
+    trainer = make(tmp_path)
+    optimizer = trainer.optimizer.optimizer
+    warm_up = lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 2))
+    trigger = (lambda iteration, _: iteration < 2) if ends else (1, 'iteration')
+    trainer.register_hook(hooks.LRSchedulerHook(warm_up, trigger))
+    decay = hooks.LRSchedulerHook(lr_scheduler.StepLR(optimizer, 3), (1, 'iteration'))
+    decay.name = 'decay'
+    trainer.register_hook(decay)
+    if ends:
+        trainer.train(examples(4))
+        assert optimizer.param_groups[0]['lr'] == pytest.approx(0.001)
+    else:
+        with pytest.raises(ValueError, match='LambdaLR and StepLR set the same value'):
+            trainer.train(examples(4))

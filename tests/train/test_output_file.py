@@ -268,16 +268,6 @@ def test_memory_does_not_grow(tmp_path, monkeypatch, options):
     assert (sizes[1] - sizes[0]) / 500 < 20
 
 
-def test_returned_outputs_out_of_order_draw_a_warning(tmp_path):
-    trainer = make(tmp_path, Echo)
-    for options in ({}, {'shuffle': False, 'lengths': ITEMS[::-1]}):
-        with pytest.warns(UserWarning, match="not in the dataset's order") as caught:
-            trainer.predict(pt.data.Loader(ITEMS, 4, **options))
-        assert caught[0].filename == __file__
-    trainer.predict(pt.data.Loader(ITEMS, 4), keep_outputs=False)
-    assert torch.cat(trainer.predict(pt.data.Loader(ITEMS, 4, shuffle=False))).tolist() == ITEMS
-
-
 @pytest.mark.parametrize('is_loader', [True, False])
 @pytest.mark.parametrize('parallel', MODES)
 def test_two_ranks_then_one_then_three(tmp_path, parallel, is_loader):
@@ -313,8 +303,8 @@ def test_uneven_ranks_and_their_mistakes(tmp_path):
     def run(rank):
         decode(tmp_path, pt.data.shard(batches()[:5]), Scale(talks=True))
         assert _ranks.on_first(lambda: lines(tmp_path)) == LINES[:10]
-        with pytest.warns(UserWarning, match='All ranks start on the same example'):
-            decode(tmp_path, batches())
+        assert len(decode(tmp_path, batches())) == 6
+        assert _ranks.on_first(lambda: lines(tmp_path)) == LINES
         with pytest.raises(ValueError, match='differs between the ranks'):
             decode(tmp_path / str(rank), batches())
 

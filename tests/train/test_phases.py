@@ -78,7 +78,7 @@ def run(folder, ranks, row, event, at, action, only_rank=None):
             on_save_checkpoint=lambda t, state: log.append(f'save {state["iteration"]}'),
             on_load_checkpoint=lambda t, state: log.append(f'load {state["iteration"]}'),
         )
-        evaluates = on(on_train_batch_end=lambda t, _: t.evaluate(examples(1)))
+        evaluates = on(on_train_batch_end=lambda t, _: t.evaluate(examples(ranks)))
         trainer.register_hook([watch, on(**{event: act})])
         trainer.register_hook([evaluates] if 'evaluation' in event else [])
         with warnings.catch_warnings(record=True) as caught:

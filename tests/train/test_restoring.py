@@ -134,7 +134,7 @@ def test_an_added_group_survives_a_resume_and_a_back_off(tmp_path, schedule):
     assert all(0 < second < first / 2 for first, second in whole[0][4:6])
 
 
-def test_every_changed_setting_is_named_with_the_one_that_holds(tmp_path, capsys):
+def test_every_changed_setting_is_named(tmp_path, capsys):
     def train(stop, optimizer, **options):
         make(tmp_path, optimizer=optimizer, stop=stop, **options).train(examples(4), resume='auto')
         return capsys.readouterr().out
@@ -150,9 +150,9 @@ def test_every_changed_setting_is_named_with_the_one_that_holds(tmp_path, capsys
         "precision changed from 'fp32' to 'bf16'",
         'virtual_minibatch_size changed from 1 to 2',
         "accumulation changed from 'sum' to 'mean'",
+        'optimizer.betas changed from (0.9, 0.999) to (0.8, 0.9)',
     ):
-        assert f'{change}. Using the new value.' in output.splitlines()
-    assert 'keeps its saved settings: betas=(0.9, 0.999) (your script has (0.8, 0.9))' in output
+        assert f'{change}.' in output.splitlines()
 
 
 def test_a_scheduler_within_a_scheduler(tmp_path):

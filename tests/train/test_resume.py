@@ -103,7 +103,9 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         for seed, until in enumerate([*sorted(stops), 999, 999]):  # noqa: B007
             fresh = {**options, 'loss_weights': dict(options['loss_weights'])}
-            trainer = make(folder, Jumpy, stop=stop, seed=seed, **fresh)
+            if not updates():  # a run that has saved only its start begins again
+                log.clear()
+            trainer = make(folder, Jumpy, stop=stop, seed=seed * bool(log), **fresh)
             register_schedule(trainer, schedule)
             if back_off:
                 trainer.register_validation_hook(
@@ -291,8 +293,7 @@ def test_a_hook_that_saves_in_the_round_and_within_an_update(tmp_path):
         for number in gone:
             (tmp_path / f'a/checkpoints/ckpt_{number}.pth').unlink()
         trainer, starts = trainer_for('a', on_train_start=lambda t: starts.append(t.iteration)), []
-        with pytest.warns(UserWarning, match='newest checkpoint'):
-            trainer.train(sources.loader(), resume=True)
+        trainer.train(sources.loader(), resume=True)
         assert starts == [iteration]
         assert_equal(weights(trainer), weights(reference))
 
@@ -301,8 +302,8 @@ def test_a_finished_run_goes_on_and_names_its_rate(tmp_path, capsys):
     make(tmp_path).train(examples(3))
     trainer = make(tmp_path, optimizer=pt.optimizer.Adam(lr=0.5), stop=6)
     trainer.train(examples(3), resume=True)
-    assert (trainer.iteration, rate(trainer)) == (6, 0.01)
-    assert 'learning rate 0.01 (a new run starts at 0.5)' in capsys.readouterr().out
+    assert (trainer.iteration, rate(trainer)) == (6, 0.5)
+    assert 'with the learning rate 0.5.' in capsys.readouterr().out
 
 
 def test_saving_again_after_training_keeps_the_position(tmp_path):
@@ -366,7 +367,6 @@ def test_plain_torch_opens_any_hook_state(tmp_path):
             {'optimizer': pt.optimizer.SGD()},
             pytest.raises(ValueError, match='optimizer is now SGD'),
         ),
-        ({}, pytest.warns(UserWarning, match=r"hooks \['Remembers'\], which are not registered")),
     ],
 )
 def test_a_changed_script_is_told_the_difference(tmp_path, change, expectation):
@@ -377,12 +377,12 @@ def test_a_changed_script_is_told_the_difference(tmp_path, change, expectation):
         make(tmp_path, **change).train(examples(2), resume=True)
 
 
-def test_a_new_scheduler_is_moved_forward(tmp_path):
+def test_a_new_scheduler_is_moved_forward(tmp_path, capsys):
     make(tmp_path).train(examples(2))
     trainer = make(tmp_path, stop=6)
     register_schedule(trainer, 'step')
-    with pytest.warns(UserWarning, match=r"\['LRSchedulerHook'\] are not in the checkpoint"):
-        trainer.train(examples(2), resume=True)
+    trainer.train(examples(2), resume=True)
+    assert "Removed: []. Added: ['LRSchedulerHook']" in capsys.readouterr().out
     assert rate(trainer) == 0.01 / 8
 
 
@@ -418,7 +418,7 @@ def test_another_split_is_noticed_at_an_epochs_end(tmp_path):
         trainer.train(DataLoader(part, batch_size=None), resume='auto')
 
     train(4, 0)
-    with pytest.warns(UserWarning, match='holds other examples'):
+    with pytest.warns(UserWarning, match='holds other items'):
         train(6, 1)
 
 
@@ -443,7 +443,7 @@ def test_a_scheduler_without_state_is_stepped_forward(tmp_path):
     assert rate(trainer) == 0.005
 
 
-def test_overridden_settings_are_named(tmp_path, capsys):
+def test_changed_settings_take_effect_and_are_named(tmp_path, capsys):
     def train(stop, scheduler, **settings):
         trainer = make(tmp_path, optimizer=pt.optimizer.Adam(lr=1, **settings), stop=stop)
         trainer.register_hook(
@@ -453,12 +453,11 @@ def test_overridden_settings_are_named(tmp_path, capsys):
         return rate(trainer)
 
     train(1, lambda o: lr_scheduler.StepLR(o, 2, 0.1))
-    assert train(2, lambda o: lr_scheduler.StepLR(o, 2, 0.3), weight_decay=0.5) == 0.1
+    assert train(2, lambda o: lr_scheduler.StepLR(o, 2, 0.3), weight_decay=0.5) == 0.3
     output = capsys.readouterr().out
-    assert 'weight_decay=0 (your script has 0.5)' in output
-    assert 'gamma=0.1 (your script has 0.3)' in output
-    with pytest.warns(UserWarning, match='now a ExponentialLR'):
-        assert train(3, lambda o: lr_scheduler.ExponentialLR(o, 0.5)) == 0.125
+    assert 'weight_decay changed from 0 to 0.5' in output
+    assert 'gamma changed from 0.1 to 0.3' in output
+    assert train(3, lambda o: lr_scheduler.ExponentialLR(o, 0.5)) == 0.125
 
 
 @pytest.mark.parametrize('stop', [3, 6, 9])

@@ -61,7 +61,7 @@ def sender(event, iteration, number=signal.SIGTERM, send=os.kill, times=1):
 
 
 def assert_resumes_as_the_reference(tmp_path, **options):
-    train(tmp_path / 'run', seed=1, **options)
+    train(tmp_path / 'run', seed=load(tmp_path / 'run')['iteration'], **options)
     train(tmp_path / 'reference', **options)
     ours, expected = load(tmp_path / 'run'), load(tmp_path / 'reference')
     assert_equal(ours['model'], expected['model'])

@@ -1,4 +1,4 @@
-"""Leftover gradients, and settings of the script that a loaded state replaces, are named."""
+"""Leftover gradients, and changed optimizers and schedulers."""
 
 import contextlib
 import re
@@ -41,18 +41,9 @@ def scripted(folder, calls, stop=2):
     return make(folder, model, optimizers, stop, virtual_minibatch_size=len(model.calls))
 
 
-@pytest.mark.parametrize(
-    'calls',
-    [
-        '+ first +last last',
-        '+ first + last',
-        '+ first clip +last all',
-        '+last last + first | +last last + first',
-    ],
-)
-def test_leftover_gradients_draw_one_warning(tmp_path, calls):
+def test_leftover_gradients_that_may_be_meant_draw_one_warning(tmp_path):
     with pytest.warns(UserWarning, match=LEAK) as caught:
-        scripted(tmp_path, calls).train(examples(4))
+        scripted(tmp_path, '+ first + last').train(examples(4))
     assert len(caught) == 1
 
 
@@ -60,6 +51,9 @@ def test_leftover_gradients_draw_one_warning(tmp_path, calls):
     'calls',
     [
         '+ first last',
+        '+ first +last last',
+        '+ first clip +last all',
+        '+last last + first | +last last + first',
         '+ + +last first last',
         '+last last + first',
         '+ first drop +last last',
@@ -78,7 +72,7 @@ def test_shared_and_accumulated_gradients_draw_none(tmp_path, calls):
 @pytest.mark.cuda
 @pytest.mark.parametrize('leaks', [True, False])
 def test_looking_for_leftover_gradients_does_not_wait(tmp_path, leaks):
-    trainer = scripted(tmp_path, '+ first +last last' if leaks else '+ first zero +last last', 12)
+    trainer = scripted(tmp_path, '+ first + last' if leaks else '+ first zero +last last', 12)
     mode = torch.cuda.set_sync_debug_mode
     trainer.register_hook(on(pre_step=lambda t: mode('error' if 2 <= t.iteration < 10 else 0)))
     try:
@@ -115,20 +109,6 @@ def test_entries_of_groups_are_checked_together(tmp_path):
     make(tmp_path, optimizer=pt.optimizer.SGD(groups=groups))
     with pytest.raises(ValueError, match='Nesterov'):
         make(tmp_path, optimizer=pt.optimizer.SGD(groups=groups[1:]))
-
-
-@pytest.mark.parametrize('then', ['nothing', 'set the rate', 'warm up'])
-def test_a_new_run_names_the_loaded_settings(tmp_path, capsys, then):
-    make(tmp_path / 'old', stop=1).train(examples(2))
-    trainer = make(tmp_path / 'new', optimizer=pt.optimizer.Adam(lr=1e-4), stop=1)
-    trainer.optimizer.load_state_dict(load(tmp_path / 'old')['optimizer'])
-    if then == 'set the rate':
-        trainer.optimizer.optimizer.param_groups[0]['lr'] = 1e-4
-    elif then == 'warm up':
-        trainer.register_hook(hooks.LRSchedulerHook(S.LinearLR(trainer.optimizer.optimizer)))
-    trainer.train(examples(2))
-    is_named = 'lr=0.01 (your script has 0.0001)' in capsys.readouterr().out
-    assert is_named == (then != 'set the rate')
 
 
 def cooldown(optimizer, start=100, length=4):
@@ -169,18 +149,21 @@ def scheduled(folder, build, stop, name=None):
 
 # For the words that name a change: a function that builds the scheduler, and the changed argument.
 CHANGES = {
-    'milestones=[100] (your script has [3])': (cooldown, {'start': 3}),
-    'schedulers[1].total_iters=4 (your': (cooldown, {'length': 5}),
-    'milestones=[1, 3] (your': (lambda o, at=(1, 3): S.MultiStepLR(o, at), {'at': [1]}),
-    'eta_min=': (lambda o, low=1e-4: S.CosineAnnealingLR(o, 9, low), {'low': 0}),
-    'T_mult=2': (lambda o, n=2: S.CosineAnnealingWarmRestarts(o, 1, n), {'n': 3}),
-    'pct_start': (lambda o, **x: S.OneCycleLR(o, 0.1, 20, **x), {'pct_start': 0.5}),
-    'max_lr=': (lambda o, peak=0.1: S.OneCycleLR(o, peak, 20), {'peak': 0.2}),
-    "mode='triangular'": (lambda o, **x: S.CyclicLR(o, 0.01, 0.1, 2, **x), {'mode': 'exp_range'}),
-    'cooldown=0': (lambda o, **x: S.ReduceLROnPlateau(o, patience=0, **x), {'cooldown': 2}),
-    'period=2 (your script has 3)': (Halving, {'period': 3}),
+    'milestones changed from (100,) to (3,)': (cooldown, {'start': 3}),
+    'schedulers[1].total_iters changed from 4 to 5': (cooldown, {'length': 5}),
+    'milestones changed from (1, 3)': (lambda o, at=(1, 3): S.MultiStepLR(o, at), {'at': [1]}),
+    'eta_min changed': (lambda o, low=1e-4: S.CosineAnnealingLR(o, 9, low), {'low': 0}),
+    'T_mult changed from 2 to 3': (lambda o, n=2: S.CosineAnnealingWarmRestarts(o, 1, n), {'n': 3}),
+    'end_step changed': (lambda o, **x: S.OneCycleLR(o, 0.1, 20, **x), {'pct_start': 0.5}),
+    'max_lr changed': (lambda o, peak=0.1: S.OneCycleLR(o, peak, 20), {'peak': 0.2}),
+    'mode changed': (lambda o, **x: S.CyclicLR(o, 0.01, 0.1, 2, **x), {'mode': 'exp_range'}),
+    'cooldown': (
+        lambda o, **x: S.ReduceLROnPlateau(o, patience=0, **x),
+        {'cooldown': 2},
+    ),
+    'period changed from 2 to 3': (Halving, {'period': 3}),
     'num_training_steps changed from 20 to 30': (from_transformers, {'steps': 30}),
-    'factor=0.9 (your': (greedy, {'factor': 0.8}),
+    'factor changed from 0.9': (greedy, {'factor': 0.8}),
 }
 
 
@@ -201,32 +184,17 @@ def test_a_schedulers_setting_is_named_only_if_the_script_has_changed(tmp_path, 
     scheduled(tmp_path, build, 5).train(examples(2), resume=True)
     assert not factors and not re.search('scheduler|optimizer', capsys.readouterr().out)
 
-    for stop in (6, 7):  # a setting that is ignored is named each time
+    for stop in (6, 7):
         scheduled(tmp_path, lambda o: build(o, **change), stop).train(examples(2), resume=True)
-        assert (words in capsys.readouterr().out) == (stop == 6 or 'changed' not in words)
+        assert (words in capsys.readouterr().out) == (stop == 6)
 
 
-@pytest.mark.parametrize(
-    'words', ['milestones=[100] (your script has [3])', 'eta_min=', 'pct_start']
-)
-def test_so_it_is_if_the_checkpoint_has_only_the_schedulers_state(tmp_path, capsys, words):
-    build, change = CHANGES[words]
-    scheduled(tmp_path, build, 2).train(examples(2))
-    state = load(tmp_path)
-    del state['hooks']['LRSchedulerHook']['__script__']
-    scheduled(tmp_path, build, 2).load_state_dict(state)
-    assert 'scheduler' not in capsys.readouterr().out
-    scheduled(tmp_path, lambda o: build(o, **change), 2).load_state_dict(state)
-    assert words in capsys.readouterr().out
-
-
-@pytest.mark.parametrize('words', ['milestones=[100] (your script has [3])', 'max_lr='])
+@pytest.mark.parametrize('words', ['milestones changed from (100,) to (3,)', 'max_lr changed'])
 def test_a_new_name_gives_the_scripts_schedule(tmp_path, words):
     build, change = CHANGES[words]
     scheduled(tmp_path / 'a', build, 4).train(examples(2))
     renamed = scheduled(tmp_path / 'a', lambda o: build(o, **change), 6, 'second')
-    with pytest.warns(UserWarning, match='hooks'):
-        renamed.train(examples(2), resume=True)
+    renamed.train(examples(2), resume=True)
     whole = scheduled(tmp_path / 'b', lambda o: build(o, **change), 6)
     whole.train(examples(2))
     assert rate(renamed) == rate(whole)
@@ -239,9 +207,8 @@ def test_other_schedulers_within_a_scheduler(tmp_path):
 
     scheduled(tmp_path, cooldown, 2).train(examples(2))
     trainer = scheduled(tmp_path, other, 4)
-    with pytest.warns(UserWarning, match='now a SequentialLR of ConstantLR, ExponentialLR'):
-        trainer.train(examples(2), resume=True)
-    assert rate(trainer) < 0.006
+    trainer.train(examples(2), resume=True)
+    assert rate(trainer) == pytest.approx(0.01 / 4)
 
 
 def test_a_milestone_after_a_resume_counts_once(tmp_path):

@@ -407,7 +407,7 @@ def test_the_provenance_has_the_settings_that_hold(tmp_path):
         make(tmp_path, optimizer=pt.optimizer.Adam(lr=lr), stop=stop).train(
             examples(2), resume='auto'
         )
-    assert load(tmp_path)['provenance']['settings']['optimizer.lr'] == 0.01
+    assert load(tmp_path)['provenance']['settings']['optimizer.lr'] == 0.5
 
 
 @pytest.mark.filterwarnings('ignore::FutureWarning')

@@ -56,7 +56,7 @@ def test_each_example_of_a_short_window_counts_once(tmp_path, count, updates):
     assert epochs == [0] * updates + [1] * updates
 
 
-def test_a_frozen_batch_norm_stays_frozen(tmp_path, capsys):
+def test_a_frozen_batch_norm_stays_frozen(tmp_path):
     trainer = make(tmp_path, checkpoint_trigger=every(2))
     trainer.model.norm.eval()
     trainer.register_validation_hook(examples(2))
@@ -65,7 +65,6 @@ def test_a_frozen_batch_norm_stays_frozen(tmp_path, capsys):
     assert trainer.model.norm.num_batches_tracked == 0
     assert not trainer.model.norm.running_mean.any()
     assert trainer.model.dropout.training
-    assert capsys.readouterr().out.count('stay in eval mode: norm.') == 1
 
 
 def test_a_model_in_eval_mode_trains_with_dropout(tmp_path):

@@ -97,7 +97,7 @@ def test_a_link_of_the_user_keeps_its_file(tmp_path):
 @pytest.mark.parametrize('metric', ['acc/top1', '../x', 'a b\n$(c)', 'ä' * 300])
 def test_any_metric_name_gives_a_link_inside_the_folder(tmp_path, metric):
     trainer = make(tmp_path, Scored([2, 1], key=metric), stop=1)
-    trainer.register_validation_hook(examples(1), metric)
+    trainer.register_validation_hook(examples(1), metric, maximize=False)
     trainer.train(examples(1))
     (best,) = (tmp_path / 'checkpoints').glob('ckpt_best_*')
     assert (os.readlink(best), len(os.listdir(tmp_path))) == ('ckpt_1.pth', 3)

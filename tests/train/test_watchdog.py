@@ -12,7 +12,7 @@ from tests.ranks.launch import all_succeed
 
 def reports(capfd):
     return re.findall(
-        r'Rank (\d) has finished no example for 1 s, and is in: (.*?)\.', capfd.readouterr().err
+        r'Rank (\d) has finished no batch for 1 s, and is in: (.*?)\.', capfd.readouterr().err
     )
 
 
@@ -64,7 +64,7 @@ def test_validated_and_replayed_examples_are_progress(tmp_path, capfd):
         trainer.register_hook(hooks.WatchdogHook(2.5))
         trainer.register_validation_hook(Slow(examples(60)))
         trainer.train(Slow(examples(70)), resume='auto')
-    assert 'finished no example' not in capfd.readouterr().err
+    assert 'finished no batch' not in capfd.readouterr().err
 
 
 def test_it_ends_a_process_whose_native_code_holds_the_lock(tmp_path, capfd):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer import _console, _random, _ranks
+from padertrainer import _console, _random, _ranks, _tensors
 from padertrainer._types import Checkpoint, PathLike, UserValue
 from padertrainer.checkpoint import choosing, encoding, files, parts, slim
 from padertrainer.checkpoint.store import Store
@@ -18,7 +18,7 @@ from padertrainer.checkpoint.weights import get_weights, plain_key
 from padertrainer.data.position.digest import digest
 from padertrainer.history import scores as stored
 from padertrainer.history.folder import RunFolder
-from padertrainer.train.distributed.meta_model import joiner, stays_sharded
+from padertrainer.train.distributed.meta_model import joiner
 from padertrainer.train.internals import internals_of
 
 if TYPE_CHECKING:
@@ -90,7 +90,10 @@ def _candidates(trainer: Trainer, checkpoint: PathLike | None) -> dict[str, dict
 
 
 def _checksums(weights: Checkpoint) -> dict[str, str]:
+    """A sharded tensor counts with this rank's rows."""
+
     def checksum(value: UserValue) -> str:
+        value = _tensors.local(value) if torch.is_tensor(value) else value
         is_dense = torch.is_tensor(value) and value.layout == torch.strided
         return slim.checksum(value) if is_dense and not value.is_quantized else str(digest(value))
 
@@ -107,18 +110,22 @@ def _with_the_models_weights(
         for _, weights in events.table['evaluation_weights']:
             stack.enter_context(weights(trainer))
         tested = _checksums(get_weights(model))
+    own = get_weights(model)
+    is_sharded = any(map(_tensors.is_sharded, own.values()))
 
-    def find() -> dict[str, dict[str, str]]:
-        for choice, fingerprints in candidates.items():
-            path = trainer.checkpoint_dir / min(fingerprints)
-            with contextlib.suppress(*_FAULTS):
-                content = files.peek(path)
-                if parts.name_in(content):
-                    content = joiner(model, without='optimizer')(path, content, 'cpu')
-                saved = encoding.decode(content.get('averaged_model', content['model']))
-                expected = {**slim.left_out(content), **_checksums(saved)}
-                if expected and expected.items() <= tested.items():
-                    return {choice: fingerprints}
-        return {}
+    def holds_them(path: Path) -> bool:
+        with contextlib.suppress(*_FAULTS):
+            content = files.peek(path)
+            if parts.name_in(content):
+                content = joiner(model, without='optimizer')(path, content, 'cpu')
+            saved = encoding.decode(content.get('averaged_model', content['model']))
+            rows = {k: _tensors.sharded_like(x, own.get(plain_key(k))) for k, x in saved.items()}
+            expected = {**({} if is_sharded else slim.left_out(content)), **_checksums(rows)}
+            return bool(expected) and expected.items() <= tested.items()
+        return False
 
-    return find() if stays_sharded(model) else _ranks.on_first(find)
+    for choice, fingerprints in candidates.items():
+        path = trainer.checkpoint_dir / min(fingerprints)
+        if not _ranks.anyone((is_sharded or _ranks.rank() == 0) and not holds_them(path)):
+            return {choice: fingerprints}
+    return {}

@@ -54,7 +54,7 @@ class _Tracker(Hook):
         #: The id of the service's run, once there is one.
         self.run_id: str | None = None
         self._rollbacks, self._loaded_iteration = 0, -1
-        self._is_started = self._is_open = self._has_warned = False
+        self._is_started = self._is_open = self._has_warned = self._goes_on = False
         self._next_try = 0.0
 
     def _given_id(self) -> str | None:
@@ -127,6 +127,8 @@ class _Tracker(Hook):
         if stage == 'train':  # start a new run, unless a checkpoint brings an id
             self.reset_hook_state()
             self._is_open, self._loaded_iteration, self._next_try = False, -1, 0.0
+            # Without a checkpoint, not even one of the start, the earlier jobs were another run.
+            self._goes_on = any(trainer.checkpoint_dir.glob('ckpt_*.pth'))
 
     def reset_hook_state(self) -> None:
         self.run_id, self._rollbacks = None, 0
@@ -137,9 +139,7 @@ class _Tracker(Hook):
         trackers = [hook for hook in run.events.hooks if isinstance(hook, _Tracker)]
         place = [hook for hook in trackers if hook._library is self._library].index(self)  # noqa: SLF001
         name = f'{self._library.__name__}{f"_{place + 1}" if place else ""}.jsonl'
-        # Without a checkpoint, not even one of the start, the earlier jobs were another run.
-        goes_on = any(trainer.checkpoint_dir.glob('ckpt_*.pth'))
-        kept_up_to = self._loaded_iteration if goes_on else None
+        kept_up_to = self._loaded_iteration if self._goes_on else None
         self._points = Points(trainer.storage_dir / FOLDER / name, kept_up_to)
         given = self._given_id()
         if run_id := self.run_id or given or self._points.run_id:

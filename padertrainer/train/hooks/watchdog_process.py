@@ -16,8 +16,8 @@ _ACTIVITIES = {
     r'saving/(checkpoints|writer)\.py': 'saving or loading a checkpoint',
     r'evaluation/evaluator\.py': 'validation',
     r'inputs/train_data\.py|distributed/uneven_data\.py': 'loading data',
-    r'train/update\.py.* in backward$': 'backward',
-    r'train/update\.py.* in step$|manual_update\.py.* in apply_gradients$': 'the optimizer',
+    r'train/update\.py.* in (call_)?backward$': 'backward',
+    r'train/(manual_)?update\.py.* in (\w+_step|step|apply_gradients)$': 'the optimizer',
     r'train/(manual_)?update\.py.* in compute$': 'forward',
     r'train/(pre_step|stages|run|update)\.py': 'a hook',
 }

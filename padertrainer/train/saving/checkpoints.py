@@ -67,6 +67,8 @@ class Checkpoints:
         self._next_look = 0.0
         self._rollback_target = LATEST
         self._is_at_own_start = True
+        #: The rankings that a completed run was resumed with, until anything else happens.
+        self._completed_with: list[UserValue] | None = None
 
     # What a resume needs besides the trainer's `state_dict`: a checkpoint's entry 'run'
 
@@ -177,10 +179,13 @@ class Checkpoints:
                 f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the '
                 f'learning rate {rates}.'
             )
+        elif self._run.job.completed_at == trainer.iteration:
+            self._completed_with = self._rankings()
         self.is_saved = True
 
     def note_update(self) -> None:
         self.is_saved = self._is_at_own_start = False
+        self._completed_with = None
 
     def note_started(self) -> None:
         """Called after `on_train_start`, in which a hook may build triggers or freeze layers."""
@@ -202,6 +207,9 @@ class Checkpoints:
     @property
     def _rankers(self) -> list[UserHook]:
         return kinds.validation_hooks(self._state.hooks())
+
+    def _rankings(self) -> list[list[recovery.Entry]]:
+        return [list(ranker.ckpt_ranking) for ranker in self._rankers]
 
     def saves_at_end(self) -> bool:
         return bool(kinds.of_kind(self._state.hooks(), CheckpointHook))
@@ -333,7 +341,7 @@ class Checkpoints:
         kept['the final validation'] = run.final_validation.held_files()
         for ranker in self._rankers:
             ranking.trim(ranker, saving)
-            kept[uids[id(ranker)]] += [name for name, _ in ranker.ckpt_ranking]
+            kept[uids[id(ranker)]] += [x for x, _ in ranker.ckpt_ranking[: ranker.max_checkpoints]]
         for hook, kept_files in run.events.table['kept_files']:
             kept[uids[id(hook)]] += kept_files(self._trainer, saving)
         return kept
@@ -351,6 +359,10 @@ class Checkpoints:
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
         state, start = self._state, perf_counter()
+        # The hooks were called once more, and may have changed weights that had earned a score.
+        if in_store and self._completed_with == self._rankings() and _ranks.on_first(path.exists):
+            self._requests.drop(Save)
+            return
         self._run.ranks.check_weights()
         # After the end, the final checkpoint is written again with the resume state that it had.
         saved = state.present_resume_state() if self._has_ended else None
@@ -453,7 +465,7 @@ class Checkpoints:
         content = meta_model.read_for_training(trainer, path)
         check_entries(content, path)
         run.stage.readback.clear()
-        rankings = [list(ranker.ckpt_ranking) for ranker in self._rankers]
+        rankings, self._completed_with = self._rankings(), None
         checkpoint = state.decode(content, run.device)
         before_hooks = dict(checkpoint)
         with run.in_phase(Phase.CHECKPOINTING):
