@@ -1,4 +1,21 @@
-"""Checking what a file holds before it is used, as users may edit checkpoints."""
+"""Checking what a file holds before it is used, as users may edit checkpoints.
+
+The manual lists the entries that users may rely on. These are the others:
+
+- 'training': the trainable parameters, the parameters of each group, and the totals of the counts.
+- 'hooks_by_rank': for each rank, the hook states that differ from those of rank 0.
+- 'outside_parameters': the parameters that the optimizer has outside the model.
+- 'training_weights': for an optimizer with a train and an eval mode, the weights of its train mode.
+- 'loss_scale': the state of fp16's loss scaling.
+- 'on_device': the paths of the tensors that were on an accelerator; see `placement`.
+- 'frozen': what stands for the parameters that `save_frozen=False` leaves out; see `slim`.
+- 'parts': the folder and the checksums of a sharded checkpoint; see `parts`.
+- 'store': the serial number, why the file was saved, who keeps which files, and the links and
+  deletions that follow this save; see `Store.plan`.
+
+`train.saving.checkpoints` lists the parts of the entry 'run'. The comment of the zip archive
+repeats the serial number, so that a resume need not load every file.
+"""
 
 import numbers
 from typing import Any

@@ -2,7 +2,16 @@
 
 `updates.bin` has one row for each update, in the order in which they were made. `index.json` has
 the format's version, the run's seed, and the rare events, such as rollbacks. An event's 'row' is
-the number of rows that came before it.
+the number of rows that came before it. A row has the 56 bytes of `ROW`, and a row of zeros stands
+for one that could not be written. Each event has an 'iteration' and one of these kinds:
+
+- 'rollback': the run went back to that iteration. The rollback saves its target anew, so
+  `before_rollback_<event number>.pth` keeps that file's former rates, hook states, generators and
+  place in the data.
+- 'rate': `padertrainer ask` multiplied the rates by 'factor'.
+- 'change': a resume found the script's 'changes', each with its old and its new value.
+- 'data': from here on, the Loader has the checksum and the batch sizes in 'loader'.
+- 'empty batch': a rank skipped a batch in 'data_epoch', so the ranks' places differ after it.
 """
 
 import itertools

@@ -1,4 +1,15 @@
-"""What DDP and FSDP share: agreeing between updates, summing counts, and sharing buffers."""
+"""What DDP and FSDP share: agreeing between updates, summing counts, and sharing buffers.
+
+With n ranks in a ring, a reduction makes each rank send 2 (n - 1) / n times the message. Under DDP
+an update reduces the gradients, about 8 bytes for each trainable tensor and count, and two
+agreements of 40 bytes. It also broadcasts the persistent buffers. Accumulation, fp16 and
+`max_skipped_updates` add a small message each, and the record one for every hundred updates. A save
+sends each rank's generators and place in the data to rank 0.
+
+FSDP gathers the weights twice in an update and scatters the gradients once, and an agreement
+precedes each of these to compare the ranks' blocks. Saving one file sends a further (n - 1) / n
+times the whole state, while a sharded save sends only its index.
+"""
 
 from __future__ import annotations
 
