@@ -8,7 +8,7 @@ import torch
 
 #: One item of a dataset, usually a batch.
 Example: TypeAlias = Any
-#: What the model returns for an batch.
+#: What the model returns for a batch.
 Output: TypeAlias = Any
 #: Anything that can be iterated again and again, or a DataModule.
 Dataset: TypeAlias = Any

@@ -319,7 +319,7 @@ def test_status_lists_changes_and_shows_no_secret_of_an_older_checkpoint(tmp_pat
     (run / 'history/jobs.json').unlink()
     text = printed(capsys, 'status', run).out
     assert 'at iteration 2, optimizer.lr changed from 1 to 2' in text and '--password' in text
-    assert 'ckpt_former_best_loss.pth keeps ckpt_4.pth' in text
+    assert 'ckpt_former_best_loss.pth is the best of an earlier ranking' in text
     for words in (['status', '--json'], ['diff'], ['diff', '--json']):
         text += printed(capsys, *words, run, other).out
     assert 'hunter2' not in text + out + err + str(pt.io.read_results(run))

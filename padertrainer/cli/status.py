@@ -123,8 +123,8 @@ def _remarks(facts: dict[str, Any]) -> Iterator[str]:
     for event in facts['changes']:
         for key, (old, new) in event['changes'].items():
             yield f'at iteration {event["iteration"]}, {key} changed from {old} to {new}'
-    for link, file in facts['former_best'].items():
-        yield f'{link} keeps {file}, the best of an earlier ranking'
+    for name in facts['former_best']:
+        yield f'{name} is the best of an earlier ranking'
     for test in facts['tests']:
         if test['is_current']:
             scores = ', '.join(f'{key} {spelled(x)}' for key, x in test['scores'].items())

@@ -92,16 +92,18 @@ def compute(summary: Summary, model: torch.nn.Module, alone: bool) -> None:
         if id(metric) not in results:
             results[id(metric)] = metric.compute()
         result = results[id(metric)]
-        named = (
-            {f'{key}/{k}': x for k, x in result.items()}
-            if isinstance(result, Mapping)
-            else {key: result}
-        )
-        for name, value in named.items():
-            summary['scalars'][name] = (
-                torch.as_tensor(value, dtype=torch.float64, device='cpu').reshape(-1).tolist()
-            )
+        summary['scalars'].update(_scalars(key, result))
     reset({KIND: found})
+
+
+def _scalars(key: str, result: UserValue) -> dict[str, list[float]]:
+    """Each of several values, such as one for each class, gets a key of its own."""
+    if not isinstance(result, Mapping):
+        values = torch.as_tensor(result, dtype=torch.float64, device='cpu').reshape(-1).tolist()
+        if len(values) == 1:
+            return {key: values}
+        result = dict(enumerate(values))
+    return {k: x for name, one in result.items() for k, x in _scalars(f'{key}/{name}', one).items()}
 
 
 def saved(summary: Summary, model: torch.nn.Module) -> Checkpoint:

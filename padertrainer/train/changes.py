@@ -37,7 +37,7 @@ def fix_options(trainer_class: type) -> None:
 
 
 class _Checked:
-    """An attribute whose assignments go through `check`."""
+    """It cannot be changed during a run."""
 
     def __init__(self, name: str) -> None:
         self._name = name

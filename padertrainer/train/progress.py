@@ -6,8 +6,8 @@ from padertrainer.summary import accumulate
 from padertrainer.train.trigger import Clock
 
 _NOTICES = {
-    'skipped_examples': 'an batch with nothing to learn from is left out',
-    'split_examples': 'an batch has run out of memory and is split',
+    'skipped_examples': 'a batch with nothing to learn from is left out',
+    'split_examples': 'a batch has run out of memory and is split',
 }
 
 

@@ -376,3 +376,13 @@ def test_ranks_take_a_change_alike(tmp_path):
         return rate(job(tmp_path, 8, cosine(16), lr=0.1))
 
     assert all_succeed(2, train) == [pytest.approx(0.025)] * 2
+
+
+def test_a_changed_schedule_is_no_change_of_the_hooks(tmp_path, capsys):
+    for stop, gamma in ((2, 0.5), (4, 0.9)):
+        trainer = make(tmp_path, stop=stop)
+        decay = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer.optimizer, gamma)
+        trainer.register_hook(hooks.LRSchedulerHook(decay, every(1)))
+        trainer.train(examples(4), resume='auto')
+    said = capsys.readouterr().out
+    assert 'gamma changed from 0.5 to 0.9' in said and 'hooks have changed' not in said

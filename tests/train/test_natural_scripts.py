@@ -297,3 +297,9 @@ def test_what_counts_as_a_secret(arguments, expected):
 def test_another_trainers_argument_names_ours(tmp_path, name, ours):
     with pytest.raises(TypeError, match=f'no argument {name}. Use .*{ours}'):
         make(tmp_path, **{name: 1})
+
+
+def test_an_interval_as_the_stop_trigger_is_a_limit(tmp_path):
+    trainer = make(tmp_path, stop=pt.train.trigger.IntervalTrigger(3, 'epoch'))
+    trainer.train(examples(2))
+    assert trainer.iteration == 6

@@ -1,6 +1,7 @@
 """A score means what it says, and predictions come in the dataset's order."""
 
 import json
+import types
 
 import numpy as np
 import pytest
@@ -253,3 +254,14 @@ def test_unfinished_predictions_count_only_for_the_same_step(tmp_path, capsys, b
     (tmp_path / 'mounted').touch()
     assert predict(beams[1]) == [beams[1] * index for index in range(6)]
     assert ('Going on with' in capsys.readouterr().out) == (beams[0] == beams[1])
+
+
+def test_a_metric_with_a_value_for_each_class_logs_each(tmp_path):
+    class PerClass(Net):
+        recall = types.SimpleNamespace(compute=lambda: torch.tensor([0, 1.0]), reset=lambda: None)
+
+        def review(self, example, output):
+            return {**super().review(example, output), 'scalars': {'recall': self.recall}}
+
+    scores = make(tmp_path, PerClass).evaluate(examples(2))
+    assert (scores['recall/0'], scores['recall/1']) == (0, 1) and 'recall' not in scores

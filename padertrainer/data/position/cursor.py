@@ -371,7 +371,7 @@ class Cursor:
 
     def _did_not_come_back(self) -> str:
         return (
-            f'example {self.position} of this epoch did not come back with the same content when '
+            f'batch {self.position} of this epoch did not come back with the same content when '
             'it was loaded again'
         )
 

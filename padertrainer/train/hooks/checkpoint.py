@@ -10,7 +10,7 @@ from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.faults.stopping import StopTraining
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.services import Phase, services_of
-from padertrainer.train.trigger import AnyTrigger, EndTrigger, as_limits
+from padertrainer.train.trigger import EndTrigger, as_limits
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -86,7 +86,7 @@ class StopTrainingHook(TriggeredHook):
 
     def __init__(self, trigger: UserTrigger) -> None:
         trigger = EndTrigger.new(trigger)
-        super().__init__(as_limits(trigger) if isinstance(trigger, AnyTrigger) else trigger)
+        super().__init__(as_limits(trigger))
 
     @property
     def priority(self) -> int:
@@ -107,5 +107,6 @@ class StopTrainingHook(TriggeredHook):
                 f' ({trainer.epoch} epoch{"s" * (trainer.epoch > 1)})' if trainer.epoch > 0 else ''
             )
             said = 'The run had already finished' if is_old else 'Finished'
-            _console.say(f'{said} after {trainer.iteration} updates{epochs}.')
+            remedy = ' To train on, raise stop_trigger, which is a total.' * is_old
+            _console.say(f'{said} after {trainer.iteration} updates{epochs}.{remedy}')
             raise StopTraining

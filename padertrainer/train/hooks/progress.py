@@ -14,7 +14,7 @@ from padertrainer._types import (
 )
 from padertrainer.train import units
 from padertrainer.train.hooks.base import Priority, TriggeredHook
-from padertrainer.train.hooks.services import services_of
+from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.trigger import EndTrigger, count_limit, total_updates
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class ProgressBarHook(TriggeredHook):
 
     def on_summary(self, trainer: Trainer, prefix: str, summary: Mapping[str, UserValue]) -> None:
         is_training = getattr(trainer, 'stage', None) == 'train'
+        is_training = is_training and services_of(trainer).phase is not Phase.ENDED
         if self.pbar.disable and is_training and monotonic() >= self._next_line:
             self._next_line = monotonic() + _SECONDS_BETWEEN_LINES
             loss = summary['scalars'].get('loss')

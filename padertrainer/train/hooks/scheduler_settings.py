@@ -29,7 +29,7 @@ _NO_SETTINGS = {
     'T_cur', 'best', 'mode_worse', 'num_bad_epochs', 'cooldown_counter', '_scale_fn_ref',
     'start_lr', 'end_lr', 'start_momentum', 'end_momentum', 'verbose', 'base_lrs',
 }  # fmt: skip
-_STEPS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
+STEPS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
 _DEEPEST = 8  # objects may refer to each other
 
 
@@ -75,7 +75,7 @@ def _parts(value: UserValue) -> Mapping[str, UserValue]:
     parts = {'class': type(value).__name__, **getattr(value, '__dict__', {})}
     for index, function in enumerate(parts.get('lr_lambdas', ())):
         if inspect.isfunction(function):  # only its values tell that it has been edited
-            parts[f'factors_{index}'] = [_factor(function, step) for step in _STEPS]
+            parts[f'factors_{index}'] = [_factor(function, step) for step in STEPS]
     if isinstance(value, OneCycleLR):  # it keeps its rates in the optimizer's groups
         groups = value.optimizer.param_groups
         parts.update({key: [group.get(key) for group in groups] for key in ('max_lr', 'min_lr')})

@@ -22,6 +22,7 @@ from padertrainer.train.hooks import (
     LRSchedulerHook,
 )
 from padertrainer.train.hooks.scheduler import groups_of
+from padertrainer.train.hooks.scheduler_settings import STEPS
 from padertrainer.train.hooks.schedules import FROM_THE_START
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.optimizer_state import saved_groups
@@ -71,6 +72,7 @@ def announce(changes: Changes) -> None:
     for key, pair in changes.items():
         name, default_class = _TRIGGERS.get(key, (key, None))
         old, new = (x.replace(default_class, '') if default_class else repr(x) for x in pair)
+        name = re.sub(r'factors_(\d+)$', rf'lr_lambdas[\1] at the steps {STEPS}', name)
         if key == 'hooks':
             _console.say(f'The hooks have changed. Removed: {old}. Added: {new}.')
         else:
@@ -191,14 +193,14 @@ class Edits:
                 states[uid] = {
                     FROM_THE_START: {'steps': state.get('last_epoch') if fires_alike else None}
                 }
-                run.get('triggers', {}).pop(uid, None)
+                _forget_trigger(run, uid)
             elif isinstance(hook, AnnealingHook) and self._anneals_anew(uid, hook):
                 position = state.get('position') if fires_alike else None
                 states[uid] = {
                     FROM_THE_START: {**state, 'position': position, 'groups': self._factors}
                 }
                 if not fires_alike:
-                    run.get('triggers', {}).pop(uid, None)
+                    _forget_trigger(run, uid)
         return states
 
     def _anneals_anew(self, uid: str, hook: AnnealingHook) -> bool:
@@ -232,6 +234,11 @@ class Edits:
                 changed = [x for key, x in self.changes.items() if key.endswith('.lr') and x[0]]
                 if changed:  # it has loaded the old script's base rate
                     hook.on_rollback(trainer, changed[0][1] / changed[0][0])
+
+
+def _forget_trigger(run: Checkpoint, uid: str) -> None:
+    if uid in run.get('triggers', ()):  # the key stays, as it tells that the run had this hook
+        run['triggers'][uid] = FROM_THE_START
 
 
 def _schedules_the_rate(hook: UserHook) -> bool:

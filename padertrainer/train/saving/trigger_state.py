@@ -15,6 +15,7 @@ from padertrainer.checkpoint.encoding import storable
 from padertrainer.compat.objects import TRIGGERS, derives_from
 from padertrainer.data.position.search import is_users_module
 from padertrainer.train import trigger as triggers
+from padertrainer.train.hooks.schedules import FROM_THE_START
 from padertrainer.train.listeners import by_uid
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def get_others(listeners: Sequence[UserHook]) -> Checkpoint:
 
 def set_own(hooks: Iterable[UserHook], saved: Checkpoint) -> None:
     for uid, hook in by_uid(hooks).items():
-        if uid in saved:
+        if saved.get(uid, FROM_THE_START) != FROM_THE_START:
             triggers.set_state(getattr(hook, 'trigger', None), saved[uid])
 
 
