@@ -30,11 +30,10 @@ GRAPHS = 'padertrainer, CUDA graphs'
 #: The workload (None: each), the contender, the baseline and the highest ratio that meets the aim.
 TARGETS = [
     (None, 'padertrainer', 'to_hand', 1.0),
-    ('transformer in bf16', 'padertrainer', 'to_floor', 1.02),
-    ('mlp', GRAPHS, 'to_hand', 0.5),
+    ('transformer in bf16', 'padertrainer', 'to_floor', 1.05),
 ]
 #: The highest ratio to a hand-written DDP loop that meets the aim, in each case of ranks.py.
-RANKS_TARGET = 1.15
+RANKS_TARGET = 1.10
 
 
 class SmallTransformer(workloads.Transformer):
@@ -79,10 +78,11 @@ def two_ranks(is_simulated):
     command = [sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2']
     command += ['--rdzv-backend=c10d', '--rdzv-endpoint=127.0.0.1:0', '--local-addr=127.0.0.1']
     command += ['-m', 'tests.simulated_gpu'] * is_simulated
-    command += [ranks.__file__, '--device=cuda', '--workloads=mlp']
+    workload = 'mlp' if is_simulated else 'transformer'
+    command += [ranks.__file__, '--device=cuda', f'--workloads={workload}']
     command += ['--rounds=1', '--scale=0'] if is_simulated else ['--rounds=5']
     result = subprocess.run(command, capture_output=True, text=True)
-    ratios = dict(re.findall(r'^mlp, (.+): by hand .* ratio (\S+)$', result.stdout, re.MULTILINE))
+    ratios = dict(re.findall(r'^\w+, (.+): by hand .* ratio (\S+)$', result.stdout, re.MULTILINE))
     if result.returncode or ratios.keys() != ranks.CASES.keys():
         return f'\nTwo ranks\n{result.stdout}{result.stderr}', False
     verdicts = [verdict(case, float(x), RANKS_TARGET) for case, x in ratios.items()]

@@ -147,8 +147,9 @@ def test_both_speech_recipes_on_real_recordings(tmp_path):
     assert curves(digits)['validation/accuracy'][-1][1] > 0.9
 
 
-def test_the_benchmarks_run():
+def test_the_benchmarks_run(tones):
     folder = ROOT / 'benchmarks'
+    assert float(python(folder / 'job.py', tones, '--job', 'padertrainer', 'fork', 'long').stdout)
     options = ['--workloads', 'mlp', '--rounds', 1, '--scale', 0.01, '--json']
     rows = json.loads(python(folder / 'update.py', *options).stdout)['mlp']
     assert 0 < rows['padertrainer']['to_floor'] < math.inf

@@ -206,7 +206,7 @@ def test_a_generator_of_the_dataset_in_workers_is_replayed(tmp_path, capsys, sto
         loader = sources.own_loader(sources.private_noise(), workers=1)
         make(tmp_path / name, stop=until).train(loader, resume='auto')
     assert_equal(load(tmp_path / 'a')['model'], load(tmp_path / 'b')['model'])
-    assert 'examples again' in capsys.readouterr().out
+    assert 'batches again' in capsys.readouterr().out
 
 
 def test_behind_a_thread_it_follows_the_run_and_warns(tmp_path):

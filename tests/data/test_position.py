@@ -64,7 +64,7 @@ def test_an_unshuffled_stream_needs_no_replay_and_can_be_used_again(tmp_path, ca
     for stop in (5, 7):
         stream = hub_stream(shuffled=False)
         make(tmp_path, stop=stop).train(stream, resume='auto')
-    assert 'examples again' not in capsys.readouterr().out and len(list(stream)) == 12
+    assert 'batches again' not in capsys.readouterr().out and len(list(stream)) == 12
 
 
 def test_the_outermost_set_epoch_is_called_once_before_each_pass(tmp_path):

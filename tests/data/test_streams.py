@@ -126,7 +126,7 @@ def assert_resumes(folder, source, workers=0):
 def test_lhotse_resumes_exactly(tmp_path, corpus, capsys, name, workers, kind):
     assert_resumes(tmp_path, lambda: lhotse_loader(corpus, name, workers, kind), workers)
     if name == 'buckets' and kind is sources.stateful_loader:
-        assert 'examples again' not in capsys.readouterr().out
+        assert 'batches again' not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(('loader', 'name'), [(lhotse_loader, 'Shar'), (web_loader, 'detshuffle')])
@@ -252,7 +252,7 @@ def test_a_data_loader_with_state_of_its_own(tmp_path, workers, cut):
     assert outcome(tmp_path, source, cut, 14) == (True, '')
 
 
-@pytest.mark.parametrize('fault', ['failed with KeyError', 'went on with other examples'])
+@pytest.mark.parametrize('fault', ['failed with KeyError', 'went on with other batches'])
 def test_test_run_rehearses_the_resume_of_the_data(tmp_path, fault):
     class Faulty(sources.Stateful):
         def load_state_dict(self, state):

@@ -186,7 +186,7 @@ def test_another_number_of_ranks(tmp_path, mode):
 
     all_succeed(2, lambda _: train(2, None))
     train(4, 'from 2 ranks, not 1')
-    all_succeed(2, lambda _: train(6, 'starts again from its first example'))
+    all_succeed(2, lambda _: train(6, 'starts again from its first batch'))
     assert load(tmp_path)['optimizer']['state'][0]['step'] == 6
 
 
