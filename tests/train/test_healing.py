@@ -72,7 +72,7 @@ def test_an_empty_example_is_as_if_absent(tmp_path, capsys, options):
 
 def test_an_epoch_in_which_none_counts_is_an_error(tmp_path):
     make(tmp_path, lambda: Picky(range(9)), stop=2).train(examples(3))
-    with pytest.raises(ValueError, match='No example of epoch 0 counts'):
+    with pytest.raises(ValueError, match='No batch of epoch 0 counts'):
         make(tmp_path, lambda: Picky(range(9)), stop=9).train(examples(3), resume=True)
 
 

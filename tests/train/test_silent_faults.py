@@ -158,7 +158,7 @@ def test_keeping_the_examples_neither_changes_nor_ends_the_run(tmp_path, capsys)
         results.append(weights(trainer))
     assert_equal(*results)
     assert kept(tmp_path / 'free/log/dropped_update_1.pth') == [1]
-    assert capsys.readouterr().err.count('Cannot keep the dropped examples') == 1
+    assert capsys.readouterr().err.count('Cannot keep the dropped batches') == 1
 
 
 def test_an_overflow_of_the_loss_scale_leaves_no_file(tmp_path, capsys):
@@ -210,7 +210,7 @@ def test_a_lack_of_host_memory_splits(tmp_path, allocate, kind):
     trainer = make(tmp_path / 'a', Large, stop=1, accumulation='mean')
     trainer.train(examples(1))
     assert trainer.evaluate(examples(1))['loss'] > 0
-    with pytest.raises(kind, match='The example holds'):
+    with pytest.raises(kind, match='The batch holds'):
         make(tmp_path / 'b', Large).train(examples(1))
     assert 'log' not in os.listdir(tmp_path / 'a')
 
