@@ -38,6 +38,15 @@ SCRIPTS = [
 ]
 
 
+def fetch_or_skip(model):
+    hub = pytest.importorskip('huggingface_hub')
+    try:
+        hub.hf_hub_download(model, 'model.safetensors')
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        # The hub is out of reach or refuses. Other OSErrors, such as a full disk, are failures.
+        pytest.skip(f'{model} cannot be fetched: {error}')
+
+
 @pytest.mark.parametrize(('source', 'ranks'), SCRIPTS)
 def test_a_script_runs_by_itself(tmp_path, source, ranks):
     def run(rank=0):
@@ -49,6 +58,10 @@ def test_a_script_runs_by_itself(tmp_path, source, ranks):
         pytest.skip('this torch is too old for FSDP')
     if 'optim.Muon' in source and not hasattr(torch.optim, 'Muon'):
         pytest.skip('this torch has no Muon')
+    for model in re.findall(r"^NAME = '(.+/.+)'$", source, re.MULTILINE):
+        fetch_or_skip(model)
+    if 'sklearn' in source:
+        import sklearn.datasets  # noqa: F401 (or each script imports it again)
     (tmp_path / 'train.py').write_text(source)
     if ranks == 1:
         assert forked(run) == 0
