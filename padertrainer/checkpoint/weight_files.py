@@ -10,8 +10,8 @@ import torch
 from padertrainer import _console
 from padertrainer._checks import suggestion
 from padertrainer._types import Checkpoint, Device, PathLike
-from padertrainer.checkpoint import choosing, files, parts, slim, weight_index
-from padertrainer.checkpoint.weight_formats import format_of
+from padertrainer.checkpoint import choosing, files, parts, slim
+from padertrainer.checkpoint.weight_formats import format_of, shards_of
 
 SUFFIXES = ('.safetensors', '.pth', '.pt')
 #: What a Hugging Face folder may call its weights, in the order in which transformers looks.
@@ -59,7 +59,7 @@ def read(
     if format_of(path) != 'index':
         return _read_one(path, map_location, weights_only, join)
     content = {}
-    for shard in weight_index.shards_of(path):
+    for shard in shards_of(path):
         content.update(_read_one(shard, map_location, weights_only, join))
     return content
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from padertrainer import _streams
 from padertrainer._checks import whole
 from padertrainer.cli import export, plot, status, table, updates
-from padertrainer.cli.folder import note, say
+from padertrainer.cli.printing import note, say
 from padertrainer.history import mailbox, results
 from padertrainer.history.folder import RunFolder
 

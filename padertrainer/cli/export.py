@@ -11,7 +11,7 @@ from padertrainer._types import Checkpoint
 from padertrainer.checkpoint import adapters, choosing, files, mean, slim, vocabulary, weight_files
 from padertrainer.checkpoint.weight_formats import format_of
 from padertrainer.checkpoint.weights import plain_key
-from padertrainer.cli.folder import printable
+from padertrainer.cli.printing import printable
 
 
 def _choose(folder: Path, which: str | None) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 from padertrainer._event_files import tag_of
 from padertrainer.checkpoint.encoding import decode
 from padertrainer.cli.chosen import chosen
-from padertrainer.cli.folder import print_json, print_table, say, spelled
+from padertrainer.cli.printing import print_json, print_table, say, spelled
 from padertrainer.history.folder import RunFolder
 from padertrainer.history.jobs import LOG
 from padertrainer.history.record import FOLDER

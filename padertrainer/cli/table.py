@@ -12,7 +12,7 @@ import numpy as np
 from padertrainer._checks import suggestion
 from padertrainer._event_files import tag_of
 from padertrainer._types import UserValue
-from padertrainer.cli.folder import note, print_table, printable
+from padertrainer.cli.printing import note, print_table, printable
 from padertrainer.history import results
 from padertrainer.history.folder import RunFolder
 from padertrainer.history.results import Group

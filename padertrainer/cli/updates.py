@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from padertrainer._types import Checkpoint
-from padertrainer.cli.folder import print_json, print_table, say
+from padertrainer.cli.printing import print_json, print_table, say
 from padertrainer.history import spikes
 from padertrainer.history.folder import RunFolder
 from padertrainer.history.record import Record

@@ -1,21 +1,21 @@
 """A dataset over tar files in webdataset's layout."""
 
 import bisect
+import collections
 import glob
 import io
 import itertools
 import os
 import re
 import tarfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from padertrainer import _console, _ranks
 from padertrainer._checks import whole
-from padertrainer._types import UserValue
-from padertrainer.data import shard_files, tar_index
-
-_PathLike = str | os.PathLike[str]
+from padertrainer._types import PathLike, UserValue
+from padertrainer.data import tar_index
 
 
 class TarShards:
@@ -37,7 +37,7 @@ class TarShards:
 
     def __init__(
         self,
-        paths: _PathLike | Iterable[_PathLike],
+        paths: PathLike | Iterable[PathLike],
         decode: Callable[[dict[str, UserValue]], UserValue] | None = None,
         *,
         open_shards: int = 8,
@@ -76,7 +76,7 @@ class TarShards:
     def __getitem__(self, index: int) -> UserValue:
         index = range(len(self))[index]
         number = bisect.bisect_right(self.bounds, index) - 1
-        item = _unpack(shard_files.read(self._shards[number], index - self.bounds[number]))
+        item = _unpack(_read(self._shards[number], index - self.bounds[number]))
         if self.decode is None:
             return item
         key, suffixes = item['__key__'], list(item)[1:9]  # `decode` may change the dict
@@ -91,6 +91,51 @@ class TarShards:
             raise
 
 
+class _OpenFile:
+    """An open shard. It keeps no position, so forked workers and threads can share it."""
+
+    def __init__(self, shard: tar_index.Shard) -> None:
+        self.descriptor = os.open(shard.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def read(self, spans: list[list[int]]) -> bytes:
+        return b''.join([os.pread(self.descriptor, stop - start, start) for start, stop in spans])
+
+
+#: The files that were read last stay open, as opening one costs a round trip on a network disk.
+#: The limit on their number holds for the whole process.
+_open_files: collections.OrderedDict[weakref.ref[tar_index.Shard], _OpenFile] = (
+    collections.OrderedDict()
+)
+_MOST_FILES = 512
+
+
+def _opened(shard: tar_index.Shard) -> _OpenFile:
+    file = _open_files.pop(weakref.ref(shard), None)
+    if file is None:
+        # Leave most of the process's limit to the rest of the program.
+        room = max(min(os.sysconf('SC_OPEN_MAX') // 4, _MOST_FILES), 8)
+        while len(_open_files) >= room:
+            _open_files.popitem(last=False)
+        file = _OpenFile(shard)
+    _open_files[weakref.ref(shard, _close)] = file
+    return file
+
+
+def _close(shard: weakref.ref[tar_index.Shard]) -> None:
+    _open_files.pop(shard, None)
+
+
+def _read(shard: tar_index.Shard, item: int) -> bytes:
+    """Return the item's files with their headers, which make a small archive."""
+    file, spans = _opened(shard), shard.spans_of(item)
+    content = file.read(spans)
+    if (stamp := tar_index.stamp_of(os.fstat(file.descriptor))) == shard.stamp:
+        return content
+    shard.confirm(stamp)
+    return file.read(spans)  # The first read may have met a copy that was still under way.
+
+
 def _unpack(content: bytes) -> dict[str, UserValue]:
     item: dict[str, UserValue] = {}
     with tarfile.TarFile(fileobj=io.BytesIO(content)) as archive:
@@ -103,7 +148,7 @@ def _unpack(content: bytes) -> dict[str, UserValue]:
     return item
 
 
-def _files(paths: _PathLike | Iterable[_PathLike]) -> list[Path]:
+def _files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     if isinstance(paths, (str, os.PathLike)):
         paths = [paths]
     elif not isinstance(paths, Sequence):  # such as Path.glob, whose order differs between disks

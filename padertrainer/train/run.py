@@ -21,6 +21,7 @@ from padertrainer.train import preflight, schedule_checks, units
 from padertrainer.train import trigger as triggers
 from padertrainer.train.changes import HookList
 from padertrainer.train.compute import devices, recurrent
+from padertrainer.train.compute.modes import TrainModes
 from padertrainer.train.distributed.meta_model import materialize
 from padertrainer.train.distributed.placement import place
 from padertrainer.train.distributed.ranks import Ranks
@@ -42,7 +43,6 @@ from padertrainer.train.saving.checkpoints import Checkpoints
 from padertrainer.train.saving.edited_run import EditedRun
 from padertrainer.train.signals.handlers import Interrupted, Signals, interruption
 from padertrainer.train.update_parts.compiling import backward_without_autocast
-from padertrainer.train.update_parts.modes import TrainModes
 
 if TYPE_CHECKING:
     from padertrainer.train.saving.other_runs import Branch

@@ -10,11 +10,10 @@ from padertrainer import _ranks
 from padertrainer._checks import one_of
 from padertrainer._ranks import connection
 from padertrainer.train.compute.precision import DTYPES
-from padertrainer.train.distributed.ddp import DDP
+from padertrainer.train.distributed.ddp import DDP, Replicas
 from padertrainer.train.distributed.fsdp import FSDP
 from padertrainer.train.distributed.meta_model import refuse_if_sharded
 from padertrainer.train.distributed.ranks import Ranks
-from padertrainer.train.distributed.replicas import Replicas
 from padertrainer.train.optimizer import by_name, outside_parameters
 
 if TYPE_CHECKING:

@@ -33,3 +33,8 @@ def _save(examples: list[Example], path: Path) -> bool:
     with _random.preserved():  # pickling calls the user's code
         error_state.save(map_nested(_tensors.host_copy, examples), path, io.StringIO())
     return True
+
+
+def limit_reached(limit: int) -> str:
+    earlier = 'The update before it was' if limit == 1 else f'The {limit} updates before it were'
+    return f'{earlier} dropped too, which is the limit (max_skipped_updates={limit}).'

@@ -16,7 +16,7 @@ from padertrainer._tensors import is_finite, is_sharded
 from padertrainer._types import Device, Example, Review, Summary, UserModel, UserValue
 from padertrainer.train.compute.precision import Precision
 from padertrainer.train.compute.review import split_review
-from padertrainer.train.faults import error_state, memory
+from padertrainer.train.faults import dropped, error_state
 from padertrainer.train.faults.finite_state import NotFinite
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def raise_explained(
     example, finding = diagnose(fault, rerun, runs_alone)
     remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
     if limit := trainer.max_skipped_updates:
-        remedy = memory.limit_reached(limit)
+        remedy = dropped.limit_reached(limit)
     saved = error_state.dump(trainer, example=example, **fault.evidence)
     iteration = trainer.iteration if fault.iteration is None else fault.iteration
     raise NotFinite(

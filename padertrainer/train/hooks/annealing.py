@@ -16,9 +16,8 @@ from padertrainer._types import (
     UserValue,
 )
 from padertrainer.train import units
-from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.base import TriggeredHook, to_run_from_the_start
 from padertrainer.train.hooks.kinds import is_a
-from padertrainer.train.hooks.schedules import to_run_from_the_start
 from padertrainer.train.optimizer import by_name, param_groups
 from padertrainer.train.trigger import COUNTERS, IntervalTrigger, describe, parse_unit
 

@@ -27,6 +27,9 @@ from padertrainer.train.hooks.services import Phase, services_of
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
+#: A schedule that the script has changed gets a dict with only this key in place of its state.
+FROM_THE_START = '__from_the_start__'
+
 
 class Priority(enum.IntEnum):
     """Hooks with a higher priority run first; equal ones in the order of registration."""
@@ -266,3 +269,8 @@ class TriggeredHook(Hook):
                 stacklevel=2,
             )
         return bool(on_any)
+
+
+def to_run_from_the_start(state: object) -> Checkpoint | None:
+    """Return what a changed schedule may take over from the saved run, and None at other loads."""
+    return state.get(FROM_THE_START) if isinstance(state, dict) else None

@@ -23,10 +23,9 @@ from padertrainer._types import (
 from padertrainer.checkpoint.live_parts import with_live_parts, without_live_parts
 from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings
-from padertrainer.train.hooks.base import TriggeredHook
+from padertrainer.train.hooks.base import TriggeredHook, to_run_from_the_start
 from padertrainer.train.hooks.kinds import validation_hooks
 from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
-from padertrainer.train.hooks.schedules import to_run_from_the_start
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
 from padertrainer.train.optimizer import Optimizer

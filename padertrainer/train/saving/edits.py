@@ -21,9 +21,9 @@ from padertrainer.train.hooks import (
     LRAnnealingHook,
     LRSchedulerHook,
 )
+from padertrainer.train.hooks.base import FROM_THE_START
 from padertrainer.train.hooks.scheduler import groups_of
 from padertrainer.train.hooks.scheduler_settings import STEPS
-from padertrainer.train.hooks.schedules import FROM_THE_START
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.optimizer_state import saved_groups
 from padertrainer.train.optimizer import by_name, scale_group

@@ -1,15 +1,19 @@
-"""Laying out the parts of a run's state by rank, and fitting them to other ranks on a resume.
+"""Saving the state that differs between ranks, and fitting it to other ranks on a resume.
 
 A checkpoint's entry 'run' has the parts that all ranks share, and under 'ranks' those of each rank.
+The entry 'hooks_by_rank' has the hooks' states that differ from rank 0's.
 """
 
 import torch
 
 from padertrainer import _random, _ranks
-from padertrainer._tensors import host_copy
-from padertrainer._types import Checkpoint
+from padertrainer._nested import leaves
+from padertrainer._tensors import host_copy, is_sharded
+from padertrainer._types import Checkpoint, Device
+from padertrainer.checkpoint import placement
 from padertrainer.checkpoint.encoding import decode, encode
 from padertrainer.data.position.cursor import for_any_ranks
+from padertrainer.data.position.digest import digest
 from padertrainer.train.inputs.train_data import warn_of_lost_position
 
 _PER_RANK = ('splits', 'feed', 'random', 'validation', 'provisional', 'summaries')
@@ -54,3 +58,31 @@ def for_a_resume(
     if then != str(device) and then.startswith(device.type):  # another card of the same kind
         return _random.for_other_device(parts, then, str(device))
     return parts
+
+
+def add_hook_states(checkpoint: Checkpoint) -> None:
+    """Add to rank 0's `checkpoint` the hooks' states that differ from rank 0's, if there are any.
+
+    All ranks must call it.
+    """
+    own = {uid: encode(state) for uid, state in checkpoint.get('hooks', {}).items()}
+    own = {uid: x for uid, x in own.items() if not any(is_sharded(leaf) for _, leaf in leaves(x))}
+    digests = {uid: digest(state) for uid, state in own.items()}
+    first = _ranks.from_first(digests)
+    differing: Checkpoint = {'hooks': {k: x for k, x in own.items() if digests[k] != first.get(k)}}
+    placement.note(differing)
+    every = _ranks.to_first(encode(differing, host_copy))
+    if any(one['hooks'] for one in every) and _ranks.rank() == 0:
+        checkpoint['hooks_by_rank'] = every
+
+
+def with_own_hook_states(encoded: Checkpoint, device: Device) -> Checkpoint:
+    """Return `encoded` with this rank's own states of the hooks.
+
+    If the number of ranks has changed, every rank gets the states of rank 0.
+    """
+    rest = {key: value for key, value in encoded.items() if key != 'hooks_by_rank'}
+    if len(every := encoded.get('hooks_by_rank', ())) == _ranks.world_size():
+        own = placement.restored(every[_ranks.rank()], device)
+        rest['hooks'] = {**rest.get('hooks', {}), **own['hooks']}
+    return rest

@@ -18,13 +18,13 @@ from padertrainer.compat.hooks import warn_of_lost_schedules
 from padertrainer.configurable import recursive_class_to_str
 from padertrainer.train import units
 from padertrainer.train.compute.precision import Precision
-from padertrainer.train.distributed import meta_model, rank_states
+from padertrainer.train.distributed import meta_model
 from padertrainer.train.internals import internals_of
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
 from padertrainer.train.optim.state_placement import keys_on_host
 from padertrainer.train.optimizer import by_name, outside_parameters
-from padertrainer.train.saving import provenance, trigger_state
+from padertrainer.train.saving import provenance, rank_parts, trigger_state
 from padertrainer.train.saving.edits import Changes, Edits
 from padertrainer.train.saving.frozen import Frozen
 from padertrainer.train.saving.script import Script
@@ -129,13 +129,13 @@ class TrainerState:
             checkpoint['run'] = resume_state
         self._stages.current.events.on_save_checkpoint(checkpoint)
         if resume_state is not None and self.reason is not None and _ranks.world_size() > 1:
-            rank_states.add(checkpoint)
+            rank_parts.add_hook_states(checkpoint)
         self.frozen.add_to(checkpoint, trainer.model, not trainer.save_frozen)
         return checkpoint
 
     def decode(self, content: Checkpoint, device: Device) -> Checkpoint:
         """Return the content of a file as this rank's checkpoint in the current format."""
-        content = rank_states.for_this_rank(placement.restored(content, device), device)
+        content = rank_parts.with_own_hook_states(placement.restored(content, device), device)
         return migrations.migrated(encoding.decode(content))
 
     def load(self, checkpoint: Checkpoint) -> Checkpoint | None:

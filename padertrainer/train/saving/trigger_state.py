@@ -15,7 +15,7 @@ from padertrainer.checkpoint.encoding import storable
 from padertrainer.compat.objects import TRIGGERS, derives_from
 from padertrainer.data.position.search import is_users_module
 from padertrainer.train import trigger as triggers
-from padertrainer.train.hooks.schedules import FROM_THE_START
+from padertrainer.train.hooks.base import FROM_THE_START
 from padertrainer.train.listeners import by_uid
 
 if TYPE_CHECKING:
