@@ -25,6 +25,12 @@ def suggestion(word: Any, choices: Iterable[Any], list_all: bool = True) -> str:
     return f'{guess}Choose from {names}.' if list_all else guess.strip()
 
 
+def listed(names: Iterable[object], most: int) -> str:
+    """Return the first `most` names for a message, and the number of the others."""
+    texts = list(map(str, names))
+    return ', '.join(texts[:most]) + (f' and {len(texts) - most} more' if len(texts) > most else '')
+
+
 def plain(value: Any) -> Any:
     """Return Hydra's lists and dicts as Python's, with their interpolations resolved."""
     if not type(value).__module__.startswith('omegaconf.'):
@@ -78,6 +84,12 @@ def whole(name: str, value: Any, minimum: int = 0) -> int:
 
 def whole_or_none(name: str, value: Any, minimum: int = 0) -> int | None:
     return None if value is None else whole(name, value, minimum)
+
+
+def positive(name: str, value: Any) -> Any:
+    if not (is_number(value) and 0 < value < math.inf):
+        raise ValueError(f'{name}={value!r} is not valid. Give a number above 0.')
+    return value
 
 
 def warn_of_half_a_pair(owner: Any, base: type, *loaders: str) -> None:

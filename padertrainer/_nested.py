@@ -61,6 +61,11 @@ def leaves(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def with_tuples(value: Any) -> Any:
+    """Turn nested lists into tuples, as a setting has them before it is written as JSON."""
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
 def detach(value: Any) -> Any:
     """Return `value` with its tensors detached, or `value` itself if none requires grad."""
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in leaves(value)):

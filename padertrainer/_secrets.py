@@ -40,6 +40,11 @@ def masked_text(text: str) -> str:
     return text
 
 
+def printable(text: str) -> str:
+    """Return `text` without its secrets, and with escapes for its control characters."""
+    return ''.join(c if c.isprintable() else repr(c)[1:-1] for c in masked_text(text))
+
+
 def masked(value: UserValue, name: object = '') -> UserValue:
     """Return nested dicts, lists and tuples without their secrets."""
     if type(value) is dict:

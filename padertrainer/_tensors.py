@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32
 from torch.linalg import vector_norm
+from torch.nn.functional import normalize
 
 from padertrainer import _torch
 
@@ -146,3 +147,11 @@ def is_finite(value: Any) -> bool:
     # Check the sum first, because it needs no extra memory. A sum of huge finite values can
     # overflow, so check each element if the sum is not finite.
     return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def singular_vectors(matrix: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first left and right singular vector, by power iteration from the guess `left`."""
+    for _ in range(30):
+        right = normalize(matrix.T @ left, dim=0)
+        left = normalize(matrix @ right, dim=0)
+    return left, right

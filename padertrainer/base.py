@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 
 from padertrainer import _secrets
 from padertrainer._checks import flag
+from padertrainer._types import PathLike
 from padertrainer.checkpoint import encoding, slim, weight_files
 from padertrainer.checkpoint.loading import as_evaluated, load_into
 from padertrainer.checkpoint.weights import set_weights
@@ -24,7 +24,6 @@ from padertrainer.summary.accumulate import take_means
 __all__ = ['Model', 'Module', 'torch_dataclass']
 
 T = TypeVar('T', bound='Module')
-_Path = str | os.PathLike[str]
 
 
 class _Default(str):
@@ -40,7 +39,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
     @classmethod
     def from_storage_dir(
         cls: type[T],
-        storage_dir: _Path,
+        storage_dir: PathLike,
         config_name: str = 'config.json',
         checkpoint_name: str = 'ckpt_best_loss.pth',
         in_config_path: str = 'trainer.model',
@@ -61,8 +60,8 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
     @classmethod
     def from_config_and_checkpoint(
         cls: type[T],
-        config_path: _Path,
-        checkpoint_path: _Path,
+        config_path: PathLike,
+        checkpoint_path: PathLike,
         in_config_path: str = 'trainer.model',
         in_checkpoint_path: str = _EVALUATED,
         map_location: Any = 'cpu',
@@ -81,7 +80,7 @@ class Module(torch.nn.Module, Configurable, abc.ABC):
 
     def load_checkpoint(
         self: T,
-        checkpoint_path: _Path,
+        checkpoint_path: PathLike,
         in_checkpoint_path: str = _EVALUATED,
         map_location: Any = 'cpu',
         consider_mpi: bool = False,
@@ -165,7 +164,7 @@ class Model(Module):
 
     @classmethod
     def from_checkpoint(
-        cls: type[T], path: _Path, updates: Any = None, *, trusted: bool = False
+        cls: type[T], path: PathLike, updates: Any = None, *, trusted: bool = False
     ) -> T:
         """Build the model from the config in a checkpoint, with `updates`, and load its weights.
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from padertrainer import _ranks
-from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.files import write_bytes
 from padertrainer.configurable import recursive_class_to_str, text
 from padertrainer.history import results
 from padertrainer.history.folder import RunFolder
@@ -77,7 +77,7 @@ def dump_config(config: Any, path: str | os.PathLike[str]) -> None:
     path = Path(path).expanduser()
     content = dumps_config(config, path.suffix).encode()
     if _ranks.rank() == 0:
-        write_whole(path, lambda file: file.write(content))
+        write_bytes(path, content)
 
 
 def loads_config(content: str | bytes, format: str = '.yaml') -> Any:

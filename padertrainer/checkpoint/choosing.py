@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 from padertrainer import _console
+from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.retention import file_name, iteration_of
 from padertrainer.checkpoint.store import Store
 
@@ -53,12 +54,17 @@ def _ranking(folder: Path) -> tuple[Path, list[str]]:
     path, newest = Store(folder).newest('meta')
     for state in newest.get('hooks', {}).values():
         if isinstance(state, dict) and state.get('ckpt_ranking'):
-            names = [Path(name).name for name, _ in state['ckpt_ranking']]
-            # The newest file stays in the ranking even if it is not among the best, so cut the
-            # ranking at `max_checkpoints`. padertorch's files lack that limit. For them, drop the
-            # newest file if it ranks last.
-            is_extra = len(names) > 1 and names[-1] == path.name
-            return path, names[: state.get('max_checkpoints', -is_extra or None)]
+            return path, among_the_best(state, path.name)
     # A run that was continued without its validation hook has lost the ranking, but not the link.
     links = [link.name for link in folder.glob('ckpt_best_*.pth') if link.is_file()]
     return path, links if len(links) == 1 else []
+
+
+def among_the_best(state: Checkpoint, newest: str | None) -> list[str]:
+    """Return the names of the best files in a validation hook's saved `state`, best first."""
+    names = [Path(name).name for name, _ in state['ckpt_ranking']]
+    # The newest file stays in the ranking even if it is not among the best, so cut the ranking at
+    # `max_checkpoints`. padertorch's files lack that limit. For them, drop the newest file if it
+    # ranks last.
+    is_extra = len(names) > 1 and names[-1] == newest
+    return names[: state.get('max_checkpoints', -is_extra or None)]

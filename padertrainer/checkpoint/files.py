@@ -70,6 +70,21 @@ def write_whole(path: Path, write: Callable[[Any], Any]) -> None:
     sync_folder(path.parent)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    write_whole(path, lambda file: file.write(content))
+
+
+def _copy(source: Path, path: Path) -> None:
+    with open(source, 'rb') as original:
+        write_whole(path, lambda file: shutil.copyfileobj(original, file))
+
+
+def unshare(path: Path) -> None:
+    """Call it before appending, which would else change a copy that `cp -al` has made too."""
+    if path.exists() and path.stat().st_nlink > 1:
+        _copy(path, path)
+
+
 def _save_with_age(state: Any, file: Any) -> None:
     """Save `state`, and repeat its serial number and iteration in the zip file's comment.
 
@@ -121,8 +136,7 @@ def duplicate(source: Path, path: Path) -> None:
     try:
         _replace(path, lambda temporary: os.link(source, temporary))
     except OSError:
-        with open(source, 'rb') as original:
-            write_whole(path, lambda file: shutil.copyfileobj(original, file))
+        _copy(source, path)
 
 
 def link(path: Path, target: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 
 from padertrainer import _console
-from padertrainer._checks import suggestion
+from padertrainer._checks import listed, suggestion
 from padertrainer._types import Checkpoint, PathLike, UserValue
 from padertrainer.checkpoint import adapters, encoding, slim
 from padertrainer.checkpoint.matching import Match, best_matches, shapes_differ
@@ -105,9 +105,9 @@ def load_into(
         for keys, reason in zip(unmatched, ('checkpoint', 'model'), strict=False):
             skipped.update({plain_key(key): f'not in the {reason}' for key in keys})
     if skipped:
-        listed = ', '.join(f'{key} ({reason})' for key, reason in skipped.items())
+        reasons = ', '.join(f'{key} ({reason})' for key, reason in skipped.items())
         is_renamed = {'not in the checkpoint', 'not in the model'} <= set(skipped.values())
-        _console.say(f'Loaded {path} without {listed}.{_hint_at_renaming(module) * is_renamed}')
+        _console.say(f'Loaded {path} without {reasons}.{_hint_at_renaming(module) * is_renamed}')
     return set(skipped)
 
 
@@ -198,8 +198,7 @@ def _ignored(patterns: Iterable[str], own: Checkpoint, saved: Checkpoint) -> dic
 
 
 def _listed(keys: Collection[str]) -> str:
-    first = ', '.join(str(key)[:120] for key in list(keys)[:3]) or 'nothing'
-    return first + (f' and {len(keys) - 3} more' if len(keys) > 3 else '')
+    return listed((str(key)[:120] for key in keys), 3) or 'nothing'
 
 
 def _differences(own: Checkpoint, saved: Checkpoint, error: RuntimeError) -> str:

@@ -56,7 +56,5 @@ def _fitted(
 
     dims = [dim for dim, size in enumerate(first[weight].shape) if size == len(u)]
     values = matrix(averaged, max(dims, key=lambda dim: u @ matrix(first, dim) @ v))
-    for _ in range(30):
-        v = torch.nn.functional.normalize(values.T @ u, dim=0)
-        u = torch.nn.functional.normalize(values @ v, dim=0)
+    u, v = _tensors.singular_vectors(values, u)
     return {left: u.to(first[left].dtype), right: v.to(first[right].dtype)}

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import torch
 
 from padertrainer import _tensors
+from padertrainer._checks import listed
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.weights import get_weights
 
@@ -65,10 +66,9 @@ def base_values(
     values = {**get_weights(model), **bases} if checksums else {}
     wrong = [k for k, x in checksums.items() if k not in values or checksum(values[k]) != x]
     if wrong:
-        more = f' and {len(wrong) - 5} more' if len(wrong) > 5 else ''
         raise ValueError(
             'The checkpoint was saved with save_frozen=False on other base weights: '
-            f'{", ".join(wrong[:5])}{more} differ. Build the model from the same pretrained '
+            f'{listed(wrong, 5)} differ. Build the model from the same pretrained '
             'weights or seed, in the same dtype.'
         )
     return {name: values[name] for name in checksums}

@@ -105,7 +105,7 @@ def write(weights: Checkpoint, path: Path) -> None:
         content = _safetensors().torch.save(tensors, metadata=metadata)
     except KeyError as error:
         raise ValueError(f'safetensors cannot hold {error}. Export to a .pth file.') from error
-    files.write_whole(path, lambda file: file.write(content))
+    files.write_bytes(path, content)
 
 
 def _safetensors() -> ModuleType:

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from padertrainer._checks import suggestion
+from padertrainer._secrets import printable
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint import adapters, choosing, files, mean, slim, vocabulary, weight_files
 from padertrainer.checkpoint.weight_formats import format_of
 from padertrainer.checkpoint.weights import plain_key
-from padertrainer.cli.printing import printable
 
 
 def _choose(folder: Path, which: str | None) -> list[Path]:

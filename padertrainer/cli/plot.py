@@ -11,7 +11,8 @@ import numpy as np
 
 from padertrainer._checks import one_of, suggestion
 from padertrainer._event_files import tag_of
-from padertrainer.cli.printing import note, printable
+from padertrainer._secrets import printable
+from padertrainer.cli.printing import note
 from padertrainer.history import results, spikes
 from padertrainer.history.folder import RunFolder
 

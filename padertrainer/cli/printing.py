@@ -7,11 +7,8 @@ from collections.abc import Sequence
 
 from padertrainer import _secrets
 from padertrainer._nested import map_nested
+from padertrainer._secrets import printable
 from padertrainer._types import UserValue
-
-
-def printable(text: str) -> str:
-    return ''.join(c if c.isprintable() else repr(c)[1:-1] for c in _secrets.masked_text(text))
 
 
 def say(line: str) -> None:

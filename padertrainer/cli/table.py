@@ -11,8 +11,9 @@ import numpy as np
 
 from padertrainer._checks import suggestion
 from padertrainer._event_files import tag_of
+from padertrainer._secrets import printable
 from padertrainer._types import UserValue
-from padertrainer.cli.printing import note, print_table, printable
+from padertrainer.cli.printing import note, print_table
 from padertrainer.history import results
 from padertrainer.history.folder import RunFolder
 from padertrainer.history.results import Group

@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from padertrainer._checks import is_number
+from padertrainer._checks import positive
 from padertrainer._types import Dataset, UserValue
 from padertrainer.data.module import length
 
@@ -43,8 +42,8 @@ def check_batching(
 ) -> None:
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f'collate_fn={collate_fn!r} is not callable. Give a function of a list.')
-    if limit is not None and not (is_number(limit) and 0 < limit < math.inf):
-        raise ValueError(f'max_padded_length={limit!r} is not valid. Give a number above 0.')
+    if limit is not None:
+        positive('max_padded_length', limit)
     if limit is not None and not has_lengths:
         raise ValueError(f'max_padded_length={limit!r} needs lengths. Give one for each item.')
     if has_lengths and limit is None and size is None:

@@ -14,6 +14,7 @@ from padertrainer import _secrets
 from padertrainer._event_files import event_files, tag_of
 from padertrainer._types import Checkpoint, PathLike
 from padertrainer.checkpoint import files, migrations
+from padertrainer.checkpoint.choosing import among_the_best
 from padertrainer.checkpoint.entries import check_entries
 from padertrainer.checkpoint.retention import file_name, iteration_of
 from padertrainer.checkpoint.store import Store
@@ -190,12 +191,9 @@ class RunFolder:
     def choices(self) -> Checkpoint:
         """Return the fingerprints of the 'latest' file, the 'best', and those of an 'average'."""
         store = Store(self.path / 'checkpoints')
-        names = ranked = []
-        for state in list(self._ranking_hooks().values())[:1]:
-            ranked = [Path(name).name for name, _ in state['ckpt_ranking']]
-            is_extra = len(ranked) > 1 and ranked[-1] == self.latest
-            names = ranked[: state.get('max_checkpoints', -is_extra or None)]
-        names = names or [name for name in store.by_age()[0] if iteration_of(name) is not None]
+        first = next(iter(self._ranking_hooks().values()), None)
+        ranked = among_the_best(first, self.latest) if first else []
+        names = ranked or [name for name in store.by_age()[0] if iteration_of(name) is not None]
         names = [name for name in names if name != file_name(0)] or names
         return {
             'latest': scores.fingerprint(store.folder / self.latest) if self.latest else None,

@@ -3,12 +3,11 @@
 import contextlib
 import datetime
 import json
-import shutil
 from pathlib import Path
 
 from padertrainer import _secrets
 from padertrainer._types import Checkpoint
-from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.files import unshare, write_bytes
 from padertrainer.checkpoint.lock import is_locked
 from padertrainer.history.record import FOLDER, VERSION
 
@@ -52,22 +51,18 @@ def write(run: Path, jobs: list[Checkpoint]) -> None:
     """A disk error loses the entry, and ends no run."""
     content = json.dumps({'format_version': VERSION, 'jobs': jobs}, indent=1).encode()
     with contextlib.suppress(OSError):
-        write_whole(run / FOLDER / JOBS, lambda file: file.write(content))
+        write_bytes(run / FOLDER / JOBS, content)
 
 
 def log_entry(text: str) -> str:
     """Return `text` with the time. Further lines are indented, so none can pass for an entry."""
-    lines = _secrets.masked_text(text).splitlines()
-    shown = (''.join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
-    return f'{now()}  ' + '\n    '.join(shown) + '\n'
+    return f'{now()}  ' + '\n    '.join(map(_secrets.printable, text.splitlines())) + '\n'
 
 
 def append_to_log(run: Path, entries: str) -> None:
     path = run / FOLDER / LOG
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        if path.exists() and path.stat().st_nlink > 1:  # a copy by `cp -al` shares the file
-            with open(path, 'rb') as shared:
-                write_whole(path, lambda file: shutil.copyfileobj(shared, file))
+        unshare(path)
         with open(path, 'ab', buffering=0) as file:  # one write, as ranks share it
             file.write(entries.encode())

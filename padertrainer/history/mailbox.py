@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 
 from padertrainer._types import Checkpoint, UserValue
-from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.files import write_bytes
 from padertrainer.checkpoint.lock import is_locked
 
 _FOLDER = 'requests'
@@ -22,10 +22,6 @@ _MOVED = 'moved'
 _LONGEST = 1000  # bytes of a request
 #: A network disk may take this long to show a new folder on another machine.
 _SECONDS_TO_APPEAR = 70
-
-
-def _write(path: Path, content: Checkpoint) -> None:
-    write_whole(path, lambda file: file.write(json.dumps(content).encode()))
 
 
 def _jobs(run: Path) -> list[Path]:
@@ -73,7 +69,9 @@ class Mailbox:
 
     def answer(self, name: str, is_done: bool, text: str) -> None:
         with contextlib.suppress(OSError):
-            _write(self._own.parent / name, {'done': is_done, 'text': text})
+            write_bytes(
+                self._own.parent / name, json.dumps({'done': is_done, 'text': text}).encode()
+            )
 
     def close(self) -> None:
         self._let_go()

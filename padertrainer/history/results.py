@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from padertrainer._event_files import tag_of
-from padertrainer._nested import map_nested
+from padertrainer._nested import map_nested, with_tuples
 from padertrainer._types import Checkpoint, UserValue
 from padertrainer.history.folder import RunFolder
 
@@ -24,11 +24,6 @@ def _column(key: str) -> str:
     """An hparam goes by its own name, unless that is one of ours."""
     name = key.removeprefix(_HPARAMS)
     return key if name in _RESERVED or re.match('(validation|test)[^/]*/', name) else name
-
-
-def _hashable(value: UserValue) -> UserValue:
-    """pandas cannot group by a list."""
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def current_tests(run: RunFolder) -> dict[str, Checkpoint]:
@@ -57,8 +52,9 @@ def seed_of(run: RunFolder) -> UserValue:
 
 
 def row(run: RunFolder) -> Checkpoint:
+    """Lists become tuples, because pandas cannot group by a list."""
     settings = {
-        _column(key): _hashable(value)
+        _column(key): with_tuples(value)
         for prefix in ('model.', _HPARAMS)
         for key, value in run.result['settings'].items()
         if key.startswith(prefix) and key != 'hparams.seed'
@@ -99,7 +95,9 @@ def groups(runs: Sequence[RunFolder]) -> list[Group]:
             found.setdefault(_spelling(given), Group([], settings)).runs.append(run)
     columns = _columns([group.settings for group in found.values()])
     for group in found.values():
-        group.settings = {name: _hashable(group.settings.get(key)) for name, key in columns.items()}
+        group.settings = {
+            name: with_tuples(group.settings.get(key)) for name, key in columns.items()
+        }
     return sorted(found.values(), key=lambda group: list(map(_order, group.settings.values())))
 
 

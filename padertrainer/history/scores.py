@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from padertrainer._types import Checkpoint
-from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.files import write_bytes
 from padertrainer.history.record import FOLDER, VERSION
 
 _FOLDER = 'scores'
@@ -40,7 +40,7 @@ def write(
     entry = {'set': test_set, 'checkpoint': choice, 'files': files, 'scores': scores}
     content = json.dumps({'format_version': VERSION, 'time': time.time(), **entry}, indent=1)
     name = hashlib.sha256(json.dumps([test_set, sorted(files.values())]).encode()).hexdigest()[:16]
-    write_whole(run / FOLDER / _FOLDER / f'{name}.json', lambda file: file.write(content.encode()))
+    write_bytes(run / FOLDER / _FOLDER / f'{name}.json', content.encode())
 
 
 def read(run: Path, result: Checkpoint) -> list[Checkpoint]:

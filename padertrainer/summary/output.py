@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import re
 import time
 import warnings
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from padertrainer._event_files import tag_of
 from padertrainer.utils import to_numpy
 
 _DEFAULT_SAMPLE_RATE = 16000
-_ODD = re.compile(r'[^-/\w.]')
 
 
 class SilentWriter:
@@ -69,7 +68,7 @@ def _distinct(tags: list[str]) -> list[str]:
 
     tensorboardX replaces each special character by '_', so different tags can become equal.
     """
-    written = [_ODD.sub('_', tag) for tag in tags]
+    written = list(map(tag_of, tags))
     if len(set(written)) == len(tags):
         return tags
     owners: dict[str, str] = {}

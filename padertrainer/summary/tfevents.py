@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from padertrainer._checks import one_of
-from padertrainer._event_files import event_files as event_files
 from padertrainer._event_files import read_events
 
 __all__ = ['load_events_as_dict']

@@ -18,7 +18,7 @@ import tensorboardX
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
-from padertrainer.summary.tfevents import event_files
+from padertrainer._event_files import event_files
 
 
 class _EventFile:

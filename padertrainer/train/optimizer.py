@@ -28,6 +28,8 @@ from padertrainer.train.optim.groups import Entry, checked
 __all__ = ['SGD', 'Adadelta', 'Adam', 'AdamW', 'Optimizer', 'wrap']
 
 _NO_LIMIT = 1e10
+#: The entries that a scheduler adds to a parameter group.
+SCHEDULERS_KEYS = ('initial_lr', 'max_lr', 'min_lr', 'base_momentum', 'max_momentum')
 Groups = Sequence[Mapping[str, UserValue]] | None
 
 

@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 from padertrainer._types import Untyped, UserHook
 from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, kinds
 from padertrainer.train.hooks.annealing import targets_of
-from padertrainer.train.hooks.scheduler import groups_of, overwrites_the_rate
-from padertrainer.train.hooks.scheduler_groups import with_inner
+from padertrainer.train.hooks.scheduler import overwrites_the_rate
+from padertrainer.train.hooks.scheduler_groups import groups_of, with_inner
 from padertrainer.train.inputs.planning import update_limit
 from padertrainer.train.optimizer import param_groups, unique_parameters
 from padertrainer.train.trigger import EndTrigger, IntervalTrigger

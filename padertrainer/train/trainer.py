@@ -651,7 +651,7 @@ class Trainer(Configurable):
                 update.guard.check_norm(norm, summary, wrappers.values())
             elif not math.isfinite(norm):
                 fault = Fault.of_gradients(float(norm), self.model, summary, [])
-                raise_explained(fault, self, self.__internals.state.precision)
+                raise_explained(fault, self)
         return summary
 
     def optimizer_zero_grad(self) -> None:

@@ -10,11 +10,10 @@ import contextvars
 import copy
 import functools
 import inspect
-import math
 import time
 from collections.abc import Callable, Iterator
 
-from padertrainer._checks import is_number, one_of, plain, whole
+from padertrainer._checks import one_of, plain, positive, whole
 from padertrainer._types import UserTrigger, UserValue
 from padertrainer.compat.objects import trigger_recipe
 from padertrainer.train import units
@@ -155,11 +154,8 @@ class IntervalTrigger(Trigger):
         if isinstance(period, str):  # YAML 1.1 reads 1e5 as a string
             with contextlib.suppress(ValueError):
                 period = float(period)
-        if self.unit in COUNTERS:
-            period = whole('period', period, 1)
-        elif not (is_number(period) and 0 < period < math.inf):
-            raise ValueError(f'period={period!r} is not valid. Give a number above 0.')
-        self.period = period
+        is_counter = self.unit in COUNTERS
+        self.period = whole('period', period, 1) if is_counter else positive('period', period)
         self.last = (-1, -1)
         self._clock = Clock()
         self._last_period = -1

@@ -16,7 +16,7 @@ from padertrainer.data.position.history import History
 
 _FLAG = re.compile('_?(do_)?shuffle[sd]?(_shards|_iters)?')
 #: Fewer passes, or fewer different batches, could come in the same order by chance.
-_PASSES, _FEWEST_EXAMPLES = 3, 5
+_PASSES, _FEWEST_BATCHES = 3, 5
 
 
 def _settings(part: UserValue) -> dict[str, UserValue]:
@@ -84,7 +84,7 @@ class OrderWatch:
         then = first.get(position, [None, None])
         first[position] = [a if a == b else None for a, b in zip(now, then, strict=True)]
         columns = [set(column) for column in zip(*first.values(), strict=True)]
-        if passes > _PASSES or all(None in x or len(x) < _FEWEST_EXAMPLES for x in columns):
+        if passes > _PASSES or all(None in x or len(x) < _FEWEST_BATCHES for x in columns):
             self._first = None
         elif passes == _PASSES and position == max(first):
             self._first = None

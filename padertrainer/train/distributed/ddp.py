@@ -59,7 +59,7 @@ class Replicas(Distributed):
             else:
                 return
         self.needs_lockstep = True
-        for example, is_padding, _ in lockstep.padded(examples, is_interrupted, repeats_own=False):
+        for example, is_padding in lockstep.padded(examples, is_interrupted, repeats_own=False):
             if not is_padding:
                 yield example
             elif self._in_last_step != 0:

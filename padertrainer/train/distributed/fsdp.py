@@ -135,7 +135,7 @@ class FSDP(Distributed):
         Once the model has called a collective, that is another rank's, so that the shapes agree.
         """
         for repeats_own in (True, False):
-            for example, is_padding, _ in lockstep.padded(examples, is_interrupted, repeats_own):
+            for example, is_padding in lockstep.padded(examples, is_interrupted, repeats_own):
                 self._is_padding = is_padding
                 if is_padding:
                     step(example)

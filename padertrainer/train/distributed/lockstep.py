@@ -49,8 +49,8 @@ def leaving_before_review(
 
 def padded(
     examples: Iterator[Example], is_interrupted: Callable[[], bool], repeats_own: bool
-) -> Iterator[tuple[Example, bool, bool]]:
-    """Yield equally often on all ranks: a batch, whether it is padding, and whether any is.
+) -> Iterator[tuple[Example, bool]]:
+    """Yield equally often on all ranks: a batch, and whether it is padding.
 
     A rank that has run out pads with the present batch of another, so that the shapes in their
     collectives agree. With `repeats_own`, it takes its own last batch if it has had one.
@@ -68,4 +68,4 @@ def padded(
             donor = busy.index(1)
             gift = _ranks.gather(example if _ranks.rank() == donor else None)[donor]
             padding = gift if needs_one else spare
-        yield (padding, True, True) if example is END else (example, False, not all(busy))
+        yield (padding, True) if example is END else (example, False)

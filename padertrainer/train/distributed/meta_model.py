@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from padertrainer import _random, _ranks, _tensors
+from padertrainer._checks import listed
 from padertrainer._ranks import connection
 from padertrainer._types import Checkpoint, Device, Untyped
 from padertrainer.checkpoint import files, parts
@@ -200,10 +201,9 @@ def _check_same_parameters(model: nn.Module, before: Mapping[str, Tensor]) -> No
 
 def _check_all_set(unset: list[str]) -> None:
     if unset:
-        more = f' and {len(unset) - 10} more' if len(unset) > 10 else ''
         raise ValueError(
-            f'The model was built on the meta device, and nothing gives values to '
-            f"{', '.join(unset[:10])}{more}. Set them in the model's init_weights(). Without that "
+            'The model was built on the meta device, and nothing gives values to '
+            f"{listed(unset, 10)}. Set them in the model's init_weights(). Without that "
             "method, set them in their module's reset_parameters()."
         )
 

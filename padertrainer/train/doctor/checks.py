@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from padertrainer._checks import listed
 from padertrainer._types import (
     UserValue,
 )
 from padertrainer.train.doctor.snapshot import walk
 from padertrainer.train.doctor.trial import Recorder, Tracer
-from padertrainer.train.optimizer import by_name, param_groups
+from padertrainer.train.optimizer import by_name, param_groups, unique_parameters
 from padertrainer.utils import to_numpy
 
 if TYPE_CHECKING:
@@ -25,17 +25,8 @@ if TYPE_CHECKING:
 Tolerance = tuple[float, float]  # relative, absolute
 
 
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ', '.join(names[:4]) + (f' and {len(names) - 4} more' if len(names) > 4 else '')
-
-
-def _optimized(trainer: Trainer) -> set[torch.Tensor]:
-    return {p for group in param_groups(trainer.optimizer) for p in group['params']}
-
-
 def hidden_modules(trainer: Trainer) -> str | None:
-    known = _optimized(trainer) | set(trainer.model.parameters())
+    known = {*unique_parameters(trainer.optimizer), *trainer.model.parameters()}
     hidden: list[str] = []
     for path, value in walk(trainer.model, 'model'):
         own = value.parameters() if isinstance(value, torch.nn.Module) else [value]
@@ -44,7 +35,7 @@ def hidden_modules(trainer: Trainer) -> str | None:
         ):
             hidden.append(path)
     return (
-        f'{listed(hidden)} is kept where torch does not look, so it is never trained or saved. '
+        f'{listed(hidden, 4)} is kept where torch does not look, so it is never trained or saved. '
         'Use nn.ModuleList, nn.ModuleDict, nn.ParameterList or nn.Parameter.'
     ) if hidden else None  # fmt: skip
 
@@ -61,10 +52,10 @@ def _trainable(trainer: Trainer) -> dict[str, UserValue]:
 
 
 def without_optimizer(trainer: Trainer) -> str | None:
-    optimized = _optimized(trainer)
+    optimized = set(unique_parameters(trainer.optimizer))
     names = [name for name, p in _trainable(trainer).items() if p not in optimized]
     return (
-        f'The parameter {listed(names)} is in no optimizer. Create it before the Trainer and '
+        f'The parameter {listed(names, 4)} is in no optimizer. Create it before the Trainer and '
         'give it an optimizer, or freeze it with requires_grad_(False).'
     ) if names else None  # fmt: skip
 
@@ -78,14 +69,14 @@ def without_gradient(trainer: Trainer, run: Recorder, starts_at_zero: bool) -> s
     if not names and not starts_at_zero and any(run.gradients.values()):
         names = [name for name in matrices if not run.gradients[name]]
     return (
-        f'The parameter {listed(names)} gets no gradient. Use it in the loss, without detach() '
+        f'The parameter {listed(names, 4)} gets no gradient. Use it in the loss, without detach() '
         'or round(); or remove it, or freeze it with requires_grad_(False).'
     ) if names else None  # fmt: skip
 
 
 def kept_graph(holders: list[str]) -> str | None:
     return (
-        f'{listed(holders)} keeps a tensor with a graph after its update, and all '
+        f'{listed(holders, 4)} keeps a tensor with a graph after its update, and all '
         'the memory behind it. Store tensor.detach() or tensor.item().'
     ) if holders else None  # fmt: skip
 
@@ -149,7 +140,7 @@ def inexact_resume(
         return None
     if lost := changed(stopped.states[1], resumed.states[1]):
         return (
-            f'A resume would change the run: {listed(lost)} is not in the checkpoint. Make it a '
+            f'A resume would change the run: {listed(lost, 4)} is not in the checkpoint. Make it a '
             'persistent buffer, or save it with get_extra_state() and set_extra_state().'
         )
     return (

@@ -16,7 +16,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from padertrainer import _console, _random, _ranks, _tensors
-from padertrainer._checks import suggestion
+from padertrainer._checks import listed, suggestion
 from padertrainer._types import (
     Dataset,
     Example,
@@ -45,7 +45,7 @@ from padertrainer.train.trigger import count_limit, parts, total_updates
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-_MOST_EXAMPLES_FOR_A_METRIC = 100
+_MOST_BATCHES_FOR_A_METRIC = 100
 
 
 class Examination:
@@ -230,7 +230,7 @@ class Examination:
                 continue
             # Try the hook's own data, which may produce scalars that the two test batches did not.
             with self._opened('validation_iterator', 'validation', hook.iterator) as source:
-                examples = peek(source, _MOST_EXAMPLES_FOR_A_METRIC)
+                examples = peek(source, _MOST_BATCHES_FOR_A_METRIC)
             given = self._trial(1).evaluate(replicate(examples), device=self.device)
             if key not in given:
                 return (
@@ -262,7 +262,7 @@ class Examination:
             )
         if not finding and (lost := checks.changed(stopped.states[1], resumed.states[1])):
             self.facts.append(
-                f'Not in the checkpoint, but without effect so far: {checks.listed(lost)}'
+                f'Not in the checkpoint, but without effect so far: {listed(lost, 4)}'
             )
         if not self.trainer.save_frozen:
             self.facts.append(
@@ -271,7 +271,7 @@ class Examination:
             )
         own = [type(hook) for hook in self.trainer.hooks if hook is not self.trainer.model]
         if names := [kind.__name__ for kind in own if not kind.__module__.startswith('pader')]:
-            self.facts.append(f'Not run, so not checked: {checks.listed(names)}')
+            self.facts.append(f'Not run, so not checked: {listed(names, 4)}')
 
     def _note_facts(self, seconds: float, counts: dict[str, float]) -> None:
         trainer = self.trainer

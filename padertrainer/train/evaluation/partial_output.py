@@ -77,7 +77,7 @@ class PartialOutput:
     def start(self, origin: Checkpoint) -> None:
         """Delete all records, and note which weights and data the next ones come from."""
         self._clear()
-        files.write_whole(self._origin, lambda file: file.write(json.dumps(origin).encode()))
+        files.write_bytes(self._origin, json.dumps(origin).encode())
 
     @contextlib.contextmanager
     def appending(self, job: int, rank: int) -> Iterator[Callable[[int, int, bytes], None]]:

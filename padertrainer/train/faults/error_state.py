@@ -1,5 +1,7 @@
 """Writing whatever helps to debug a failed step, picklable or not."""
 
+from __future__ import annotations
+
 import contextlib
 import copyreg
 import pickle
@@ -7,14 +9,17 @@ import re
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, NoReturn, Protocol
+from typing import IO, TYPE_CHECKING, NoReturn
 
 import torch
 
 from padertrainer import _ranks, _secrets, _torch
-from padertrainer._types import Checkpoint, Untyped, UserModel, UserValue
+from padertrainer._types import Checkpoint, Untyped, UserValue
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.faults.stopping import is_stop
+
+if TYPE_CHECKING:
+    from padertrainer.train.trainer import Trainer
 
 
 def _forgiving_pickle(file: IO[str]) -> Untyped:
@@ -85,31 +90,21 @@ def write_error_state(data: Mapping[str, UserValue], folder: Path, file: IO[str]
     return str(folder / f'error_state_{{{",".join(written)}}}.pth')
 
 
-class Dumpable(Protocol):
-    """The part of a trainer that an error state is made from."""
-
-    model: UserModel
-
-    def state_dict(self) -> Checkpoint: ...
-
-    def log_error_state(self, data_dict: Mapping[str, object], folder: str = ...) -> str: ...
-
-
-def dump(source: Dumpable, **data: object) -> str:
+def dump(trainer: Trainer, **data: object) -> str:
     """Save the model, the trainer's state and `data`; return the lines that say where."""
-    state = {'model': source.model}
+    state = {'model': trainer.model}
     with contextlib.suppress(Exception):  # a hook's state may be what is broken
-        state['state_dict'] = source.state_dict()
-    options = {'folder': log_folder()} if _ranks.world_size() > 1 else {}
-    pattern = str(source.log_error_state({**state, **data}, **options))
+        state['state_dict'] = trainer.state_dict()
+    options: Checkpoint = {'folder': log_folder()} if _ranks.world_size() > 1 else {}
+    pattern = str(trainer.log_error_state({**state, **data}, **options))
     path = re.sub(r'\{[^{}]*\}\.pth$', f'{next(iter(data))}.pth', pattern)
     return f'Saved {pattern}. Load one with\n    torch.load({path!r}, weights_only=False)'
 
 
-def reraise(source: Dumpable, error: Exception, known: Mapping[str, object]) -> NoReturn:
+def reraise(trainer: Trainer, error: Exception, known: Mapping[str, object]) -> NoReturn:
     """Save what a failed step had computed, and raise its error again."""
     if not (is_stop(error) or _torch.is_out_of_memory(error)):
-        print(dump(source, **known))
+        print(dump(trainer, **known))
     if isinstance(error, StopIteration):  # an outer loop would take it for its end, and hide it
         raise RuntimeError(
             'The model raised StopIteration. Look for next() on an exhausted iterator. To end '

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -13,11 +13,11 @@ import torch
 from padertrainer import _random
 from padertrainer._nested import leaves
 from padertrainer._tensors import is_finite, is_sharded
-from padertrainer._types import Device, Example, Review, Summary, UserModel, UserValue
-from padertrainer.train.compute.precision import Precision
+from padertrainer._types import Example, Review, Summary, UserModel, UserValue
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.faults import dropped, error_state
 from padertrainer.train.faults.finite_state import NotFinite
+from padertrainer.train.internals import internals_of
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -44,14 +44,13 @@ class Fault:
 
 
 def raise_explained(
-    fault: Fault, trainer: Trainer, precision: Precision, advice: str = '', runs_alone: bool = True
+    fault: Fault, trainer: Trainer, advice: str = '', runs_alone: bool = True
 ) -> NoReturn:
     """Search for the cause of `fault`, save the error state, and raise an error that names both.
 
     Without `runs_alone` the model needs the other ranks, and is not run again.
     """
-    rerun = Rerun(trainer.model, trainer.loss_weights, trainer.device, precision)
-    example, finding = diagnose(fault, rerun, runs_alone)
+    example, finding = _diagnose(fault, trainer, runs_alone)
     remedy = 'To drop such updates, pass max_skipped_updates to the Trainer.'
     if limit := trainer.max_skipped_updates:
         remedy = dropped.limit_reached(limit)
@@ -63,7 +62,7 @@ def raise_explained(
     )
 
 
-def first_bad(value: object, name: str) -> str | None:
+def _first_bad(value: object, name: str) -> str | None:
     """Return the expression for the first array or tensor in `value` that is not finite."""
     for path, leaf in leaves(value, name):
         if isinstance(leaf, (np.ndarray, np.generic, float)):
@@ -74,43 +73,33 @@ def first_bad(value: object, name: str) -> str | None:
     return None
 
 
-@dataclasses.dataclass
-class Rerun:
-    """What it takes to compute the loss of a batch again."""
-
-    model: UserModel
-    loss_weights: Mapping[str, float] | None
-    device: Device
-    precision: Precision
-
-
-def diagnose(fault: Fault, rerun: Rerun, runs_alone: bool) -> tuple[Example, str]:
+def _diagnose(fault: Fault, trainer: Trainer, runs_alone: bool) -> tuple[Example, str]:
     """Return the batch to blame, and what is known about the cause."""
-    parameters = list(rerun.model.parameters())
+    parameters = list(trainer.model.parameters())
     moved_on = fault.iteration is not None and not all(map(is_finite, parameters))
     # The batches can be run again only if the weights are still those of the faulty update, and if
     # the model runs without the other ranks and without a manual step.
     can_rerun = runs_alone and not (
-        moved_on or hasattr(rerun.model, 'manual_step') or any(map(is_sharded, parameters))
+        moved_on or hasattr(trainer.model, 'manual_step') or any(map(is_sharded, parameters))
     )
-    example, finding = _explain(fault.examples or [None], rerun if can_rerun else None)
+    example, finding = _explain(fault.examples or [None], trainer, can_rerun)
     return example, finding + (' The saved weights are from a later update.' if moved_on else '')
 
 
-def _explain(examples: Sequence[Example], rerun: Rerun | None) -> tuple[Example, str]:
-    inputs = [(example, path) for example in examples if (path := first_bad(example, 'example'))]
+def _explain(examples: Sequence[Example], trainer: Trainer, can_rerun: bool) -> tuple[Example, str]:
+    inputs = [(example, path) for example in examples if (path := _first_bad(example, 'example'))]
     # Name an infinite input, but keep searching: it may be a harmless mask, or unused.
     note = f'The input {inputs[0][1]} is not finite.' if inputs else 'The inputs are finite.'
     suspect = inputs[0][0] if inputs else examples[-1]
-    if rerun is None:
+    if not can_rerun:
         return suspect, note
-    for name, parameter in rerun.model.named_parameters():
+    for name, parameter in trainer.model.named_parameters():
         if not is_finite(parameter):
             return suspect, f'{note} The parameter {name!r} is not finite.'
     for example in examples:
         try:
-            with without_trace(rerun.model):
-                finding = _trace(example, rerun)
+            with without_trace(trainer.model):
+                finding = _trace(example, trainer)
         except Exception as error:
             return example, f'{note} Running the batch again failed: {error!r}.'
         if finding:
@@ -133,8 +122,8 @@ def without_trace(model: torch.nn.Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
-def _trace(example: Example, rerun: Rerun) -> str | None:
-    model = rerun.model
+def _trace(example: Example, trainer: Trainer) -> str | None:
+    model = trainer.model
     names = {
         module: f'module {name!r} ({type(module).__name__})' if name else "the model's forward"
         for name, module in model.named_modules()
@@ -164,22 +153,22 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
     def after(module: torch.nn.Module, inputs: object, output: object) -> None:
         name, earlier = running.pop()
         claim(output, name)
-        if first_bad(output, 'x'):
+        if _first_bad(output, 'x'):
             findings.append(f'The first output that is not finite is that of {name}.')
         else:  # the output is finite, so forget the findings inside this module
             del findings[earlier:]
 
     def step() -> tuple[torch.Tensor, Review]:
-        moved = model.example_to_device(example, rerun.device)
-        return split_review(model.review(moved, model(moved)), rerun.loss_weights, True)
+        moved = model.example_to_device(example, trainer.device)
+        return split_review(model.review(moved, model(moved)), trainer.loss_weights, True)
 
     with contextlib.ExitStack() as stack:
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(before))
             stack.enter_context(module.register_forward_hook(after))
-        loss, review = rerun.precision.wrap(step, rerun.device)()
+        loss, review = internals_of(trainer).state.precision.wrap(step, trainer.device)()
     if not is_finite(loss):
-        parts = [key for key, value in review['scalars'].items() if first_bad(value, 'x')]
+        parts = [key for key, value in review['scalars'].items() if _first_bad(value, 'x')]
         in_review = f"The model's output is finite; the fault is in review, in {parts[0]!r}."
         return findings[0] if findings else in_review
     findings.clear()  # the loss is finite, so infinite outputs were harmless masks
@@ -187,7 +176,9 @@ def _trace(example: Example, rerun: Rerun) -> str | None:
     for node, owner in owners.items():
         sentence = f'The first gradient that is not finite comes from {node.name()} in {owner}.'
         node.register_hook(
-            lambda grads, _, text=sentence: findings.append(text) if first_bad(grads, 'x') else None
+            lambda grads, _, text=sentence: (
+                findings.append(text) if _first_bad(grads, 'x') else None
+            )
         )
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     torch.autograd.grad(loss, trainable, allow_unused=True)

@@ -16,9 +16,10 @@ from padertrainer.checkpoint import encoding
 from padertrainer.checkpoint.weights import get_weights
 from padertrainer.data import loader_context
 from padertrainer.data.loader import Loader
-from padertrainer.data.module import DataModule, check_iterable, prepare_once
+from padertrainer.data.module import DataModule, check_iterable
 from padertrainer.history.record import Record
 from padertrainer.train.history import revisiting
+from padertrainer.train.inputs.planning import train_dataset_of
 from padertrainer.train.internals import internals_of
 from padertrainer.train.saving.trainable import set_trainable, trainable
 
@@ -36,7 +37,7 @@ def examples_at(
     facts = events[-1]['loader'] if events else None
     is_rebuilt = isinstance(data, DataModule) and data.reload_every_n_epochs
     if facts and facts['is_pure'] and not is_rebuilt:
-        with _train_dataset(trainer, data) as source:
+        with train_dataset_of(trainer, data) as source:
             batches = _from_loader(revisiting.as_in_the_run(source, record, row), record, row)
         if batches is not None:
             return batches
@@ -69,20 +70,6 @@ def _from_loader(loader: Dataset, record: Record, number: int) -> list[Example] 
 def _has_skipped(record: Record, number: int) -> bool:
     epoch = record.rows[number]['data_epoch']
     return any(x['data_epoch'] == epoch for x in record.events if x['kind'] == 'empty batch')
-
-
-@contextlib.contextmanager
-def _train_dataset(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
-    if not isinstance(data, DataModule):
-        yield data
-        return
-    with _random.preserved():
-        prepare_once(data)
-        data.setup(trainer, 'train')
-        try:
-            yield data.train_dataset()
-        finally:
-            data.teardown(trainer, 'train')
 
 
 @contextlib.contextmanager

@@ -109,9 +109,7 @@ class Recorder:
             return
         with self._forgiving():
             self._folder.mkdir(exist_ok=True)
-            if (self._folder / ROWS).exists() and (self._folder / ROWS).stat().st_nlink > 1:
-                shared = (self._folder / ROWS).read_bytes()  # with a copy that `cp -al` has made
-                files.write_whole(self._folder / ROWS, lambda file: file.write(shared))
+            files.unshare(self._folder / ROWS)
             with (self._folder / ROWS).open('ab') as file:
                 if file.tell() != start * ROW.itemsize:
                     file.truncate(start * ROW.itemsize)
@@ -120,8 +118,7 @@ class Recorder:
                     os.fsync(file.fileno())
             if self._events_on_disk != len(self._events) or not (self._folder / INDEX).exists():
                 index = {'format_version': VERSION, 'seed': self._seed, 'events': self._events}
-                text = json.dumps(index).encode()
-                files.write_whole(self._folder / INDEX, lambda file: file.write(text))
+                files.write_bytes(self._folder / INDEX, json.dumps(index).encode())
                 self._events_on_disk = len(self._events)
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from padertrainer import _console, _ranks, _tensors
-from padertrainer._nested import map_nested
+from padertrainer._nested import map_nested, with_tuples
 from padertrainer._types import (
     Batches,
     Checkpoint,
@@ -170,10 +170,6 @@ def _changes_updates(setting: str) -> bool:
     return not _HARMLESS.fullmatch(setting)
 
 
-def _as_setting(value: UserValue) -> UserValue:
-    return tuple(map(_as_setting, value)) if isinstance(value, list) else value  # from JSON
-
-
 def _copy_of(leaf: UserValue) -> UserValue:
     if isinstance(leaf, torch.Tensor):
         return leaf.clone()
@@ -240,7 +236,7 @@ class _Revisit(Run):
                     f'and the nearest checkpoint is from before that, so iteration {self._target} '
                     'cannot be revisited. A MilestoneHook keeps more checkpoints.'
                 )
-            settings.update({key: _as_setting(new) for key, (_, new) in event['changes'].items()})
+            settings.update({key: with_tuples(new) for key, (_, new) in event['changes'].items()})
         later = {key for x in changes if x['row'] > self._row for key in x['changes']}
         for key, (old, _) in compare(settings, script.settings).items():
             if key in later and _changes_updates(key) and not key.startswith('optimizer'):

@@ -15,7 +15,7 @@ from padertrainer._types import (
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
 from padertrainer.train.hooks.services import services_of
-from padertrainer.train.optimizer import param_groups
+from padertrainer.train.optimizer import unique_parameters
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
@@ -32,9 +32,7 @@ def widest(tensors: list[torch.Tensor]) -> torch.dtype:
 
 def applied_gradients(trainer: Trainer) -> dict[str, torch.Tensor]:
     """Return the gradients of the optimizers that are about to step, by parameter name."""
-    stepped = {
-        p for group in param_groups(services_of(trainer).applied_optimizer) for p in group['params']
-    }
+    stepped = set(unique_parameters(services_of(trainer).applied_optimizer))
     named = trainer.model.named_parameters()
     return {name: p.grad for name, p in named if p.grad is not None and p in stepped}
 

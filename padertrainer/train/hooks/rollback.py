@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _console, _ranks
-from padertrainer._checks import is_number, whole
+from padertrainer._checks import positive, whole
 from padertrainer._types import Checkpoint, Summary, UserTrigger, UserValue
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.hooks.base import Hook, Priority
@@ -52,9 +52,7 @@ class RollbackHook(Hook):
         patience: int = 40,
         tolerance: float = 5.0,
     ) -> None:
-        for name, value in (('lr_factor', lr_factor), ('tolerance', tolerance)):
-            if not (is_number(value) and 0 < value < math.inf):
-                raise ValueError(f'{name}={value!r} is not valid. Give a number above 0.')
+        lr_factor, tolerance = positive('lr_factor', lr_factor), positive('tolerance', tolerance)
         self.max_rollbacks, self.lr_factor = whole('max_rollbacks', max_rollbacks), lr_factor
         self._settings = (whole('window', window, 2), whole('patience', patience, 2), tolerance)
         self._loads_a_regular_save = False

@@ -25,17 +25,15 @@ from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings
 from padertrainer.train.hooks.base import TriggeredHook, to_run_from_the_start
 from padertrainer.train.hooks.kinds import validation_hooks
-from padertrainer.train.hooks.scheduler_groups import fit_to_groups, with_inner
+from padertrainer.train.hooks.scheduler_groups import fit_to_groups, groups_of, with_inner
 from padertrainer.train.hooks.services import Phase, services_of
 from padertrainer.train.hooks.validation import score_of
-from padertrainer.train.optimizer import Optimizer
+from padertrainer.train.optimizer import SCHEDULERS_KEYS, Optimizer
 from padertrainer.train.trigger import IntervalTrigger, describe, multiples_since_last_call
 
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-#: The settings that a OneCycleLR keeps in the optimizer's groups.
-_ONE_CYCLE = ('initial_lr', 'max_lr', 'min_lr', 'base_momentum', 'max_momentum')
 #: These schedulers scale the present rate, so several of them can be combined.
 _RELATIVE = (
     schedulers.ChainedScheduler, schedulers.ConstantLR, schedulers.CosineAnnealingLR,
@@ -89,7 +87,7 @@ class LRSchedulerHook(TriggeredHook):
         self._first_state = copy.deepcopy(LRSchedulerHook.state_dict(self))
         parts = [x for x in with_inner(lr_scheduler) if isinstance(x, schedulers.OneCycleLR)]
         self._one_cycle = [
-            {key: copy.copy(group[key]) for key in _ONE_CYCLE if key in group}
+            {key: copy.copy(group[key]) for key in SCHEDULERS_KEYS if key in group}
             for group in (groups_of(lr_scheduler) if parts else ())
         ]
 
@@ -263,10 +261,6 @@ def _needs_scores(kind: Untyped) -> bool:
         inspect.signature(step).parameters.get('metrics') if inspect.isfunction(step) else None
     )
     return metrics is not None and metrics.default is metrics.empty
-
-
-def groups_of(scheduler: Untyped) -> list[Untyped]:
-    return getattr(getattr(scheduler, 'optimizer', None), 'param_groups', [])
 
 
 def overwrites_the_rate(scheduler: Untyped) -> bool:

@@ -7,6 +7,10 @@ from padertrainer._types import Untyped
 _PER_GROUP = ('lr_lambdas', 'min_lrs', 'base_momentums', 'max_momentums')
 
 
+def groups_of(scheduler: Untyped) -> list[Untyped]:
+    return getattr(getattr(scheduler, 'optimizer', None), 'param_groups', [])
+
+
 def with_inner(scheduler: Untyped) -> Iterator[Untyped]:
     """Yield `scheduler` and those that it chains or keeps as attributes."""
     yield scheduler
@@ -21,7 +25,7 @@ def fit_to_groups(scheduler: Untyped) -> None:
 
     A new group follows the schedule of the last known group, starting from its own rate.
     """
-    groups = getattr(getattr(scheduler, 'optimizer', None), 'param_groups', ())
+    groups = groups_of(scheduler)
     for part in with_inner(scheduler) if groups else ():
         lists = {k: v for k, v in vars(part).items() if type(v) is list and v}
         known = len(lists.get('base_lrs', lists.get('min_lrs', groups)))

@@ -3,12 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch.nn.functional import normalize
 
 from padertrainer import _tensors
 from padertrainer.checkpoint.weights import plain_key
-
-_ITERATIONS = 30
 
 
 def _layers(model: torch.nn.Module) -> Iterator[tuple[str, str, str, int]]:
@@ -35,9 +32,6 @@ def vectors_for(
     for key, left, right, axis in _layers(model):
         if key in weights and left in live:
             matrix = _tensors.unsharded(weights[key]).movedim(axis, 0).flatten(1)
-            u = live[left].to(matrix.dtype)
-            for _ in range(_ITERATIONS):
-                v = normalize(matrix.T @ u, dim=0)
-                u = normalize(matrix @ v, dim=0)
-            found[left], found[right] = u, v
+            guess = live[left].to(matrix.dtype)
+            found[left], found[right] = _tensors.singular_vectors(matrix, guess)
     return found

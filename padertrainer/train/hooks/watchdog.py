@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
-import math
 import mmap
 import os
 import subprocess
@@ -14,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from padertrainer._checks import flag, is_number
+from padertrainer._checks import flag, positive
 from padertrainer._types import Example, Output, UserValue
 from padertrainer.train.hooks.base import Hook, Priority
 from padertrainer.train.hooks.services import Phase, services_of
@@ -38,11 +37,9 @@ class WatchdogHook(Hook):
     accepts_tensors = True
 
     def __init__(self, seconds: float = 600, exit: bool = False) -> None:
-        if not (is_number(seconds) and 0 < seconds < math.inf):
-            raise ValueError(f'seconds={seconds!r} is not valid. Give a number above 0.')
         if sys.platform != 'linux':
             raise RuntimeError('WatchdogHook needs Linux. Leave it out here.')
-        self.seconds, self.exit = seconds, flag('exit', exit)
+        self.seconds, self.exit = positive('seconds', seconds), flag('exit', exit)
         self._progress = memoryview(bytearray(8)).cast('Q')
         self._running = contextlib.ExitStack()
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from padertrainer import _random, _ranks
@@ -72,11 +73,21 @@ def _length_of_module(trainer: Trainer, module: DataModule) -> int | None:
             'The number of updates is unknown: the run stops by epochs, and with '
             f'reload_every_n_epochs their lengths may differ. {_REMEDY}'
         )
+    with train_dataset_of(trainer, module) as source:
+        return _length(source)
+
+
+@contextlib.contextmanager
+def train_dataset_of(trainer: Trainer, data: Dataset) -> Iterator[Dataset]:
+    """Yield `data`, or the training data of a data module, which is set up for the block."""
+    if not isinstance(data, DataModule):
+        yield data
+        return
     with _random.preserved():
-        prepare_once(module)
-        module.setup(trainer, 'train')
+        prepare_once(data)
+        data.setup(trainer, 'train')
         try:
-            return _length(module.train_dataset())
+            yield data.train_dataset()
         finally:
             if services_of(trainer).phase is Phase.IDLE:  # during a run, the run calls `teardown`
-                module.teardown(trainer, 'train')
+                data.teardown(trainer, 'train')

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import warnings
 import weakref
 from functools import partial
@@ -12,7 +11,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 from padertrainer import _console, _ranks
-from padertrainer._checks import is_number
+from padertrainer._checks import positive
 from padertrainer._event_files import BACK_OFF
 from padertrainer._types import Checkpoint, Device, PathLike, UserHook, UserValue
 from padertrainer.checkpoint import ranking, recovery
@@ -245,8 +244,7 @@ class Checkpoints:
 
     def request_checked_rollback(self, to: PathLike, lr_factor: float) -> None:
         """Request a rollback for the arguments of `trainer.roll_back`."""
-        if not (is_number(lr_factor) and 0 < lr_factor < math.inf):
-            raise ValueError(f'lr_factor={lr_factor!r} is not valid. Give a number above 0.')
+        positive('lr_factor', lr_factor)
         if to == 'best' and not self._rankers:
             raise ValueError("to='best' needs a validation hook, which says what is best.")
         if to not in ('latest', 'best'):

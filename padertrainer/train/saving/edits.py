@@ -22,13 +22,12 @@ from padertrainer.train.hooks import (
     LRSchedulerHook,
 )
 from padertrainer.train.hooks.base import FROM_THE_START
-from padertrainer.train.hooks.scheduler import groups_of
+from padertrainer.train.hooks.scheduler_groups import groups_of
 from padertrainer.train.hooks.scheduler_settings import STEPS
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.optimizer_state import saved_groups
-from padertrainer.train.optimizer import by_name, scale_group
+from padertrainer.train.optimizer import SCHEDULERS_KEYS, by_name, scale_group
 from padertrainer.train.saving.script import (
-    SCHEDULERS_KEYS,
     Group,
     Script,
     flat_groups,

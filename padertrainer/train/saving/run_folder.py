@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from padertrainer._checks import suggestion
+from padertrainer._event_files import event_files, read_events
 from padertrainer._types import PathLike
 from padertrainer.checkpoint import files
 from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.retention import iteration_of
 from padertrainer.checkpoint.store import Store
 from padertrainer.history import jobs
-from padertrainer.summary.tfevents import event_files, read_events
 
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 

@@ -27,9 +27,10 @@ from padertrainer.train.hooks import (
     LRSchedulerHook,
     kinds,
 )
-from padertrainer.train.hooks.scheduler import groups_of, overwrites_the_rate
+from padertrainer.train.hooks.scheduler import overwrites_the_rate
+from padertrainer.train.hooks.scheduler_groups import groups_of
 from padertrainer.train.listeners import by_uid
-from padertrainer.train.optimizer import by_name, group_entries
+from padertrainer.train.optimizer import SCHEDULERS_KEYS, by_name, group_entries
 from padertrainer.train.saving.trainable import Trainable
 
 if TYPE_CHECKING:
@@ -43,8 +44,6 @@ _OF_A_VALIDATION = (
     'metric', 'maximize', 'max_checkpoints', 'min_delta', 'early_stopping_patience',
     'early_stopping_metric', 'n_back_off', 'back_off_patience', 'lr_update_factor',
 )  # fmt: skip
-#: The entries that a scheduler adds to a parameter group.
-SCHEDULERS_KEYS = ('initial_lr', 'max_lr', 'min_lr', 'base_momentum', 'max_momentum')
 # Each process chooses its own kernel.
 _NO_SETTINGS = {'params', 'fused', 'foreach', 'param_names', *SCHEDULERS_KEYS}
 

@@ -3,6 +3,7 @@
 import torch
 
 from padertrainer import _console
+from padertrainer._checks import listed
 from padertrainer._types import Checkpoint
 from padertrainer.checkpoint.weights import plain_key
 
@@ -58,5 +59,4 @@ class Trainable:
 
 
 def _listed(names: set[str]) -> str:
-    more = f' and {len(names) - 3} more' if len(names) > 3 else ''
-    return ', '.join(sorted(names)[:3]) + more or 'none'
+    return listed(sorted(names), 3) or 'none'

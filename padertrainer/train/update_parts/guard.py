@@ -191,7 +191,7 @@ class Guard:
         iteration = trainer.iteration if fault.iteration is None else fault.iteration
         if not self._run.is_rescued(iteration, fault.what):
             advice, runs_alone = self._update.weights.advice(), not self._run.ranks.needs_lockstep
-            raise_explained(fault, trainer, self._precision, advice, runs_alone)
+            raise_explained(fault, trainer, advice, runs_alone)
 
 
 def _cause(culprits: list[float]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _console, _random, _tensors, _torch
+from padertrainer._checks import listed
 from padertrainer._nested import leaves
 from padertrainer._types import Checkpoint, Device, Example, Results, UserModel
 from padertrainer.train.faults import dropped
@@ -214,10 +215,9 @@ def _split(model: UserModel, part: _Part) -> list[_Part]:
 
 def _explained(error: Exception, example: Example, remedy: str) -> Exception:
     found = [(path, x) for path, x in leaves(example, 'example') if getattr(x, 'ndim', 0)]
-    shapes = ', '.join(f'{path} {tuple(x.shape)}' for path, x in found[:8]) or 'no arrays'
-    more = f' and {len(found) - 8} more' if len(found) > 8 else ''
+    shapes = listed((f'{path} {tuple(x.shape)}' for path, x in found), 8) or 'no arrays'
     kind = MemoryError if isinstance(error, MemoryError) else torch.OutOfMemoryError
-    return kind(f'{error}\nThe batch holds {shapes}{more}. {remedy}')
+    return kind(f'{error}\nThe batch holds {shapes}. {remedy}')
 
 
 def _remedy(has_split: bool, limit: int | None) -> str:
