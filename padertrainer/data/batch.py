@@ -48,6 +48,11 @@ def example_to_device(example: Any, device: Any = None, memo: dict[int, Any] | N
     return map_nested(move, example)
 
 
+def moved_for(model: Any, example: Any, device: Any) -> Any:
+    """Move a batch with the model's `example_to_device`, which a plain torch module lacks."""
+    return getattr(model, 'example_to_device', example_to_device)(example, device)
+
+
 def _move(leaf: Any, device: torch.device | None) -> Any:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in 'biufc':
         shareable = leaf.flags.writeable and leaf.dtype.isnative

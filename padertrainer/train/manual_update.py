@@ -13,7 +13,7 @@ import torch
 from padertrainer import _ranks, _tensors
 from padertrainer._checks import one_of
 from padertrainer._types import Batches, Checkpoint, Example, Results, Summary, UserModel, UserValue
-from padertrainer.data.batch import example_to_device
+from padertrainer.data.batch import moved_for
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.faults.error_state import reraise
 from padertrainer.train.faults.finite_state import NotFinite
@@ -86,8 +86,7 @@ class ManualUpdate(Update):
         try:
             # No cast weights are cached, because the model steps within this block.
             with self.precision.autocast(trainer.device, cache=False):
-                move = getattr(model, 'example_to_device', example_to_device)
-                example = known['example'] = move(example, trainer.device)
+                example = known['example'] = moved_for(model, example, trainer.device)
                 with self._routing.to(self):
                     review = known['review'] = model.manual_step(trainer, example)
             reads = not self.stage.readback.is_async

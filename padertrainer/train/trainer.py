@@ -44,7 +44,7 @@ from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.checkpoint.store import Store
 from padertrainer.configurable import Configurable
-from padertrainer.data.batch import example_to_device
+from padertrainer.data.batch import moved_for
 from padertrainer.data.module import DataModule, check_iterable
 from padertrainer.summary import reductions
 from padertrainer.train import changes, hooks, listeners, preflight, runtime_tests
@@ -591,7 +591,7 @@ class Trainer(Configurable):
         output = review = _MISSING
         try:
             with timer['time_per_to_device']:
-                example = getattr(model, 'example_to_device', example_to_device)(example, device)
+                example = moved_for(model, example, device)
             with timer['time_per_forward']:
                 output = model(example)
             with timer['time_per_review']:

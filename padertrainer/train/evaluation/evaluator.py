@@ -24,7 +24,7 @@ from padertrainer._types import (
     UserModel,
 )
 from padertrainer.data import loader_context, workers
-from padertrainer.data.batch import example_to_device
+from padertrainer.data.batch import moved_for
 from padertrainer.data.division import divided, refuse_equal_starts
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.data.sizes import Sized
@@ -345,7 +345,7 @@ class Evaluator:
         to: PathLike | None,
     ) -> list[Output] | None:
         def step(model: UserModel, example: Example, device: Device) -> Results:
-            example = getattr(model, 'example_to_device', example_to_device)(example, device)
+            example = moved_for(model, example, device)
             return example, function(model, example) if function else model(example), None
 
         def compute(examples: Dataset, sized: Dataset) -> Iterator[Output]:

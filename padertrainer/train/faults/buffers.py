@@ -1,11 +1,13 @@
-"""Undoing what an update has done to a model's buffers."""
+"""Undoing what an update or an extra forward pass has done to a model's buffers."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from padertrainer import _tensors
+from padertrainer import _random, _tensors
 
 
 class BufferCopy:
@@ -22,7 +24,8 @@ class BufferCopy:
     def restore(self) -> None:
         for module, name, before in self._copies:
             buffer = getattr(module, name)
-            if buffer is not None and buffer.shape == before.shape and 0 not in buffer.stride():
+            is_dense = buffer is not None and _tensors.is_dense(buffer)
+            if is_dense and buffer.shape == before.shape and 0 not in buffer.stride():
                 buffer.data.copy_(before)
             else:
                 setattr(module, name, before.clone())
@@ -33,3 +36,14 @@ class BufferCopy:
         pairs = [pair for pair in pairs if all(map(_tensors.can_be_infinite, pair))]
         now, before = (_tensors.norms([x[i] for x in pairs], math.inf).isfinite() for i in (0, 1))
         return (before & ~now).any()
+
+
+@contextlib.contextmanager
+def without_trace(model: torch.nn.Module) -> Iterator[None]:
+    """Restore the model's buffers and the random state after an extra forward pass in the block."""
+    buffers = BufferCopy(model)
+    try:
+        with _random.preserved(), torch.enable_grad():
+            yield
+    finally:
+        buffers.restore()

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import torch
 
-from padertrainer import _random
 from padertrainer._nested import leaves
 from padertrainer._tensors import is_finite, is_sharded
 from padertrainer._types import Example, Review, Summary, UserModel, UserValue
+from padertrainer.data.batch import moved_for
 from padertrainer.train.compute.review import split_review
 from padertrainer.train.faults import dropped, error_state
+from padertrainer.train.faults.buffers import without_trace
 from padertrainer.train.faults.finite_state import NotFinite
 from padertrainer.train.internals import internals_of
 
@@ -110,18 +111,6 @@ def _explain(examples: Sequence[Example], trainer: Trainer, can_rerun: bool) -> 
     )
 
 
-@contextlib.contextmanager
-def without_trace(model: torch.nn.Module) -> Iterator[None]:
-    """Restore the model's buffers and the random state after an extra forward pass in the block."""
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
-    try:
-        with _random.preserved(), torch.enable_grad():
-            yield
-    finally:
-        for buffer, values in buffers:
-            buffer.data.copy_(values)
-
-
 def _trace(example: Example, trainer: Trainer) -> str | None:
     model = trainer.model
     names = {
@@ -159,7 +148,7 @@ def _trace(example: Example, trainer: Trainer) -> str | None:
             del findings[earlier:]
 
     def step() -> tuple[torch.Tensor, Review]:
-        moved = model.example_to_device(example, trainer.device)
+        moved = moved_for(model, example, trainer.device)
         return split_review(model.review(moved, model(moved)), trainer.loss_weights, True)
 
     with contextlib.ExitStack() as stack:

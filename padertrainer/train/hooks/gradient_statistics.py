@@ -15,7 +15,8 @@ from padertrainer._types import (
     UserModel,
     UserTrigger,
 )
-from padertrainer.train.faults.explain import without_trace
+from padertrainer.data.batch import moved_for
+from padertrainer.train.faults.buffers import without_trace
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.diagnostics import BEFORE_SUMMARY, applied_gradients, widest
 from padertrainer.train.hooks.services import services_of
@@ -47,7 +48,7 @@ class GradientStatisticsHook(TriggeredHook):
         self.clean_loss = clean_loss
         self.batch_size = 1 if clean_loss is None else whole('batch_size', batch_size, 1)
         self._clean: list[torch.Tensor] = []
-        self._example: list[torch.Tensor] = []
+        self._of_the_batch: list[torch.Tensor] = []
         self._batch_counts = False
         self._update_squares: list[torch.Tensor] = []
         self._reset()
@@ -78,10 +79,12 @@ class GradientStatisticsHook(TriggeredHook):
             return
         model, parameters = trainer.model, list(self._trainable(trainer).values())
         with without_trace(model):
-            moved = model.example_to_device(example, trainer.device)
+            moved = moved_for(model, example, trainer.device)
             loss = services_of(trainer).autocast(self.clean_loss)(model, moved)
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        self._example = [g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients]
+        self._of_the_batch = [
+            g.to(torch.promote_types(g.dtype, widest(parameters))) for g in gradients
+        ]
 
     def on_before_backward(self, trainer: Trainer, loss: torch.Tensor) -> None:
         self._batch_counts = True
@@ -89,13 +92,13 @@ class GradientStatisticsHook(TriggeredHook):
     def on_train_batch_end(self, trainer: Trainer, example: Example) -> None:
         # Weight the clean gradient here and not earlier: if the batch was split, its total weight
         # is known only now.
-        if self._example and self._batch_counts:
+        if self._of_the_batch and self._batch_counts:
             weight, _ = services_of(trainer).gradient_weights
-            weighted = _torch.foreach_mul(self._example, weight)
+            weighted = _torch.foreach_mul(self._of_the_batch, weight)
             self._clean = list(
                 _torch.foreach_add(self._clean, weighted) if self._clean else weighted
             )
-        self._example, self._batch_counts = [], False
+        self._of_the_batch, self._batch_counts = [], False
 
     def on_before_optimizer_step(self, trainer: Trainer) -> None:
         named = applied_gradients(trainer)
