@@ -21,7 +21,7 @@ _JOB = ('command', 'started', 'state', 'iteration', 'error')
 def describe(run: RunFolder) -> dict[str, Any]:
     saved = run.checkpoint.get('optimizer', {})
     optimizers = [saved] if 'param_groups' in saved else saved.values()
-    rates = [group['lr'] for one in optimizers for group in one['param_groups'] if 'lr' in group]
+    rates = [group.get('lr') for one in optimizers for group in one['param_groups']]
     timing = run.curves.last('training_timings/time_per_iteration')
     if run.iteration != run.checkpoint.get('iteration'):
         curves = run.curves.points.items()
@@ -37,7 +37,7 @@ def describe(run: RunFolder) -> dict[str, Any]:
         'best': run.rankings(),
         'former_best': {link.name: link.resolve().name for link in former},
         'tests': run.tests,
-        'learning_rates': [float(decode(rate)) for rate in rates],
+        'learning_rates': [float(decode(rate)) for rate in rates if rate is not None],
         'updates_per_second': 1 / timing[1] if timing and timing[1] else None,
         'counts': run.counts(),
         'progress': _progress(run, run.iteration),

@@ -270,6 +270,11 @@ def param_groups(optimizer: UserOptimizer) -> list[dict[str, UserValue]]:
     return [group for one in by_name(optimizer).values() for group in one.optimizer.param_groups]
 
 
+def spelled_rates(optimizer: UserOptimizer) -> list[str]:
+    """Return each group's rate for a message. transformers' Adafactor has the rate None."""
+    return [f'{float(group["lr"] or 0):.6g}' for group in param_groups(optimizer)]
+
+
 def scale_rates(optimizer: UserOptimizer, factor: float) -> None:
     """Multiply all learning rates, and those that schedulers keep in the groups, by `factor`."""
     for group in param_groups(optimizer):
@@ -287,7 +292,8 @@ def with_rates(summary: Summary, optimizer: UserOptimizer) -> Summary:
     scalars = summary.setdefault('scalars', {})
     for name, wrapper in by_name(optimizer).items():
         for index, group in enumerate(wrapper.optimizer.param_groups):
-            scalars[_rate_key(name, index)] = group['lr']
+            if group['lr'] is not None:
+                scalars[_rate_key(name, index)] = group['lr']
     return summary
 
 

@@ -114,8 +114,9 @@ def constant_loss(trainer: Trainer, run: Recorder) -> str | None:
         return f'The validation loss is not finite: {before}, then {after}. Check the batches.'
     # Check the gradients as well as the loss. BatchNorm can change the loss while nothing is
     # learnt, and rounding can hide a small step.
-    rate = max(float(group['lr']) for group in param_groups(trainer.optimizer))
-    learns = rate > 0 and any(run.gradients.values())
+    rates = [group['lr'] for group in param_groups(trainer.optimizer)]
+    rate = max(float(x or 0) for x in rates)
+    learns = (rate > 0 or None in rates) and any(run.gradients.values())
     must_show = bool(before) and rate >= 1e-4 and trainer.precision == 'fp32'
     if learns and not (must_show and before == after):
         return None

@@ -13,7 +13,7 @@ from padertrainer.checkpoint.retention import FOR_GOOD, file_name
 from padertrainer.history.mailbox import Mailbox
 from padertrainer.train.hooks import ValidationHook
 from padertrainer.train.optim.rate_watch import RateWatch
-from padertrainer.train.optimizer import param_groups, scale_rates
+from padertrainer.train.optimizer import scale_rates, spelled_rates
 from padertrainer.train.requests import Command, Rollback, Save, Stop
 from padertrainer.train.signals.handlers import Interrupted
 
@@ -134,8 +134,7 @@ class Answering:
     def _describe(self, asked: Command) -> str:
         saved = f'Saved {file_name(self._trainer.iteration)}'
         if asked.action == 'lr':
-            groups = param_groups(self._trainer.optimizer)
-            rates = ', '.join(dict.fromkeys(f'{float(group["lr"]):.6g}' for group in groups))
+            rates = ', '.join(dict.fromkeys(spelled_rates(self._trainer.optimizer)))
             return f'{saved}, with the new learning rate {rates}.'
         return f'{saved}, and stopping.' if asked.action == 'stop' else f'{saved}.'
 

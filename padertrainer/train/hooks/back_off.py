@@ -118,5 +118,5 @@ class BackOffValidationHook(ValidationHook):
             self.remaining_back_offs, self._under_way = self._under_way, None
             self._ranked.count = self._stopping.count = 0
             best = file_name(trainer.iteration)
-            rate = float(param_groups(trainer.optimizer)[0]['lr'])
+            rate = float(param_groups(trainer.optimizer)[0]['lr'] or 0)
             _console.say(f'Backing off to {best}; the learning rate is now {rate:.3g}.')

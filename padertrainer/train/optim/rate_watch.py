@@ -30,7 +30,7 @@ class RateWatch:
     def _read(self) -> list[float]:
         rates = [group['lr'] for group in param_groups(self._optimizer)]
         # Reading a rate from a GPU would make the host wait.
-        return [float(rate) if getattr(rate, 'is_cpu', True) else 0.0 for rate in rates]
+        return [float(rate or 0) if getattr(rate, 'is_cpu', True) else 0.0 for rate in rates]
 
     def check(self, hook: UserHook) -> None:
         """Warn if the `pre_step` of `hook` has undone the factor. None stands for other code."""

@@ -26,7 +26,7 @@ from padertrainer.train.distributed import meta_model
 from padertrainer.train.hooks import AnnealingHook, CheckpointHook, Phase, SummaryHook, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.rate_watch import RateWatch
-from padertrainer.train.optimizer import param_groups, scale_rates
+from padertrainer.train.optimizer import scale_rates, spelled_rates
 from padertrainer.train.requests import LOADING, SAVING, OwnPaths, Rollback, Save, Stop, When
 from padertrainer.train.saving import rank_parts, run_folder, trigger_state
 from padertrainer.train.saving.other_runs import Branch, refuse_another_origin
@@ -173,7 +173,7 @@ class Checkpoints:
         _ranks.on_first(lambda: refuse_another_origin(given, state, trainer))
         stops = [x for x in kinds.stop_triggers(state.hooks()) if triggers.is_built_in(x)]
         if not any(triggers.may_fire(x, trainer.iteration, trainer.epoch) for x in stops):
-            rates = ', '.join(f'{float(x["lr"] or 0):.6g}' for x in param_groups(trainer.optimizer))
+            rates = ', '.join(spelled_rates(trainer.optimizer))
             _console.say(
                 f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the '
                 f'learning rate {rates}.'

@@ -16,7 +16,7 @@ from padertrainer.train.distributed import meta_model
 from padertrainer.train.hooks import AnnealingHook, LRSchedulerHook, MilestoneHook, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim import optimizer_state
-from padertrainer.train.optimizer import param_groups
+from padertrainer.train.optimizer import spelled_rates
 from padertrainer.train.requests import Save
 from padertrainer.train.saving.trainer_state import Reason, TrainerState
 
@@ -99,7 +99,7 @@ class Branch:
         state.origin_argument = self.argument
         for hook in kinds.of_kind(state.hooks(), MilestoneHook):  # as after a rollback
             hook.on_rollback(trainer, 1.0)
-        rates = ', '.join(f'{float(x["lr"]):.6g}' for x in param_groups(trainer.optimizer))
+        rates = ', '.join(spelled_rates(trainer.optimizer))
         _console.say(f'Starting {state.origin}, with the learning rate {rates}.')
         run.requests.add(Save(), is_agreed=True)  # so that the branch no longer needs its parent
 
