@@ -100,9 +100,8 @@ def warn_of_half_a_pair(owner: Any, base: type, *loaders: str) -> None:
 
     def has(name: str) -> bool:
         method = getattr(owner, name, None)
-        return callable(method) and getattr(method, '__func__', method) is not getattr(
-            base, name, 0
-        )
+        is_inherited = getattr(method, '__func__', method) is getattr(base, name, None)
+        return callable(method) and not is_inherited
 
     saves, loads = has('state_dict'), has('load_state_dict')
     if saves != loads and not (saves and any(map(has, loaders))):

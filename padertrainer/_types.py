@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-#: One item of a dataset, usually a batch.
+#: A batch: what the model gets.
 Example: TypeAlias = Any
 #: What the model returns for a batch.
 Output: TypeAlias = Any

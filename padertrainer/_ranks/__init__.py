@@ -20,7 +20,7 @@ from padertrainer._ranks.deadlock import Notes
 
 T = TypeVar('T')
 _collectives = 0
-_is_talking = False
+_is_communicating = False
 #: How gloo and NCCL report that a peer has gone.
 _LOST_PEER = re.compile(
     'Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|pair closure'
@@ -71,7 +71,7 @@ def hint_at_srun() -> str:
 
 
 class _Link:
-    """What belongs to our group for decisions, and is made anew with it."""
+    """Our gloo group, and the notes that the ranks leave for each other in its store."""
 
     def __init__(self, group: Any) -> None:
         self.group, self.notes = group, Notes(connection.store_of(group))
@@ -80,7 +80,7 @@ class _Link:
     def _look(self) -> tuple[int, bool, int] | None:
         if not connection.is_open(self.group):
             return None
-        return _collectives, _is_talking, connection.foreign_collectives(among_all=True)
+        return _collectives, _is_communicating, connection.foreign_collectives(among_all=True)
 
 
 _link: _Link | None = None
@@ -96,11 +96,11 @@ def connect() -> _Link:
 
 
 @contextlib.contextmanager
-def talking() -> Iterator[Any]:
+def communicating() -> Iterator[Any]:
     """Yield the gloo group. In the block, a slow or lost peer raises TimedOut or RankFailed."""
-    global _collectives, _is_talking
+    global _collectives, _is_communicating
     link = connect()
-    _collectives, _is_talking = _collectives + 1, True
+    _collectives, _is_communicating = _collectives + 1, True
     try:
         yield link.group
     except RuntimeError as error:
@@ -116,7 +116,7 @@ def talking() -> Iterator[Any]:
             raise rank_failed(link.notes.failure()) from error
         raise
     finally:
-        _is_talking = False
+        _is_communicating = False
 
 
 def rank_failed(cause: str) -> RankFailed:
@@ -129,7 +129,7 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    with talking() as group:
+    with communicating() as group:
         dist.all_gather_object(values, value, group=group)
     return values
 
@@ -141,7 +141,7 @@ def columns(*numbers: float) -> Sequence[Sequence[float]]:
         return [[number] for number in numbers]
     mine = torch.tensor(numbers, dtype=torch.float64)
     rows = [torch.empty_like(mine) for _ in range(size)]
-    with talking() as group:
+    with communicating() as group:
         dist.all_gather(rows, mine, group=group)
     return torch.stack(rows, dim=1).tolist()
 
@@ -150,7 +150,7 @@ def _reduced(numbers: Sequence[float], operation: str) -> list[float]:
     if world_size() == 1:
         return list(numbers)
     values = torch.tensor(numbers, dtype=torch.float64, device='cpu')
-    with talking() as group:
+    with communicating() as group:
         dist.all_reduce(values, getattr(dist.ReduceOp, operation), group=group)
     return values.tolist()
 
@@ -168,12 +168,16 @@ def anyone(flag: bool) -> bool:
     return bool(maxima(flag)[0])
 
 
+def barrier() -> None:
+    anyone(False)
+
+
 def to_first(value: T) -> list[T]:
     """Return every rank's `value` on rank 0, and only their own on the others."""
     if world_size() == 1:
         return [value]
     values: list[Any] | None = [None] * world_size() if rank() == 0 else None
-    with talking() as group:
+    with communicating() as group:
         dist.gather_object(value, values, 0, group=group)
     return values or [value]
 
@@ -181,7 +185,7 @@ def to_first(value: T) -> list[T]:
 def from_first(value: T) -> T:
     box = [value]
     if world_size() > 1:
-        with talking() as group:
+        with communicating() as group:
             dist.broadcast_object_list(box, 0, group=group)
     return box[0]
 

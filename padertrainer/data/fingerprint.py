@@ -53,7 +53,7 @@ def _agree(a: float, b: float) -> bool:
 
 
 class _Sample:
-    """Its one entry has those values of the items at `indices` that two loads agree on."""
+    """A dataset of one entry: those values of the items at `indices` that two loads agree on."""
 
     def __init__(self, items: Dataset, indices: Sequence[UserValue]) -> None:
         self._items, self._indices = items, indices

@@ -86,6 +86,6 @@ def prepare_once(module: DataModule) -> bool:
         return False
     if _ranks.local_rank() == 0:
         module.prepare_data()
-    _ranks.anyone(False)  # The other ranks wait here until the data is prepared.
+    _ranks.barrier()  # The other ranks wait here until the data is prepared.
     vars(module)['_prepared'] = True
     return True

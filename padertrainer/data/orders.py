@@ -111,9 +111,8 @@ class Interleaving(Permutation):
             groups = self._groups(source, passes, np.random.default_rng([*key, 0]))
             for number, (size, make) in enumerate(groups, 1):
                 if size and at < stop and at + size > start:
-                    yield make(np.random.default_rng([*key, number]))[
-                        max(start - at, 0) : stop - at
-                    ]
+                    items = make(np.random.default_rng([*key, number]))
+                    yield items[max(start - at, 0) : stop - at]
                 at += size
 
     def _groups(self, source: Source, passes: int, rng: Rng) -> Iterator[_Group]:

@@ -15,7 +15,7 @@ _LARGEST = 2**16  # bytes; larger events hold images or audio
 
 
 class Curves:
-    """Of a damaged file, the part before the damage is read, and `problems` says so."""
+    """Reads a run's event files. A damaged one is read up to the damage, and is in `problems`."""
 
     def __init__(self, run: Path, verify: bool = False) -> None:
         self.points: Points = collections.defaultdict(list)

@@ -29,7 +29,7 @@ def _jobs(run: Path) -> list[Path]:
 
 
 class Mailbox:
-    """The job's side. It needs the folder's lock. A disk error only makes it miss requests."""
+    """The side of the job, which holds the folder's lock. A disk error only loses requests."""
 
     def __init__(self, run: Path) -> None:
         self._own = run / _FOLDER / f'job-{uuid.uuid4().hex}'

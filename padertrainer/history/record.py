@@ -43,7 +43,7 @@ ROW = np.dtype(
 
 
 class Record:
-    """It can be read while the run goes on. A last row that is half written is left out."""
+    """Reads a record, also while its run goes on. A last row that is half written is left out."""
 
     def __init__(self, run: PathLike) -> None:
         self.folder = folder = Path(run).expanduser() / FOLDER

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 
 from padertrainer._types import Untyped, UserHook, UserTrigger
-from padertrainer.train.hooks import Hook, Phase, TriggeredHook, kinds
+from padertrainer.train.hooks import Hook, Phase, TriggeredHook, ValidationHook, kinds
 from padertrainer.train.internals import ATTRIBUTE
 
 #: A run reads these attributes once, after `setup` and after loading its checkpoint. The same is
@@ -37,7 +37,7 @@ def fix_options(trainer_class: type) -> None:
 
 
 class _Checked:
-    """It cannot be changed during a run."""
+    """An option that cannot be changed during a run."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -83,11 +83,8 @@ class TriggerOption:
         if 'hooks' in vars(trainer):  # a subclass may assign it before it calls the constructor
             check(trainer, self._name, trigger)
             new = hook_for(self._name, self._kind, trigger)
-            own = [
-                x
-                for x in kinds.of_kind(trainer.hooks, self._kind)
-                if not kinds.validation_hooks([x])
-            ]
+            of_kind = kinds.of_kind(trainer.hooks, self._kind)
+            own = [x for x in of_kind if not kinds.is_a(x, ValidationHook)]
             followers = [x for x in trainer.hooks if getattr(x, f'follows_{self._name}', False)]
             for hook in (*own[:1], *followers):
                 hook.trigger = copy.deepcopy(new.trigger)

@@ -43,7 +43,7 @@ class HandOver:
         run = self._run
         _ranks.on_first(lambda: None)  # if rank 0 could not write, the others fail here
         try:
-            _ranks.anyone(False)  # no process may end before all have written their parts
+            _ranks.barrier()  # no process may end before all have written their parts
             try:
                 with _random.preserved():
                     run.signals.call_handlers()

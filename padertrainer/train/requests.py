@@ -53,7 +53,7 @@ class Failure:
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
-    """It stays in the queue, as the loop itself ends on it."""
+    """The run is to end. This request is never taken out, as the loop ends on finding it."""
 
     #: The number of the signal that has caused it, or 0.
     signal: int = 0

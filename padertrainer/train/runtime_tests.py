@@ -111,7 +111,7 @@ def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, P
             return first.resolve(), Path(name, 'resumed').resolve()
 
         yield _ranks.on_first(create)
-        _ranks.anyone(False)  # wait until no rank reads from the folder any more
+        _ranks.barrier()  # wait until no rank reads from the folder any more
 
 
 @contextlib.contextmanager

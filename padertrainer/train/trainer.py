@@ -176,7 +176,7 @@ class Trainer(Configurable):
             changes.hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
         ]
         self.optimizer = bind(optimizer, model)
-        self._see_to_optimizer_modes()
+        self._add_hook_for_optimizer_modes()
 
         self.iteration = self.epoch = -1
         self.device: Device = None
@@ -296,7 +296,7 @@ class Trainer(Configurable):
             listeners.check_validation_hooks([*self.hooks, one])
             self.hooks.append(one)
 
-    def _see_to_optimizer_modes(self) -> None:
+    def _add_hook_for_optimizer_modes(self) -> None:
         if with_modes(self.optimizer) and OptimizerModes not in map(type, self.hooks):
             self.hooks.append(OptimizerModes())
 
@@ -342,11 +342,8 @@ class Trainer(Configurable):
                 f'log({name!r}) needs a summary to add to, and there is none outside training and '
                 'evaluation. Call it in a hook or the model.'
             )
-        stage, reduce = (
-            self.__internals.stages.current,
-            one_of('reduce', reduce, reductions.CHOICES),
-        )
-        is_mean = reduce == 'mean'
+        stage = self.__internals.stages.current
+        is_mean = one_of('reduce', reduce, reductions.CHOICES) == 'mean'
         stage.log({'scalars': {name: value}} if is_mean else {'reduced': {name: (reduce, value)}})
         if progress:
             stage.readback.put({name: value}, self.progress_metrics.update)
@@ -414,7 +411,7 @@ class Trainer(Configurable):
         self.__refuse_in_a_run(method)
         preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
-        self._see_to_optimizer_modes()
+        self._add_hook_for_optimizer_modes()
         for hook in self.__internals.stages.hooks():  # a script may have edited the list
             listeners.refuse_roles(hook)
         listeners.check_validation_hooks(self.hooks)

@@ -142,7 +142,7 @@ def with_types_of(template: Example, stored: Example, guessed: list[str]) -> Exa
         guessed += [name for name in attributes if name not in items]
         return result
     if type(template) is type(stored) and isinstance(stored, (list, tuple)) and template:
-        # Batches differ in length, so the template's last item stands for any further ones.
+        # Batches differ in length, so the template's last entry stands for any further ones.
         last = len(template) - 1
         parts = [with_types_of(template[min(i, last)], x, guessed) for i, x in enumerate(stored)]
         return parts if isinstance(stored, list) else tuple.__new__(type(stored), parts)

@@ -28,8 +28,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 class TrainModes:
-    """A part that comes in eval mode, as from `from_pretrained`, trains while it is trainable.
+    """Puts a model into train mode, without the parts that are in eval mode on purpose.
 
+    A part that comes in eval mode, as from `from_pretrained`, trains while it is trainable.
     A frozen part keeps its mode, and so does a single layer, such as a norm with fixed statistics.
     """
 
@@ -68,9 +69,8 @@ def _in_eval_mode(module: nn.Module) -> list[nn.Module]:
 def _leave_frozen(module: nn.Module, trained: set[torch.Tensor]) -> None:
     if trained.isdisjoint(module.parameters()):
         module.eval()
-    elif not any(
-        hasattr(x, 'base_layer') for x in module.modules()
-    ):  # peft's adapters train it all
+    # A module with peft's adapters trains as a whole, its frozen layers included.
+    elif not any(hasattr(x, 'base_layer') for x in module.modules()):
         for child in module.children():
             if list(child.parameters()):
                 _leave_frozen(child, trained)

@@ -132,7 +132,7 @@ class FSDP(Distributed):
     ) -> Iterator[Example]:
         """Every forward pass needs all ranks, so a rank that has run out repeats a batch.
 
-        Once the model has called a collective, that is another rank's, so that the shapes agree.
+        Once the model has called a collective, it takes another rank's batch, so that shapes agree.
         """
         for repeats_own in (True, False):
             for example, is_padding in lockstep.padded(examples, is_interrupted, repeats_own):

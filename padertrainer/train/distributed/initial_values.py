@@ -108,7 +108,7 @@ class OneAtATime(TorchDispatchMode):
         if rows is None:
             return mark_as_unset(tensor)
         _tensors.own_rows(tensor).copy_(rows)
-        with _ranks.talking() as group:
+        with _ranks.communicating() as group:
             for rank, part in enumerate(tensor.chunk(_ranks.world_size())):
                 torch.distributed.broadcast(part.view(torch.uint8), rank, group)
 

@@ -114,7 +114,10 @@ class Reducer:
         if self._missing and self._arrived[parameter] <= self._usual[parameter]:
             self._missing[self._bucket_of[parameter]] -= 1
             while self._left < len(self._missing) and not self._missing[self._left]:
-                with torch.no_grad(), _ranks.talking():  # all ranks send buckets in this order
+                with (
+                    torch.no_grad(),
+                    _ranks.communicating(),
+                ):  # all ranks send buckets in this order
                     self._buckets[self._left].send_early(self._ranks)
                 self._left += 1
 
@@ -140,14 +143,14 @@ class Reducer:
         return sums[: len(numbers)]
 
     def _send(self, buckets: list[_Bucket], own: list[float]) -> list[float]:
-        with _ranks.talking():
+        with _ranks.communicating():
             for bucket in buckets:
                 bucket.fill(self._ranks)
                 bucket.send()
         # Sum the numbers before waiting for the buckets. The sum goes through gloo, which notices a
         # failed rank; a wait for the GPU would hang.
         sums = _ranks.sums(*own)
-        with _ranks.talking():
+        with _ranks.communicating():
             for bucket in self._buckets:
                 bucket.work.wait()
                 bucket.sent = []
@@ -184,7 +187,7 @@ def _from_all(rows: torch.Tensor, counts: list[int]) -> list[torch.Tensor]:
     own = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
     own[: len(rows)] = rows
     gathered = [torch.empty_like(own) for _ in counts]
-    with _ranks.talking():
+    with _ranks.communicating():
         distributed.all_gather(gathered, own, connection.group('tensors'))
     return [part[:count] for part, count in zip(gathered, counts, strict=True)]
 

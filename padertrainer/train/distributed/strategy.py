@@ -38,7 +38,7 @@ def broadcast(tensors: Iterable[torch.Tensor]) -> None:
         by_device.setdefault(tensor.device, []).append(tensor.data)
     for group in by_device.values():
         joined = torch.cat([tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in group])
-        with _ranks.talking():
+        with _ranks.communicating():
             torch.distributed.broadcast(joined, 0, connection.group('tensors'))
         if _ranks.rank() != 0:
             for tensor, part in zip(group, joined.split([x.nbytes for x in group]), strict=True):

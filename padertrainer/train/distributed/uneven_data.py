@@ -20,7 +20,7 @@ from padertrainer.train.signals.workers import loads_data
 
 
 class RankData(TrainData):
-    """An epoch ends when the first rank runs out."""
+    """The training data of one rank among several. An epoch ends when the first rank runs out."""
 
     _left_out = 0
     _has_reported = _is_stream = _must_watch_draws = False

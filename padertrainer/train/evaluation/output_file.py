@@ -42,7 +42,7 @@ def checked_target(to: PathLike) -> Path:
 
 
 class _AnyData:
-    """Data that can only be iterated. The ranks' batches are numbered in turn, as `shard` deals."""
+    """Data that can only be iterated. Its batches are numbered in turn over the ranks."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset, self._count, self.left_out = dataset, 0, 0
@@ -138,7 +138,7 @@ class _FromLoader(_AnyData):
         return empty
 
     def wanted(self) -> np.ndarray:
-        _ranks.anyone(False)  # wait until all ranks have closed their parts
+        _ranks.barrier()  # wait until all ranks have closed their parts
         return np.ones(len(self._plan), bool)
 
     def places(self, number: int, count: int) -> Sequence[int]:

@@ -61,7 +61,7 @@ class AskedRate:
 
 
 class Answering:
-    """Rank 0 has the mailbox. Only a new rate changes what the run computes afterwards."""
+    """Takes requests from rank 0's mailbox. Only a new rate changes what the run computes."""
 
     def __init__(self, run: Run) -> None:
         self._trainer, self._run = run.trainer, run

@@ -40,7 +40,7 @@ def _own_paths(trainer: Trainer) -> list[str]:
 
 
 class Job:
-    """It writes nothing before `begin`, so a script that is refused leaves a run as it was."""
+    """One job of a run. Nothing is written before `begin`, so a refused script leaves no trace."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.id = trainer, uuid.uuid4().hex

@@ -69,7 +69,7 @@ class Recorder:
         self.rows.data_checksum = _checksum(self._run.data.cursor.pending)
 
     def note_empty_batches(self) -> None:
-        """After one, the ranks' places in the epoch differ, and a row has only rank 0's."""
+        """After an empty batch the ranks' places differ, and a row has only that of rank 0."""
         planned, epoch = self._run.data.cursor.planned(), self.rows.data_epoch
         has_any = planned and _ranks.world_size() > 1 and _ranks.anyone(planned.empty_batches > 0)
         if has_any and not any(x.get('data_epoch') == epoch for x in self._events):

@@ -35,7 +35,8 @@ from padertrainer.train.hooks.services import Phase, services_of
 if TYPE_CHECKING:
     from padertrainer.train.trainer import Trainer
 
-_REMEDIES = {'skipped_updates', 'skipped_examples'}
+#: An interval without any review has only these scalars, which `modify_summary` would not expect.
+_TOTALS_OF_SKIPPED = {'skipped_updates', 'skipped_examples'}
 
 
 class SummaryHook(TriggeredHook):
@@ -129,7 +130,7 @@ class SummaryHook(TriggeredHook):
             modify = getattr(trainer.model, 'modify_summary', None)
             if takes_plain_means(modify):  # padertorch's would ignore the batches' weights
                 modify = None
-            if summary['scalars'].keys() & _REMEDIES and not self._has_review(summary):
+            if summary['scalars'].keys() & _TOTALS_OF_SKIPPED and not self._has_review(summary):
                 modify = None
             result = modify(summary) if modify else accumulate.take_means(summary, weighted=True)
         except Exception:
@@ -179,9 +180,8 @@ class SummaryHook(TriggeredHook):
         if self.create_snapshot:
             trainer.model.create_snapshot = True
             modify = getattr(type(trainer.model), 'modify_summary', Model.modify_summary)
-            takes_means = modify is Model.modify_summary and 'modify_summary' not in vars(
-                trainer.model
-            )
+            is_assigned = 'modify_summary' in vars(trainer.model)
+            takes_means = modify is Model.modify_summary and not is_assigned
             self._may_fold = takes_means and type(self) is SummaryHook
 
     def post_step(

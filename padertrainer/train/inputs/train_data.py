@@ -38,8 +38,8 @@ class TrainData:
     """Owns the position in the data, and hands out the batches of one update at a time.
 
     If the data raises StopTraining, or fails after a signal, the update gets the batches so far
-    and a stop is added to `requests`. Without `replay`, a resume that
-    would have to load a part of its epoch again starts that epoch anew.
+    and a stop is added to `requests`. Without `replay`, a resume that would have to load a part of
+    its epoch again starts that epoch anew.
     """
 
     def __init__(

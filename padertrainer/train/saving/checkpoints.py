@@ -357,7 +357,7 @@ class Checkpoints:
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
         state, start = self._state, perf_counter()
-        # The hooks were called once more, and may have changed weights that had earned a score.
+        # Keep a completed run's final file: the repeated `pre_step` may have changed its weights.
         if in_store and self._completed_with == self._rankings() and _ranks.on_first(path.exists):
             self._requests.drop(Save)
             return

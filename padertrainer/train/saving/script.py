@@ -25,6 +25,7 @@ from padertrainer.train.hooks import (
     LossWeightAnnealingHook,
     LRAnnealingHook,
     LRSchedulerHook,
+    ValidationHook,
     kinds,
 )
 from padertrainer.train.hooks.scheduler import overwrites_the_rate
@@ -165,7 +166,7 @@ def _hook_settings(trainer: Trainer, hooks: list[UserHook]) -> Checkpoint:
     result = {}
     for uid, hook in by_uid(hooks).items():
         own = hook.schedule_settings() if isinstance(hook, (LRSchedulerHook, AnnealingHook)) else {}
-        if kinds.validation_hooks([hook]):
+        if kinds.is_a(hook, ValidationHook):
             own = {key: getattr(hook, key) for key in _OF_A_VALIDATION if hasattr(hook, key)}
         has_own_value = not isinstance(hook, (LRAnnealingHook, LossWeightAnnealingHook))
         if isinstance(hook, AnnealingHook) and has_own_value:
@@ -200,7 +201,7 @@ class Script:
         self.read(hooks, goes_on)
 
     def read(self, hooks: list[UserHook], goes_on: bool = True) -> None:
-        """Unless a run `goes_on`, it starts from whatever an earlier one has left."""
+        """If the run `goes_on`, what an earlier run has changed is not taken for a setting."""
         trainer, schedulers = self._trainer, [x for x in hooks if isinstance(x, LRSchedulerHook)]
         settings = {name: _plain(getattr(trainer, name)) for name in _OPTIONS}
         for weights, (given, left) in _loss_weights_left if goes_on else ():

@@ -234,7 +234,7 @@ class TrainerState:
             script.note_what_is_left()
 
     def _load_trainable(self, record: Checkpoint) -> bool:
-        """See to the trainable parameters. Return False if the script has changed them."""
+        """Restore which parameters train. Return False if the script has changed that."""
         choice, model = self.script.trainable, self._trainer.model
         if self.reason is None:  # outside a run, the user decides what trains
             return True

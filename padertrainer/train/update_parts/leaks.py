@@ -28,12 +28,15 @@ class _Shared:
 
 
 class Leaks:
-    """A pass that reaches one optimizer alone drops what it has from one that another has used."""
+    """Drops the gradients that the loss of one optimizer has left in another.
+
+    They are dropped when a backward pass reaches the other alone, after the first has stepped.
+    """
 
     def __init__(self, optimizer: UserOptimizer) -> None:
         self._optimizers = by_name(optimizer) if len(by_name(optimizer)) > 1 else {}
         self._shared: dict[_Name, _Shared] = {}
-        #: The gradients' versions after the last pass. If they differ, the script has seen to them.
+        #: The gradients' versions after the last pass. If they differ, the script has changed them.
         self._versions: dict[_Name, list[tuple[int, int]]] = {}
         self._suspects: dict[_Name, _Name] = {}
         self._has_warned = False
@@ -91,7 +94,7 @@ class Leaks:
         self._shared = {name: x for name, x in self._shared.items() if name not in names}
 
     def judge(self) -> None:
-        """Call it when no further optimizer will step on the last pass.
+        """Warn of a step with left-over gradients. Call it once all steps on a pass are made.
 
         If each pass reaches both, dropping would be wrong for a loss that one accumulates longer.
         """
