@@ -12,12 +12,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
-from padertrainer._types import (
-    Dataset,
-    Device,
-    PathLike,
-    UserValue,
-)
+from padertrainer._types import Dataset, Device, PathLike, UserValue
 from padertrainer.configurable import Configurable
 from padertrainer.train.compute import devices
 from padertrainer.train.optim.binding import follow_model

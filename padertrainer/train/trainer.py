@@ -68,12 +68,7 @@ from padertrainer.train.inputs import planning
 from padertrainer.train.internals import Internals
 from padertrainer.train.manual_update import ManualUpdate, update_class
 from padertrainer.train.optim.binding import bind, follow_model
-from padertrainer.train.optimizer import (
-    Adam,
-    by_name,
-    replace_parameters,
-    with_rates,
-)
+from padertrainer.train.optimizer import Adam, by_name, replace_parameters, with_rates
 from padertrainer.train.routing import RoutedBackward, Routing
 from padertrainer.train.run import Run
 from padertrainer.train.saving.other_runs import Branch, start_stage

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from padertrainer._checks import listed
-from padertrainer._types import (
-    UserValue,
-)
+from padertrainer._types import UserValue
 from padertrainer.train.doctor.snapshot import walk
 from padertrainer.train.doctor.trial import Recorder, Tracer
 from padertrainer.train.optimizer import by_name, param_groups, unique_parameters

@@ -17,12 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from padertrainer import _console, _random, _ranks, _tensors
 from padertrainer._checks import listed, suggestion
-from padertrainer._types import (
-    Dataset,
-    Example,
-    UserHook,
-    UserValue,
-)
+from padertrainer._types import Dataset, Example, UserHook, UserValue
 from padertrainer.base import Model
 from padertrainer.data import loader_context
 from padertrainer.data.division import divided, refuse_equal_starts

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from padertrainer import _random, _tensors
-from padertrainer._types import (
-    UserValue,
-)
+from padertrainer._types import UserValue
 from padertrainer.data.position.digest import digest
 
 _CONTAINERS = (list, dict, set, collections.deque)

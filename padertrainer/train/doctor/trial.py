@@ -14,15 +14,7 @@ import torch
 
 from padertrainer import _random, _ranks, _tensors
 from padertrainer._nested import leaves
-from padertrainer._types import (
-    Dataset,
-    Example,
-    Output,
-    Review,
-    Summary,
-    UserHook,
-    UserValue,
-)
+from padertrainer._types import Dataset, Example, Output, Review, Summary, UserHook, UserValue
 from padertrainer.data.position import probes
 from padertrainer.data.position.history import History
 from padertrainer.data.position.kinds import Declared, kind_of

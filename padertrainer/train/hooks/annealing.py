@@ -9,12 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from padertrainer._checks import is_number, one_of
-from padertrainer._types import (
-    Checkpoint,
-    UserHook,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, UserHook, UserTrigger, UserValue
 from padertrainer.train import units
 from padertrainer.train.hooks.base import TriggeredHook, to_run_from_the_start
 from padertrainer.train.hooks.kinds import is_a

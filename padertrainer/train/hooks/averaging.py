@@ -10,10 +10,7 @@ import torch
 
 from padertrainer import _tensors, _torch
 from padertrainer._checks import is_number
-from padertrainer._types import (
-    Checkpoint,
-    UserTrigger,
-)
+from padertrainer._types import Checkpoint, UserTrigger
 from padertrainer.checkpoint.live_parts import without_live_parts
 from padertrainer.checkpoint.weights import get_weights, plain_key
 from padertrainer.train.hooks import spectral

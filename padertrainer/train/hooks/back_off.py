@@ -6,12 +6,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console
 from padertrainer._checks import is_number, whole, whole_or_none
-from padertrainer._types import (
-    Checkpoint,
-    Dataset,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, Dataset, UserTrigger, UserValue
 from padertrainer.checkpoint import ranking
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.hooks.kinds import validation_hooks

@@ -12,15 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from padertrainer import _ranks
-from padertrainer._types import (
-    Checkpoint,
-    Example,
-    Output,
-    Review,
-    Summary,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, Example, Output, Review, Summary, UserTrigger, UserValue
 from padertrainer.train import trigger as triggers
 from padertrainer.train.hooks.services import Phase, services_of
 

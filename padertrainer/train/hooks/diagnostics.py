@@ -9,9 +9,7 @@ import torch
 
 from padertrainer import _tensors
 from padertrainer._checks import is_number
-from padertrainer._types import (
-    UserTrigger,
-)
+from padertrainer._types import UserTrigger
 from padertrainer.checkpoint.weights import plain_key
 from padertrainer.train.hooks.base import Hook, Priority, TriggeredHook
 from padertrainer.train.hooks.services import services_of

@@ -7,10 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from padertrainer._types import (
-    Untyped,
-    UserTrigger,
-)
+from padertrainer._types import Untyped, UserTrigger
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 
 if TYPE_CHECKING:

@@ -9,12 +9,7 @@ import torch
 
 from padertrainer import _tensors, _torch
 from padertrainer._checks import whole
-from padertrainer._types import (
-    Checkpoint,
-    Example,
-    UserModel,
-    UserTrigger,
-)
+from padertrainer._types import Checkpoint, Example, UserModel, UserTrigger
 from padertrainer.data.batch import moved_for
 from padertrainer.train.faults.buffers import without_trace
 from padertrainer.train.hooks.base import TriggeredHook

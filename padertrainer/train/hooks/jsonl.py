@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from padertrainer._types import (
-    UserValue,
-)
+from padertrainer._types import UserValue
 from padertrainer.checkpoint.files import write_whole
 from padertrainer.train.hooks.base import Hook
 

@@ -8,10 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from padertrainer import _console
-from padertrainer._types import (
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import UserTrigger, UserValue
 from padertrainer.train import units
 from padertrainer.train.hooks.base import Priority, TriggeredHook
 from padertrainer.train.hooks.services import Phase, services_of

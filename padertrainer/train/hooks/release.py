@@ -13,10 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from padertrainer._types import (
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import UserTrigger, UserValue
 from padertrainer.train.hooks.base import TriggeredHook
 from padertrainer.train.hooks.kinds import summary_hooks
 from padertrainer.train.hooks.services import services_of

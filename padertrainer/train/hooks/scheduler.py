@@ -13,13 +13,7 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from padertrainer import _torch
-from padertrainer._types import (
-    Checkpoint,
-    Untyped,
-    UserHook,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, Untyped, UserHook, UserTrigger, UserValue
 from padertrainer.checkpoint.live_parts import with_live_parts, without_live_parts
 from padertrainer.train import units
 from padertrainer.train.hooks import scheduler_settings

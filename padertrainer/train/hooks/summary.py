@@ -13,15 +13,7 @@ import torch
 from padertrainer import _random, _ranks
 from padertrainer._nested import map_nested
 from padertrainer._tensors import host_copy
-from padertrainer._types import (
-    Checkpoint,
-    Example,
-    Output,
-    Review,
-    Summary,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, Example, Output, Review, Summary, UserTrigger, UserValue
 from padertrainer.base import Model
 from padertrainer.compat.objects import takes_plain_means
 from padertrainer.summary import accumulate, metrics

@@ -11,12 +11,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console
 from padertrainer._checks import direction, flag, is_number, suggestion, whole_or_none
-from padertrainer._types import (
-    Checkpoint,
-    Dataset,
-    Summary,
-    UserTrigger,
-)
+from padertrainer._types import Checkpoint, Dataset, Summary, UserTrigger
 from padertrainer.checkpoint import ranking
 from padertrainer.data.module import check_iterable
 from padertrainer.train.faults.stopping import StopTraining
