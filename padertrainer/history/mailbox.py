@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 
 from padertrainer._types import Checkpoint, UserValue
-from padertrainer.checkpoint.files import write_whole
+from padertrainer.checkpoint.files import write_bytes
 from padertrainer.checkpoint.lock import is_locked
 
 _FOLDER = 'requests'
@@ -24,16 +24,12 @@ _LONGEST = 1000  # bytes of a request
 _SECONDS_TO_APPEAR = 70
 
 
-def _write(path: Path, content: Checkpoint) -> None:
-    write_whole(path, lambda file: file.write(json.dumps(content).encode()))
-
-
 def _jobs(run: Path) -> list[Path]:
     return sorted((run / _FOLDER).glob('job-*'))
 
 
 class Mailbox:
-    """The job's side. It needs the folder's lock. A disk error only makes it miss requests."""
+    """The side of the job, which holds the folder's lock. A disk error only loses requests."""
 
     def __init__(self, run: Path) -> None:
         self._own = run / _FOLDER / f'job-{uuid.uuid4().hex}'
@@ -73,7 +69,9 @@ class Mailbox:
 
     def answer(self, name: str, is_done: bool, text: str) -> None:
         with contextlib.suppress(OSError):
-            _write(self._own.parent / name, {'done': is_done, 'text': text})
+            write_bytes(
+                self._own.parent / name, json.dumps({'done': is_done, 'text': text}).encode()
+            )
 
     def close(self) -> None:
         self._let_go()

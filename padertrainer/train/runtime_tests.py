@@ -12,12 +12,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console, _random, _ranks
 from padertrainer._checks import whole
-from padertrainer._types import (
-    Dataset,
-    Device,
-    PathLike,
-    UserValue,
-)
+from padertrainer._types import Dataset, Device, PathLike, UserValue
 from padertrainer.configurable import Configurable
 from padertrainer.train.compute import devices
 from padertrainer.train.optim.binding import follow_model
@@ -111,7 +106,7 @@ def _folders(trainer: Trainer, given: PathLike | None) -> Iterator[tuple[Path, P
             return first.resolve(), Path(name, 'resumed').resolve()
 
         yield _ranks.on_first(create)
-        _ranks.anyone(False)  # wait until no rank reads from the folder any more
+        _ranks.barrier()  # wait until no rank reads from the folder any more
 
 
 @contextlib.contextmanager

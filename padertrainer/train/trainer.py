@@ -44,7 +44,7 @@ from padertrainer.checkpoint.lock import locked
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.checkpoint.store import Store
 from padertrainer.configurable import Configurable
-from padertrainer.data.batch import example_to_device
+from padertrainer.data.batch import moved_for
 from padertrainer.data.module import DataModule, check_iterable
 from padertrainer.summary import reductions
 from padertrainer.train import changes, hooks, listeners, preflight, runtime_tests
@@ -68,12 +68,7 @@ from padertrainer.train.inputs import planning
 from padertrainer.train.internals import Internals
 from padertrainer.train.manual_update import ManualUpdate, update_class
 from padertrainer.train.optim.binding import bind, follow_model
-from padertrainer.train.optimizer import (
-    Adam,
-    by_name,
-    replace_parameters,
-    with_rates,
-)
+from padertrainer.train.optimizer import Adam, by_name, replace_parameters, with_rates
 from padertrainer.train.routing import RoutedBackward, Routing
 from padertrainer.train.run import Run
 from padertrainer.train.saving.other_runs import Branch, start_stage
@@ -176,7 +171,7 @@ class Trainer(Configurable):
             changes.hook_for('stop_trigger', hooks.StopTrainingHook, stop_trigger),
         ]
         self.optimizer = bind(optimizer, model)
-        self._see_to_optimizer_modes()
+        self._add_hook_for_optimizer_modes()
 
         self.iteration = self.epoch = -1
         self.device: Device = None
@@ -296,7 +291,7 @@ class Trainer(Configurable):
             listeners.check_validation_hooks([*self.hooks, one])
             self.hooks.append(one)
 
-    def _see_to_optimizer_modes(self) -> None:
+    def _add_hook_for_optimizer_modes(self) -> None:
         if with_modes(self.optimizer) and OptimizerModes not in map(type, self.hooks):
             self.hooks.append(OptimizerModes())
 
@@ -342,11 +337,8 @@ class Trainer(Configurable):
                 f'log({name!r}) needs a summary to add to, and there is none outside training and '
                 'evaluation. Call it in a hook or the model.'
             )
-        stage, reduce = (
-            self.__internals.stages.current,
-            one_of('reduce', reduce, reductions.CHOICES),
-        )
-        is_mean = reduce == 'mean'
+        stage = self.__internals.stages.current
+        is_mean = one_of('reduce', reduce, reductions.CHOICES) == 'mean'
         stage.log({'scalars': {name: value}} if is_mean else {'reduced': {name: (reduce, value)}})
         if progress:
             stage.readback.put({name: value}, self.progress_metrics.update)
@@ -414,7 +406,7 @@ class Trainer(Configurable):
         self.__refuse_in_a_run(method)
         preflight.check_setup(self)
         follow_model(self.optimizer, self.model)
-        self._see_to_optimizer_modes()
+        self._add_hook_for_optimizer_modes()
         for hook in self.__internals.stages.hooks():  # a script may have edited the list
             listeners.refuse_roles(hook)
         listeners.check_validation_hooks(self.hooks)
@@ -591,7 +583,7 @@ class Trainer(Configurable):
         output = review = _MISSING
         try:
             with timer['time_per_to_device']:
-                example = getattr(model, 'example_to_device', example_to_device)(example, device)
+                example = moved_for(model, example, device)
             with timer['time_per_forward']:
                 output = model(example)
             with timer['time_per_review']:
@@ -651,7 +643,7 @@ class Trainer(Configurable):
                 update.guard.check_norm(norm, summary, wrappers.values())
             elif not math.isfinite(norm):
                 fault = Fault.of_gradients(float(norm), self.model, summary, [])
-                raise_explained(fault, self, self.__internals.state.precision)
+                raise_explained(fault, self)
         return summary
 
     def optimizer_zero_grad(self) -> None:

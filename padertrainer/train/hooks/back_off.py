@@ -6,12 +6,7 @@ from typing import TYPE_CHECKING
 
 from padertrainer import _console
 from padertrainer._checks import is_number, whole, whole_or_none
-from padertrainer._types import (
-    Checkpoint,
-    Dataset,
-    UserTrigger,
-    UserValue,
-)
+from padertrainer._types import Checkpoint, Dataset, UserTrigger, UserValue
 from padertrainer.checkpoint import ranking
 from padertrainer.checkpoint.retention import file_name
 from padertrainer.train.hooks.kinds import validation_hooks
@@ -118,5 +113,5 @@ class BackOffValidationHook(ValidationHook):
             self.remaining_back_offs, self._under_way = self._under_way, None
             self._ranked.count = self._stopping.count = 0
             best = file_name(trainer.iteration)
-            rate = float(param_groups(trainer.optimizer)[0]['lr'])
+            rate = float(param_groups(trainer.optimizer)[0]['lr'] or 0)
             _console.say(f'Backing off to {best}; the learning rate is now {rate:.3g}.')

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import warnings
 import weakref
 from functools import partial
@@ -12,7 +11,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 from padertrainer import _console, _ranks
-from padertrainer._checks import is_number
+from padertrainer._checks import positive
 from padertrainer._event_files import BACK_OFF
 from padertrainer._types import Checkpoint, Device, PathLike, UserHook, UserValue
 from padertrainer.checkpoint import ranking, recovery
@@ -27,7 +26,7 @@ from padertrainer.train.distributed import meta_model
 from padertrainer.train.hooks import AnnealingHook, CheckpointHook, Phase, SummaryHook, kinds
 from padertrainer.train.listeners import by_uid
 from padertrainer.train.optim.rate_watch import RateWatch
-from padertrainer.train.optimizer import param_groups, scale_rates
+from padertrainer.train.optimizer import scale_rates, spelled_rates
 from padertrainer.train.requests import LOADING, SAVING, OwnPaths, Rollback, Save, Stop, When
 from padertrainer.train.saving import rank_parts, run_folder, trigger_state
 from padertrainer.train.saving.other_runs import Branch, refuse_another_origin
@@ -174,7 +173,7 @@ class Checkpoints:
         _ranks.on_first(lambda: refuse_another_origin(given, state, trainer))
         stops = [x for x in kinds.stop_triggers(state.hooks()) if triggers.is_built_in(x)]
         if not any(triggers.may_fire(x, trainer.iteration, trainer.epoch) for x in stops):
-            rates = ', '.join(f'{float(x["lr"] or 0):.6g}' for x in param_groups(trainer.optimizer))
+            rates = ', '.join(spelled_rates(trainer.optimizer))
             _console.say(
                 f'Resuming at iteration {trainer.iteration}, epoch {trainer.epoch}, with the '
                 f'learning rate {rates}.'
@@ -245,8 +244,7 @@ class Checkpoints:
 
     def request_checked_rollback(self, to: PathLike, lr_factor: float) -> None:
         """Request a rollback for the arguments of `trainer.roll_back`."""
-        if not (is_number(lr_factor) and 0 < lr_factor < math.inf):
-            raise ValueError(f'lr_factor={lr_factor!r} is not valid. Give a number above 0.')
+        positive('lr_factor', lr_factor)
         if to == 'best' and not self._rankers:
             raise ValueError("to='best' needs a validation hook, which says what is best.")
         if to not in ('latest', 'best'):
@@ -359,7 +357,7 @@ class Checkpoints:
 
     def _write_resumable(self, path: Path, in_store: bool, background: bool) -> None:
         state, start = self._state, perf_counter()
-        # The hooks were called once more, and may have changed weights that had earned a score.
+        # Keep a completed run's final file: the repeated `pre_step` may have changed its weights.
         if in_store and self._completed_with == self._rankings() and _ranks.on_first(path.exists):
             self._requests.drop(Save)
             return
