@@ -15,6 +15,9 @@ _RISING = re.compile(
     '|spearman|pearson|exact_match|f_?score|(?<![a-z])(acc|f1|auc|m?ap|m?iou|dice|mcc|uar|mos|'
     'dnsmos|r2|top_?[0-9]+|(si|p|seg|ci)?s[dnia]ri?)(?![a-z])'
 )
+_FALLING = re.compile(
+    'loss|err|neg|inacc|dist|(?<![a-z])([wcpedtf]er|r?mse|mae|nll|ppl|ce|dcf|l[12])(?![a-z])'
+)
 
 
 def suggestion(word: Any, choices: Iterable[Any], list_all: bool = True) -> str:
@@ -61,7 +64,7 @@ def flag(name: str, value: Any, choices: str = '') -> bool:
 def direction(name: str, value: Any, metric: str | None) -> bool:
     """Return whether to maximize. Left out, it is False, unless `metric` usually rises."""
     words = re.sub('(?<=[a-z])(?=[A-Z])', '_', metric or '').lower()
-    if value is None and _RISING.search(words) and not re.search('loss|err|neg|inacc', words):
+    if value is None and _RISING.search(words) and not _FALLING.search(words):
         raise ValueError(
             f'{metric!r} sounds like a score that should rise, but {name} is left out, which keeps '
             f'the lowest. Pass {name}=True to keep the highest, or {name}=False if lower is better.'

@@ -3,11 +3,12 @@
 The batch size, random augmentation, and the last bits of features must make no difference.
 """
 
+import contextlib
 import itertools
 import math
 import numbers
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -16,17 +17,19 @@ from torch.utils import data
 from padertrainer import _random
 from padertrainer._nested import leaves
 from padertrainer._types import Checkpoint, Dataset, UserValue
-from padertrainer.data import workers
+from padertrainer.data import pipelines, workers
 from padertrainer.data.loader import Loader
 from padertrainer.data.loading import Batches, Epoch, Source
 from padertrainer.data.module import length
+from padertrainer.data.position.digest import digest
 from padertrainer.data.position.history import History
-from padertrainer.data.position.search import LISTS, is_hub_data
+from padertrainer.data.position.search import LISTS, is_hub_data, reachable
 from padertrainer.data.position.skipping import is_lazy_dataset
 from padertrainer.data.tar_shards import TarShards
 from padertrainer.utils import to_numpy
 
-_MOST_FROM_A_LIST, _MOST_LEAVES, _MOST_VALUES = 500, 32, 4096
+_MOST_FROM_A_LIST, _MOST_THROUGH_A_FILTER, _MOST_LEAVES, _MOST_VALUES = 500, 12, 32, 4096
+_Collate = Callable[[list[UserValue]], UserValue] | None
 #: For an integer or a text its checksum, and for real numbers the sum of their magnitudes.
 _Values = dict[str, int | float]
 
@@ -53,22 +56,33 @@ def _agree(a: float, b: float) -> bool:
 
 
 class _Sample:
-    """A dataset of one entry: those values of the items at `indices` that two loads agree on."""
+    """Its one entry has those values of the items at `indices` that two loads agree on.
 
-    def __init__(self, items: Dataset, indices: Sequence[UserValue]) -> None:
-        self._items, self._indices = items, indices
+    For a pipeline, an index is a slice of its sources.
+    """
 
-    def _load(self, index: UserValue) -> _Values:
+    def __init__(self, items: Dataset, indices: Sequence[UserValue], collate: _Collate) -> None:
+        self._items, self._indices, self._collate = items, indices, collate
+
+    def _load(self, index: UserValue, generators: list[UserValue]) -> _Values:
         _random.set_state(_random.seeded_state(0))
-        try:
-            return _values(self._items[index])
-        except Exception:  # its real use reports that
-            return {}
+        for generator in generators:
+            _random.seed_generator(generator, 0)
+        values: _Values = {}
+        with contextlib.suppress(Exception):  # its real use reports that
+            if isinstance(index, slice):
+                passed = [_values(x) for x in pipelines.part_of(self._items, index)]
+                return {'passed': len(passed), **_sums(passed)}
+            values.update(_values(item := self._items[index]))
+            if self._collate is not None:  # it may be the one that loads the files
+                values.update({f' batch{k}': x for k, x in _values(self._collate([item])).items()})
+        return values
 
     def __getitem__(self, _: int) -> _Values:
-        found = {}
+        parts = [*reachable(self._items).values(), *reachable(self._collate).values()]
+        found, generators = {}, list(filter(_random.is_generator, parts))
         for place, index in enumerate(self._indices):
-            first, second = self._load(index), self._load(index)
+            first, second = self._load(index, generators), self._load(index, generators)
             found.update({f'{place}{k}': x for k, x in first.items() if second.get(k) == x})
         return found
 
@@ -79,26 +93,33 @@ def _in_a_worker(sample: _Sample, processes: int) -> _Values:
     return loaded.batch
 
 
-def _of_a_list(batches: Sequence[UserValue]) -> _Values:
+def _sums(entries: Iterable[_Values]) -> _Values:
     """Sums, so that the order does not matter."""
     total: _Values = {}
-    for batch in batches[:: math.ceil(len(batches) / _MOST_FROM_A_LIST) or 1]:
-        for path, value in _values(batch).items():
+    for entry in entries:
+        for path, value in entry.items():
             total[path] = total.get(path, 0) + value
     return {**total, 'paths': zlib.crc32(repr(sorted(total)).encode(errors='replace'))}
 
 
-def _items_of(source: Dataset) -> tuple[Dataset, int]:
-    """Return what `source` takes its items from, and the number of processes that load them."""
+def _items_of(source: Dataset) -> tuple[Dataset, _Collate, int]:
+    """Return what `source` takes its items from, the user's `collate_fn`, and its workers."""
     if isinstance(source, Loader):
-        return source.items, source.workers
-    if isinstance(source, data.DataLoader):
-        return source.dataset, source.num_workers
-    while is_lazy_dataset(source) and hasattr(source, 'input_dataset'):
-        if source.indexable and type(source).__name__ != 'BatchDataset':
-            break
-        source = source.input_dataset
-    return source, 0
+        items, collate, processes = source.items, source.collate_fn, source.workers
+    elif isinstance(source, data.DataLoader):
+        items, processes = source.dataset, source.num_workers
+        collate = source.collate_fn if source.batch_sampler is not None else None
+    else:
+        return pipelines.item_by_item(source) if is_lazy_dataset(source) else source, None, 0
+    return items, None if collate is data.default_collate else collate, processes
+
+
+def _of_the_sampler(source: Dataset) -> _Values:
+    """Return which items a DataLoader's sampler chooses, if it simply lists them."""
+    sampler = source.sampler if isinstance(source, data.DataLoader) else None
+    chosen = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
+    is_listed = isinstance(chosen, (list, tuple, range, np.ndarray, torch.Tensor))
+    return {'chosen': digest(np.sort(np.asarray(chosen))) if is_listed else 0}
 
 
 def indices_in(items: Dataset) -> tuple[Dataset, np.ndarray] | None:
@@ -120,30 +141,56 @@ def fingerprint(source: Dataset, in_order: bool = False) -> Checkpoint | None:
 
     With `in_order`, the same items in another order count as other data.
     """
-    items, processes = _items_of(source)
-    if type(items) in (*LISTS, range):
-        ends = [items[0], items[len(items) // 2], items[-1]] if in_order and items else []
-        ordered = {f'{i} {k}': x for i, end in enumerate(ends) for k, x in _values(end).items()}
-        return {'items': len(items), 'values': {**_of_a_list(items), **ordered}}
-    is_stream = isinstance(items, data.IterableDataset) or not getattr(items, 'indexable', True)
-    if items is source and hasattr(source, '__iter__'):  # it may shuffle or batch
-        is_known = isinstance(source, (np.ndarray, torch.Tensor, TarShards)) or is_hub_data(source)
-        is_stream |= not (is_known or is_lazy_dataset(source))
-    if is_stream or not hasattr(items, '__getitem__') or not (count := length(items)):
+    items, collate, processes = _items_of(source)
+    chosen = _choose(items, items is source, in_order)
+    if chosen is None:
         return None
-    history, order, values = History(items), np.arange(count), _Values()
-    for part in history.parts():
+    count, indices, values = chosen
+    if collate is not None or type(items) not in (*LISTS, range):
+        sample, history = _Sample(items, indices, collate), History(source)
+        before = history.capture()
+        with _random.preserved():
+            # A file that the dataset opens here would later be shared by all forked workers.
+            values.update(_in_a_worker(sample, processes) if processes else sample[0])
+        history.restore(before)
+    return {'items': count, 'values': {**values, **_of_the_sampler(source)}}
+
+
+def _choose(
+    items: Dataset, is_the_source: bool, in_order: bool
+) -> tuple[int, list[UserValue], _Values] | None:
+    """Return the number of items, the indices of those to load, and what is known without that."""
+    if type(items) in (*LISTS, range):
+        some = range(0, len(items), math.ceil(len(items) / _MOST_FROM_A_LIST) or 1)
+        entries = {index: _values(items[index]) for index in some}
+        order = list(some) if in_order else sorted(some, key=lambda index: repr(entries[index]))
+        places = {f'{i} {k}': x for i in _ends(some) * in_order for k, x in entries[i].items()}
+        return len(items), _ends(order), {**_sums(entries.values()), **places}
+    if is_lazy_dataset(items) and not items.indexable:
+        try:
+            sources = pipelines.sources_of(items)
+        except TypeError:
+            return None
+        count = sum(map(len, sources))
+        return count, [slice(0, None, math.ceil(count / _MOST_THROUGH_A_FILTER) or 1)], {}
+    is_stream = isinstance(items, data.IterableDataset)
+    if is_the_source and hasattr(items, '__iter__'):  # it may shuffle or batch
+        is_known = isinstance(items, (np.ndarray, torch.Tensor, TarShards)) or is_hub_data(items)
+        is_stream |= not (is_known or is_lazy_dataset(items))
+    if is_stream or not hasattr(items, '__getitem__') or not (count := length(items) or 0):
+        return None
+    for part in reachable(items).values():
         if (subset := indices_in(part)) and len(indices := subset[1]) == count:
-            order = order if in_order else np.argsort(indices)
-            values['indices'] = zlib.crc32(indices[order].astype(np.int64).tobytes())
-            break
-    sample = _Sample(items, order[sorted({0, count // 2, count - 1})].tolist())
-    before = history.capture()
-    with _random.preserved():
-        # A file that the dataset opens here would later be shared by all forked workers.
-        found = _in_a_worker(sample, processes) if processes else sample[0]
-    history.restore(before)
-    return {'items': count, 'values': {**values, **found}}
+            by_index = np.arange(count) if in_order else np.argsort(indices)
+            checksum = zlib.crc32(indices[by_index].astype(np.int64).tobytes())
+            return count, list(map(int, _ends(by_index))), {'indices': checksum}
+    return count, _ends(range(count)), {}
+
+
+def _ends(indices: UserValue) -> list[int]:
+    """Return the first, the middle and the last."""
+    count = len(indices)
+    return [indices[place] for place in sorted({0, count // 2, count - 1})] if count else []
 
 
 def differ(a: Checkpoint | None, b: Checkpoint | None) -> bool:

@@ -159,6 +159,10 @@ class Loader:
         shares = self.dataset.per_epoch if isinstance(self.dataset, Mixture) else {}
         return {**settings, **{f'items.{name}': count for name, count in shares.items()}}
 
+    @property
+    def collate_fn(self) -> Callable[..., Example] | None:
+        return self._collate
+
     def has_lengths(self) -> bool:
         return self._lengths is not None
 

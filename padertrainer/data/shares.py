@@ -73,4 +73,4 @@ def with_sampler(loader: Dataset, sampler: Untyped) -> Dataset:
 def batched_like(loader: Dataset, sampler: Untyped) -> Untyped:
     if loader.batch_sampler is None:
         return sampler
-    return BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    return BatchSampler(sampler, loader.batch_sampler.batch_size, loader.batch_sampler.drop_last)

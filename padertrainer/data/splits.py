@@ -17,7 +17,10 @@ _REMEDY = (
 
 
 class Splits:
-    """The subsets in the sources whose indices are in random order, as a random split's are."""
+    """The subsets in the sources whose indices are in random order, as a random split's are.
+
+    The first source is the training data.
+    """
 
     def __init__(self, sources: list[Dataset]) -> None:
         self._found: dict[str, np.ndarray] = {}
@@ -46,7 +49,8 @@ class Splits:
             raise ValueError(f'Each rank has split the data in another way. {_REMEDY}')
 
     def load_state_dict(self, saved: Checkpoint) -> None:
-        if _ranks.anyone(self._was_drawn_anew(saved)):
+        of_training = {key: x for key, x in saved.items() if key.startswith('0 ')}
+        if _ranks.anyone(self._was_drawn_anew(of_training)):
             raise ValueError(
                 f'The data is split otherwise than when the run was saved. {_REMEDY} Use the seed '
                 'that the run began with, or else train in a new folder.'

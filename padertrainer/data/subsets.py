@@ -1,8 +1,6 @@
 """Parts of a dataset."""
 
-import copy
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 
 from padertrainer import _ranks
 from padertrainer._checks import whole
+from padertrainer.data import pipelines
 from padertrainer.data.loader import Loader
 from padertrainer.data.module import DataModule, check_iterable, length
 from padertrainer.data.position.search import Part, reachable
@@ -71,7 +70,7 @@ def shard(dataset: Any) -> Any:
         return dataset
     part = slice(_ranks.rank(), None, _ranks.world_size())
     if is_lazy_dataset(dataset):
-        return _shard_pipeline(dataset, part)
+        return pipelines.part_of(dataset, part)
     if isinstance(dataset, (list, tuple)):
         return Part(dataset[part])
     if isinstance(dataset, (range, np.ndarray)):
@@ -80,6 +79,11 @@ def shard(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset) or total is None or not hasattr(dataset, '__getitem__'):
         return _Slice(dataset, part)
     return Subset(dataset, range(total)[part])
+
+
+def batches_in_turn(dataset: Any) -> Any:
+    """Like `shard` for a stream: each rank reads all of it, and keeps every nth batch."""
+    return _Slice(dataset, slice(_ranks.rank(), None, _ranks.world_size()))
 
 
 def is_sharded(source: Any) -> bool:
@@ -110,25 +114,3 @@ def replicate(dataset: Any) -> Any:
     if isinstance(dataset, Loader):
         raise TypeError('dataset is a Loader, which always divides. Give a list or a DataLoader.')
     return dataset if _ranks.world_size() == 1 else Replicated(dataset)
-
-
-def _shard_pipeline(dataset: Any, part: slice) -> Any:
-    if dataset.indexable:
-        try:
-            dataset.keys()
-        except (NotImplementedError, AssertionError):
-            # The dataset has no keys, or they are not unique.
-            # A slice claims to have keys anyway, which breaks `cache(lazy=False)`. Batches of one
-            # item, unpacked again, make no such claim.
-            return dataset[part].batch(1).map(operator.itemgetter(0))
-        return dataset[part]
-    stage = copy.copy(dataset)
-    if hasattr(stage, 'input_dataset'):
-        stage.input_dataset = _shard_pipeline(stage.input_dataset, part)
-        if hasattr(stage, '_permutation'):
-            stage._permutation = np.arange(len(stage.input_dataset))  # noqa: SLF001 (lazy_dataset)
-    elif type(stage).__name__ in ('ConcatenateDataset', 'IntersperseDataset'):
-        stage = type(stage)(*[_shard_pipeline(inner, part) for inner in stage.input_datasets])
-    else:
-        raise TypeError(f'shard cannot split a {type(stage).__name__}. Shard its inputs.')
-    return stage

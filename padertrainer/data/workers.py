@@ -9,10 +9,12 @@ second with fork and seconds with spawn, so a run keeps them where that rule all
 import contextlib
 import contextvars
 import hashlib
+import inspect
 import io
 import itertools
 import multiprocessing
 import pickle
+import types
 from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import NamedTuple
@@ -23,6 +25,7 @@ from torch.utils import data
 
 from padertrainer._types import Dataset, Untyped, UserValue
 from padertrainer.data.loading import Batches, Loaded, Source
+from padertrainer.data.position.search import is_users_module, names_in
 
 #: Comparing a larger dataset would take longer than a fork.
 _MOST_COMPARED_BYTES = 1_000_000
@@ -46,11 +49,29 @@ class _SmallBuffer(io.BytesIO):
 
 
 class _SmallPickler(pickle.Pickler):
+    """Pickles the user's classes and functions with the variables that they use, to compare."""
+
     def reducer_override(self, value: UserValue) -> UserValue:
         size = value.untyped_storage().nbytes() if torch.is_tensor(value) else 0
         if max(size, value.nbytes if isinstance(value, np.ndarray) else 0) > _MOST_COMPARED_BYTES:
             raise OverflowError  # before it is copied
+        if isinstance(value, (staticmethod, classmethod, property)):
+            return str, (), (value.fget if isinstance(value, property) else value.__func__,)
+        if isinstance(value, (type, types.FunctionType)) and is_users_module(value.__module__):
+            return str, (value.__qualname__,), _variables(value)
         return NotImplemented
+
+
+def _variables(owner: type | types.FunctionType) -> list[UserValue]:
+    if isinstance(owner, type):
+        own = [x for name, x in vars(owner).items() if inspect.isfunction(x) or name[:2] != '__']
+        return [owner.__bases__, *(x for x in own if type(x).__module__ != '_abc')]
+    names = names_in(owner.__code__)
+    used = [cell.cell_contents for cell in owner.__closure__ or ()]
+    used += [owner.__globals__[name] for name in names if name in owner.__globals__]
+    for module in [x for x in used if inspect.ismodule(x) and is_users_module(x.__name__)]:
+        used += [vars(module)[name] for name in names if name in vars(module)]
+    return [owner.__defaults__, *(x for x in used if not inspect.ismodule(x))]
 
 
 def _checksum(source: Source | None) -> bytes | None:
@@ -94,7 +115,7 @@ class Workers:
     def __init__(self) -> None:
         self.idle: list[_Team] = []
         self.started: list[Untyped] = []
-        #: A user's hook may change a global or a class attribute, which only a new fork would see.
+        #: A user's hook may change what no checksum shows, such as the environment.
         self.keeps_forked = False
 
     def end(self, iterator: Untyped) -> None:

@@ -59,6 +59,25 @@ def set_aside(summary: Summary) -> Iterator[None]:
             _set_state(metric, state)
 
 
+@contextlib.contextmanager
+def emptied(model: torch.nn.Module) -> Iterator[None]:
+    """Within the block, the model's objects lack what they have gathered anywhere else.
+
+    One that the block leaves filled stays so, because the script computes it itself.
+    """
+    found = {id(x): x for x in _in_model(model).values() if hasattr(x, 'update') and x is not model}
+    before = {key: _state(metric) for key, metric in found.items()}
+    for metric in found.values():
+        metric.reset()
+    empty = {key: repr(_state(metric)) for key, metric in found.items()}
+    try:
+        yield
+    finally:
+        for key, metric in found.items():
+            if repr(_state(metric)) == empty[key]:
+                _set_state(metric, before[key])
+
+
 def reset(summary: Summary) -> None:
     for metric in summary.get(KIND, {}).values():
         metric.reset()

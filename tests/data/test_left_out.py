@@ -166,6 +166,7 @@ class Changing:
 
     def set_epoch(self, epoch):
         self.level = epoch if self.changer == 'set_epoch' else 0
+        Changing.of_the_class = epoch if self.changer == 'its class' else 0
 
     def __getitem__(self, index):
         self.level += self.changer == 'worker'
@@ -177,6 +178,7 @@ class Changing:
     [
         (None, [0] * 6, 1),
         ('set_epoch', [0, 0, 0, 1, 1, 1], 2),
+        ('its class', [0, 0, 0, 1, 1, 1], 2),
         ('hook', [0, 0, 0, 1, 1, 1], 2),
         ('worker', [1, 2, 3, 1, 2, 3], 2),
     ],

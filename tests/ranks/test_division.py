@@ -7,7 +7,7 @@ import lazy_dataset
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
 
 import padertrainer as pt
 from tests.helpers import Net, Unsized, assert_equal, example, examples, listing, make, on, weights
@@ -40,7 +40,38 @@ def seeded(rank):
     return torch.Generator().manual_seed(rank)
 
 
+class OwnShuffledPart:
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __iter__(self):
+        return iter(random.sample(ITEMS, 8)[self.rank :: 2])
+
+
+class Crops:
+    """Every value is random, and comes from a generator of its own."""
+
+    def __init__(self, indices):
+        self.indices, self.rng = indices, np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        return self.indices[index] + self.rng.random()
+
+
+def joined():
+    items = lazy_dataset.new(ITEMS)
+    return items[:4].shuffle(reshuffle=True).concatenate(items[4:].shuffle(reshuffle=True))
+
+
 SOURCES = {
+    'joined pipelines': lambda rank: joined(),
+    'stream that shuffles and cuts': OwnShuffledPart,
+    'random values by hand': lambda rank: DataLoader(
+        Crops(range(rank, 8, 2)), collate_fn=lambda x: example(int(x[0]))
+    ),
     'list': lambda rank: ITEMS,
     'dataset': lambda rank: Augmented(),
     'DataLoader': lambda rank: DataLoader(Augmented(), None, shuffle=True),
@@ -95,6 +126,39 @@ def test_what_is_not_divided_again(tmp_path):
 def test_a_stream_that_starts_alike_is_refused(tmp_path):
     for error in on_ranks(2, lambda _: train(tmp_path, Unsized(ITEMS))):
         assert 'pt.data.shard(dataset)' in str(error) and 'pt.data.replicate' in str(error)
+
+
+AMBIGUOUS = {
+    'start on the same batch': lambda rank: ShuffledStream(),
+    'divides its dataset itself': lambda rank: pt.data.Loader(ITEMS[rank::2]),
+    'in the list, but in different orders': lambda rank: ITEMS[rank:] + ITEMS[:rank],
+    'in the DataLoader, but in different orders': lambda rank: DataLoader(
+        ITEMS, batch_sampler=[[(x + rank) % 8] for x in range(8)]
+    ),
+}
+
+
+@pytest.mark.parametrize('message', AMBIGUOUS)
+def test_data_that_would_be_repeated_or_halved_is_refused(tmp_path, message):
+    for error in on_ranks(2, lambda rank: train(tmp_path, AMBIGUOUS[message](rank))):
+        assert message in str(error)
+
+
+def test_a_file_of_predictions_has_each_item_once_and_in_order(tmp_path):
+    def run(rank):
+        numbers, files = list(range(7)), []
+        sampler = DistributedSampler(numbers, 2, rank, shuffle=False)
+        for source in (
+            lazy_dataset.new(numbers).filter(lambda x: x >= 0).batch(2),
+            DataLoader(numbers, 2, sampler=sampler),
+            DataLoader(numbers, batch_sampler=BatchSampler(sampler, 2, False)),
+        ):
+            path = tmp_path / f'{len(files)}.jsonl'
+            make(tmp_path).predict(source, to=path, step=lambda _, x: list(map(int, x)))
+            files.append(path.read_text().split())
+        return files
+
+    assert all_succeed(2, run)[0] == [list('0123456')] * 3
 
 
 def test_two_ranks_give_what_one_process_gives_with_accumulation(tmp_path):

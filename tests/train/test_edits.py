@@ -4,10 +4,12 @@ import contextlib
 import math
 import os
 
+import lazy_dataset
 import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
 
 import padertrainer as pt
 from padertrainer.history.record import Record
@@ -206,7 +208,32 @@ def with_own_noise():
     return pt.data.Loader(Items(rng=np.random.default_rng()), 2)
 
 
+def seeded_noise(start):
+    return lambda: pt.data.Loader(Items(start, np.random.default_rng(0)), 2)
+
+
+def pipeline(size=2, below=6):
+    items = lazy_dataset.new(examples(8)).shuffle(reshuffle=True).filter(lambda x: x['id'] < below)
+    return lambda: items.batch(size).map(lambda batch: batch[0])
+
+
+def by_path(start):
+    def read(paths):
+        return examples(1, int(paths[0][0]))[0]
+
+    return lambda: DataLoader([f'{start}/a.wav'], collate_fn=read)
+
+
+def sampled(indices):
+    return lambda: DataLoader(Items(), 2, sampler=indices)
+
+
 VALIDATIONS = {
+    'other items with own noise': (seeded_noise(0), seeded_noise(5), True),
+    'another filter': (pipeline(), pipeline(below=7), True),
+    'other batches of a pipeline': (pipeline(), pipeline(3), False),
+    'another folder': (by_path(1), by_path(2), True),
+    'another sampler': (sampled([0, 1]), sampled([2, 3]), True),
     'another list': (lambda: examples(2), lambda: examples(2, 9), True),
     'other items': (loader(), loader(start=5), True),
     'other items in a worker': (loader(workers=1), loader(workers=1, start=5), True),
@@ -386,3 +413,28 @@ def test_a_changed_schedule_is_no_change_of_the_hooks(tmp_path, capsys):
         trainer.train(examples(4), resume='auto')
     said = capsys.readouterr().out
     assert 'gamma changed from 0.5 to 0.9' in said and 'hooks have changed' not in said
+
+
+def test_a_changed_schedule_keeps_a_plateaus_reductions(tmp_path):
+    for stop, gamma in ((4, 0.9), (5, 0.8)):
+        trainer = make(tmp_path, lambda: Scored([1, 2, 2]), stop=stop, checkpoint_trigger=every(4))
+        trainer.register_validation_hook(examples(1), 'score')
+        optimizer = trainer.optimizer.optimizer
+        decay = hooks.LRSchedulerHook(schedulers.ExponentialLR(optimizer, gamma), every(1))
+        plateau = schedulers.ReduceLROnPlateau(optimizer, patience=0)
+        trainer.register_hook([decay, hooks.LRSchedulerHook(plateau, metric='score')])
+        trainer.train(examples(9), resume='auto')
+    assert rate(trainer) == pytest.approx(0.01 * 0.1 * 0.8**5)
+
+
+@pytest.mark.parametrize(
+    'build', [lambda o: schedulers.StepLR(o, 2), lambda o: schedulers.LambdaLR(o, lambda n: 0.9**n)]
+)
+def test_a_rate_that_is_raised_from_zero_follows_its_schedule(tmp_path, build):
+    for stop, lr in ((4, 0), (6, 0.01)):
+        groups = [{'params': 'first.*', 'lr': lr}]
+        trainer = make(tmp_path, optimizer=pt.optimizer.Adam(lr=0.01, groups=groups), stop=stop)
+        trainer.register_hook(hooks.LRSchedulerHook(build(trainer.optimizer.optimizer), every(1)))
+        trainer.train(examples(9), resume='auto')
+    one, other = (group['lr'] for group in trainer.optimizer.optimizer.param_groups)
+    assert one == pytest.approx(other) and 0 < one < 0.006

@@ -277,6 +277,9 @@ def test_no_file_of_a_run_holds_a_secret(tmp_path, monkeypatch):
     [
         ('--max-tokens 4096 --eos-token </s> feature_key=log_mel_80 --tokenizer bpe', None),
         ('--data ssh://me@host/data --seed 1234567890123456789 --key utterance_id', None),
+        ('--token bpe500 input_key=logmel80deltas2norm', None),
+        ('DB_PWD=a --hf-auth=b', 'DB_PWD=*** --hf-auth=***'),
+        (f'https://{"a1" * 9}@host/repo', 'https://***@host/repo'),
         ('--token abc --password=a,b', '--token *** --password=***'),
         ('with note=hf_' + 'aB' * 10, 'with note=***'),
         ('https://host/a.tar?part=1&sig=' + 'a1' * 12, 'https://host/a.tar?part=1&sig=***'),
@@ -303,3 +306,25 @@ def test_an_interval_as_the_stop_trigger_is_a_limit(tmp_path):
     trainer = make(tmp_path, stop=pt.train.trigger.IntervalTrigger(3, 'epoch'))
     trainer.train(examples(2))
     assert trainer.iteration == 6
+
+
+def test_a_sampled_text_passes_test_run(tmp_path):
+    class Samples(Net):
+        def review(self, example, output):
+            return {**super().review(example, output), 'texts': {'sample': str(torch.rand(1))}}
+
+    make(tmp_path, Samples).test_run(examples(2), examples(2))
+
+
+def test_the_best_checkpoint_brings_its_parameters_outside_the_model(tmp_path):
+    class Shifted(Net):
+        def forward(self, example):
+            return super().forward(example) + shift
+
+    shift, model = torch.nn.Parameter(torch.zeros(())), Shifted(norm=False)
+    trainer = make(tmp_path, model, torch.optim.SGD([*model.parameters(), shift], 0.1))
+    trainer.register_validation_hook(examples(2), maximize=True)
+    trainer.train(examples(4))
+    last, (_, best) = shift.item(), trainer.hooks[-1].ckpt_ranking[0]
+    assert trainer.test(examples(2), checkpoint='best')['loss'] == best
+    assert shift.item() == last != 0

@@ -1,5 +1,6 @@
 """A score means what it says, and predictions come in the dataset's order."""
 
+import importlib
 import json
 import types
 
@@ -123,7 +124,7 @@ def test_a_metric_that_usually_rises_needs_its_direction(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    'name', ['wer', 'sdr_loss', 'neg_si_snr', 'top1_error', 'mape', 'perplexity']
+    'name', ['wer_snr5', 'pesq_rmse', 'sdr_loss', 'neg_si_snr', 'top1_error', 'mape', 'perplexity']
 )
 def test_other_metrics_are_minimized(name):
     assert not hooks.ValidationHook(every(1), examples(1), name).maximize
@@ -265,3 +266,21 @@ def test_a_metric_with_a_value_for_each_class_logs_each(tmp_path):
 
     scores = make(tmp_path, PerClass).evaluate(examples(2))
     assert (scores['recall/0'], scores['recall/1']) == (0, 1) and 'recall' not in scores
+
+
+def test_a_metric_object_brings_nothing_into_an_evaluation(tmp_path):
+    class UpdatesAlways(Net):
+        def __init__(self):
+            super().__init__()
+            self.mean = importlib.import_module('torchmetrics').MeanMetric()
+
+        def review(self, example, output):
+            self.mean.update(example['id'])
+            scalars = {} if self.training else {'id': self.mean}
+            return {**super().review(example, output), 'scalars': scalars}
+
+    trainer = make(tmp_path, UpdatesAlways, checkpoint_trigger=every(2))
+    trainer.register_validation_hook(examples(3, 10))
+    trainer.train(examples(4))
+    assert [value for _, value in curves(tmp_path)['validation/id']] == [11] * 3
+    assert trainer.model.mean.compute() == 1.5

@@ -162,6 +162,11 @@ class Cursor:
                 f'train_dataset, a {name}, is used up after one epoch. Give something that can be '
                 'iterated again, such as a list, a DataLoader or an object with __iter__.'
             )
+        if _ranks.world_size() > 1:
+            raise ValueError(
+                f'train_dataset has no batch for rank {_ranks.rank()}. Check its paths and '
+                'filters, make the batches smaller, or use fewer ranks.'
+            )
         raise ValueError(f'train_dataset, a {name}, is empty. Check its paths and filters.')
 
     def take(self) -> Example:

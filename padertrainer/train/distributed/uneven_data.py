@@ -52,7 +52,8 @@ class RankData(TrainData):
         trainer, device, state = self._trainer, str(self._trainer.device), _random.get_state()
         # A draw may decide which layers run, which step is made, or what a stream is cut from.
         needs_equal = trainer.parallel == 'fsdp' or hasattr(trainer.model, 'manual_step')
-        needs_equal = _ranks.anyone(needs_equal or subsets.shards_a_stream(self.cursor.source))
+        is_a_stream = self._is_stream or subsets.shards_a_stream(self.cursor.source)
+        needs_equal = _ranks.anyone(needs_equal or is_a_stream)
         own = [digest(state.get(name)) for name in (*_random.ON_HOST, device)]
         *on_host, on_device = (len(set(column)) == 1 for column in _ranks.columns(*own))
         self._has_seeded = any(on_host) and not needs_equal
@@ -82,7 +83,7 @@ class RankData(TrainData):
         if _ranks.rank() == 0:
             warnings.warn(
                 'All ranks draw the same random numbers to augment their data. They keep one seed, '
-                'as FSDP, a manual step or a sharded stream may rely on equal draws. Use '
+                'as FSDP, a manual step or a stream may rely on equal draws. Use '
                 'pt.data.Loader, or call pt.seed_everything(seed + trainer.rank).',
                 stacklevel=2,
             )

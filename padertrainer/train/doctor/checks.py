@@ -90,6 +90,8 @@ def _close(a: UserValue, b: UserValue, tolerance: Tolerance) -> bool:
 
 def not_deterministic(a: Tracer, b: Tracer, values: Tolerance, loss: Tolerance) -> str | None:
     for (path, x), (_, y) in itertools.zip_longest(a.results, b.results, fillvalue=('review', 0)):
+        if path.startswith("review['texts']"):  # a sampled text changes no score
+            continue
         if not _close(x, y, loss if path == "review['scalars']['loss']" else values):
             pairs = zip(a.inner, b.inner, strict=False)
             origin = next(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -74,27 +74,45 @@ def _validated(
 
 def _read(
     model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
-) -> Checkpoint:
+) -> tuple[Checkpoint, Checkpoint]:
+    """Return the model's weights, and by their number the parameters outside the model."""
     read = functools.partial(weight_files.read, join=joiner(model, without='optimizer'))
-    first = read(paths[0])
+    first, outside = read(paths[0]), list[Checkpoint]()
     if not weight_files.is_of_a_run(first):
-        return first
-    contents = itertools.chain([first], map(read, paths[1:]))
-    weights = mean.mean(_validated(model, content, events, bases) for content in contents)
-    return {'format_version': migrations.FORMAT_VERSION, 'model': weights}
+        return first, {}
+
+    def weights_in(content: Checkpoint) -> Checkpoint:
+        outside.append({str(i): x for i, x in enumerate(content.get('outside_parameters', ()))})
+        return _validated(model, content, events, bases)
+
+    weights = mean.mean(map(weights_in, itertools.chain([first], map(read, paths[1:]))))
+    return {'format_version': migrations.FORMAT_VERSION, 'model': weights}, mean.mean(outside)
 
 
 @contextlib.contextmanager
 def weights_of(
-    model: torch.nn.Module, paths: list[Path], events: Events, bases: Checkpoint
+    model: torch.nn.Module,
+    outside: list[torch.Tensor],
+    paths: list[Path],
+    events: Events,
+    bases: Checkpoint,
 ) -> Iterator[None]:
     """Within the block `model` has the weights from `paths` that a validation would use.
 
-    `bases` are the first values of parameters that were frozen once.
+    So have the parameters `outside` it. `bases` are the first values of those that were frozen.
     """
-    own = map_nested(host_copy, get_weights(model))
+
+    def set_outside(values: Iterable[torch.Tensor]) -> None:
+        for parameter, value in zip(outside, values, strict=False):
+            parameter.data.copy_(value)
+
+    own, own_outside = map_nested(host_copy, (get_weights(model), outside))
     try:
-        load_into(model, _read(model, paths, events, bases), paths[0])
+        content, saved_outside = _read(model, paths, events, bases)
+        load_into(model, content, paths[0])
+        set_outside(saved_outside.values())
+        del content
         yield
     finally:
         set_weights(model, own)
+        set_outside(own_outside)

@@ -28,6 +28,7 @@ from padertrainer.data.batch import moved_for
 from padertrainer.data.division import divided, refuse_equal_starts
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.data.sizes import Sized
+from padertrainer.summary import metrics as metric_objects
 from padertrainer.summary import reductions
 from padertrainer.summary.accumulate import ITEMS, take_means
 from padertrainer.summary.output import SilentWriter
@@ -42,6 +43,7 @@ from padertrainer.train.distributed.ranks import Step
 from padertrainer.train.evaluation import checkpoint_weights, output_file, output_order
 from padertrainer.train.hooks import ProgressBarHook, SummaryHook, kinds
 from padertrainer.train.internals import internals_of
+from padertrainer.train.optimizer import outside_parameters
 from padertrainer.train.saving.trainer_state import TrainerState
 from padertrainer.train.signals.handlers import Interrupted
 from padertrainer.train.signals.workers import loads_data
@@ -217,7 +219,11 @@ class Evaluator:
         Raises Interrupted, on all ranks, if `leave` is due on one.
         """
         trainer = self._trainer
-        with self._evaluating(self._stages.current) as stage, _snapshot_of_the_first(trainer.model):
+        with (
+            self._evaluating(self._stages.current) as stage,
+            _snapshot_of_the_first(trainer.model),
+            metric_objects.emptied(trainer.model),
+        ):
             collector.reset_summary()
             stage.collector, stage.is_interrupted = collector, leave.is_due if leave else bool
             stage.reads_a_stream, seed = is_stream, self._state.evaluation_seed
@@ -277,7 +283,12 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _prepared(
-        self, name: str, data: Dataset, checkpoint: PathLike | None, device: Device
+        self,
+        name: str,
+        data: Dataset,
+        checkpoint: PathLike | None,
+        device: Device,
+        in_turn: bool = False,
     ) -> Iterator[tuple[Dataset, bool]]:
         """Open the stage, with the checkpoint's weights. Outside a run, also place the model.
 
@@ -304,7 +315,8 @@ class Evaluator:
             stage = stack.enter_context(stages.open(name, [data]))
             meta_model.materialize(trainer)
             if paths:
-                arguments = (trainer.model, paths, stage.events, self._state.frozen.bases)
+                outside = outside_parameters(trainer.optimizer, trainer.model)
+                arguments = (trainer.model, outside, paths, stage.events, self._state.frozen.bases)
                 stack.enter_context(checkpoint_weights.weights_of(*arguments))
                 stage.has_chosen_weights = True
             if not self._is_in_a_run:
@@ -314,7 +326,7 @@ class Evaluator:
             with set_aside(trainer.validate_timer):
                 source = dataset_for(name, data)
                 source = output_order.unshuffled(source) if name == 'predict' else source
-                yield divided(source, evaluates=True)
+                yield divided(source, evaluates=True, in_turn=in_turn)
             if not self._is_in_a_run:  # not after an error, as the other ranks may not answer
                 ranks.release()
 
@@ -358,7 +370,7 @@ class Evaluator:
         outputs = []
         target = None if to is None else output_file.checked_target(to)
         with (
-            self._prepared('predict', data, checkpoint, device) as (dataset, is_stream),
+            self._prepared('predict', data, checkpoint, device, bool(to)) as (dataset, is_stream),
             self._evaluating(self._stages.current) as stage,
         ):
             stage.events.on_evaluation_start(None)

@@ -11,7 +11,7 @@ from padertrainer import _ranks
 from padertrainer._types import Checkpoint, UserHook
 from padertrainer.checkpoint.ranking import best_of, link_of
 from padertrainer.data import loader_context
-from padertrainer.data.fingerprint import fingerprint
+from padertrainer.data.fingerprint import differ, fingerprint
 from padertrainer.data.position.validation_data import HasData, ValidationData
 from padertrainer.train.faults.stopping import is_stop
 from padertrainer.train.hooks import Phase, ValidationHook, kinds
@@ -55,7 +55,11 @@ class Validations:
     def fingerprints(self) -> Checkpoint:
         with loader_context.evaluating(0):
             sources = {uid: self._data_of(hook).whole for uid, hook in self._hooks.items()}
-            return _ranks.on_first(lambda: {uid: fingerprint(x) for uid, x in sources.items()})
+            first, *others = _ranks.gather({uid: fingerprint(x) for uid, x in sources.items()})
+        for uid, own in first.items():
+            if own is not None:  # a part that the script has cut changes with the number of ranks
+                own['is_a_part'] = any(differ(own, other[uid]) for other in others)
+        return first
 
     def state_dict(self) -> Checkpoint:
         return {

@@ -107,6 +107,7 @@ class StopTrainingHook(TriggeredHook):
                 f' ({trainer.epoch} epoch{"s" * (trainer.epoch > 1)})' if trainer.epoch > 0 else ''
             )
             said = 'The run had already finished' if is_old else 'Finished'
+            updates = f'{trainer.iteration} update{"s" * (trainer.iteration != 1)}'
             remedy = ' To train on, raise stop_trigger, which is a total.' * is_old
-            _console.say(f'{said} after {trainer.iteration} updates{epochs}.{remedy}')
+            _console.say(f'{said} after {updates}{epochs}.{remedy}')
             raise StopTraining

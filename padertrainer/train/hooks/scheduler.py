@@ -146,7 +146,11 @@ class LRSchedulerHook(TriggeredHook):
         counts = services.phase is not Phase.IDLE and not getattr(hook, 'is_provisional', False)
         if self.steps_on_scores and counts and hook is validation_hooks(trainer.hooks)[0]:
             self._fit_to_groups()
+            before = [(group, float(group['lr'])) for group in groups_of(self.lr_scheduler)]
             self.lr_scheduler.step(score_of('metric', self.metric, metrics))
+            for group, rate in before:  # so that an edit of another schedule keeps this reduction
+                if 'initial_lr' in group and rate and rate != group['lr']:
+                    group['initial_lr'] = group['initial_lr'] * (float(group['lr']) / rate)
 
     def schedule_settings(self) -> scheduler_settings.Settings:
         """Return the settings by which two runs are compared."""

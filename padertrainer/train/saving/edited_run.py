@@ -59,8 +59,9 @@ class EditedRun:
         changes, found = self._state.changes, Changes()
         hooks, now = by_uid(self._state.hooks()), self._state.script.validation_data
         for uid, then in self._state.saved_validation_data.items():
-            # Data that the script divides by hand changes with the number of ranks.
-            if uid in now and differ(then, now[uid]) and 'ranks' not in changes:
+            if uid not in now or not differ(then, now[uid]):
+                continue
+            if 'ranks' not in changes or not any(x['is_a_part'] for x in (then, now[uid]) if x):
                 old, new = (f'{x["items"]} items' if x else 'a stream' for x in (then, now[uid]))
                 found[f'{uid}.data'] = (old, new if new != old else new.replace(' ', ' other '))
         stale = {*changes, *found}

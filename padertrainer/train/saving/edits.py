@@ -101,6 +101,8 @@ class Edits:
         saved = {uid for uid, state in self._states.items() if _is_of_a_schedule(state)}
         knows_script = any(key.startswith('optimizer') for key in self._then)
         self._reschedules = is_branch or any(map(self._has_changed, self._schedules))
+        # A rate of 0 tells nothing of the schedule's progress.
+        self._reschedules |= any(k.endswith('.lr') and x[0] == 0 for k, x in self.changes.items())
         if knows_script and (
             self._schedules.keys() - self._states.keys() or saved - self._hooks.keys()
         ):
@@ -158,8 +160,6 @@ class Edits:
             group.update(copy.deepcopy(given.start))
             start = float(group['initial_lr' if 'initial_lr' in group else 'lr'])
             self._factors[id(group)] = wanted / start if start else 1.0
-        elif old == 0 != new:
-            group['lr'] = new
         elif old is not _UNKNOWN and old != new:
             self._factors[id(group)] = new / old
 
@@ -185,7 +185,10 @@ class Edits:
             state = states[uid] if isinstance(states.get(uid), dict) else {}
             fires_alike = bool(state) and not self._has_changed(uid, 'trigger', 'unit')
             if isinstance(hook, LRSchedulerHook) and hook.steps_on_scores and not self._is_branch:
-                if state and self._has_changed(uid):
+                counted = [x for x in self._states.values() if _is_of_a_plateau(x)]
+                if len(counted) == 1 and not _is_of_a_plateau(state):  # its uid has shifted
+                    states[uid] = hook.with_counts_of(counted[0])
+                elif state and self._has_changed(uid):
                     is_comparable = not self._has_changed(uid, 'class', 'mode', 'metric')
                     states[uid] = hook.with_counts_of(state if is_comparable else {})
             elif self._reschedules and isinstance(hook, LRSchedulerHook):
@@ -250,3 +253,7 @@ def _is_of_a_schedule(state: UserValue) -> bool:
     return {'scale', 'ratios'} <= keys or (
         {'last_epoch', '_last_lr'} <= keys and 'best' not in keys
     )
+
+
+def _is_of_a_plateau(state: UserValue) -> bool:
+    return isinstance(state, dict) and {'num_bad_epochs', 'best'} <= state.keys()

@@ -55,7 +55,8 @@ def refuse_another_origin(
         return
     name, saved = state.origin_argument or (None, '')
     then, now = Path(saved).resolve(), Path(given[1]).resolve()
-    is_same = then == now or str(now) in str(state.origin) or not then.exists()  # it may have moved
+    has_moved = Path(saved).name == Path(given[1]).name and not then.exists()
+    is_same = then == now or str(now) in str(state.origin) or has_moved
     if name != given[0] or not is_same:
         began = f'is {state.origin}' if state.origin else 'began without it'
         raise ValueError(

@@ -26,6 +26,7 @@ from padertrainer.train.hooks import (
     LRAnnealingHook,
     LRSchedulerHook,
     ValidationHook,
+    WeightAveragingHook,
     kinds,
 )
 from padertrainer.train.hooks.scheduler import overwrites_the_rate
@@ -168,6 +169,8 @@ def _hook_settings(trainer: Trainer, hooks: list[UserHook]) -> Checkpoint:
         own = hook.schedule_settings() if isinstance(hook, (LRSchedulerHook, AnnealingHook)) else {}
         if kinds.is_a(hook, ValidationHook):
             own = {key: getattr(hook, key) for key in _OF_A_VALIDATION if hasattr(hook, key)}
+        if isinstance(hook, WeightAveragingHook):
+            own = {'decay': hook.decay}
         has_own_value = not isinstance(hook, (LRAnnealingHook, LossWeightAnnealingHook))
         if isinstance(hook, AnnealingHook) and has_own_value:
             with contextlib.suppress(Exception):  # the value may not exist yet
