@@ -48,7 +48,7 @@ def scores_of(run: RunFolder) -> dict[str, float]:
 def seed_of(run: RunFolder) -> UserValue:
     settings = run.result['settings']
     # A resume goes on with the first seed, even if sacred has drawn another.
-    earlier = [pair for x in run.changes if (pair := x['changes'].get('hparams.seed'))]
+    earlier = [pair for x in run.result['changes'] if (pair := x['changes'].get('hparams.seed'))]
     given = earlier[0][0] if earlier else settings.get('hparams.seed')
     return settings.get('seed') if given is None else given
 

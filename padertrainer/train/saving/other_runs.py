@@ -55,7 +55,7 @@ def refuse_another_origin(
         return
     name, saved = state.origin_argument or (None, '')
     then, now = Path(saved).resolve(), Path(given[1]).resolve()
-    has_moved = Path(saved).name == Path(given[1]).name and not then.exists()
+    has_moved = not then.exists() and (then.suffix != '.pth' or then.name == now.name)
     is_same = then == now or str(now) in str(state.origin) or has_moved
     if name != given[0] or not is_same:
         began = f'is {state.origin}' if state.origin else 'began without it'
