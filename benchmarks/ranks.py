@@ -73,7 +73,8 @@ def pair(source, hooks):
     def ours(net, data, device, folder):
         trainer = pt.Trainer(as_model(pt, net), folder, pt.optimizer.Adam())
         trainer.register_hook([hook() for hook in hooks])
-        trainer.train(source(data), device=device)
+        # As in the hand-written loop, each rank reads all of the timed data.
+        trainer.train(pt.data.replicate(source(data)), device=device)
 
     return by_hand, ours
 
@@ -93,7 +94,7 @@ def memory(parallel, device):
     with tempfile.TemporaryDirectory() as folder, quietly():
         trainer = pt.Trainer(as_model(pt, net), folder, pt.optimizer.Adam(), parallel=parallel)
         trainer.register_hook(census)
-        trainer.train([net.batch(), net.batch()], device=device)
+        trainer.train(pt.data.replicate([net.batch(), net.batch()]), device=device)
     return census.bytes
 
 
