@@ -391,3 +391,12 @@ def test_plot_marks_no_first_descent_and_no_merely_hard_batch(tmp_path, figures,
     [marks] = [line for line in figures[0].axes[0].lines if line.get_marker() == 'v']
     assert list(marks.get_xdata()) == [250]
     assert [spike['iteration'] for spike in command(capsys, 'spikes', tmp_path)] == [250, 150]
+
+
+def test_a_group_whose_rate_equals_the_first_ones_is_no_difference(tmp_path, capsys):
+    for lr in (0.001, 0.01):
+        optimizer = pt.optimizer.Adam(lr=lr, groups=[{'params': 'last.*', 'lr': 0.001}])
+        make(tmp_path / str(lr), optimizer=optimizer, stop=1).train(examples(1))
+    capsys.readouterr()
+    out = printed(capsys, 'table', tmp_path / '0.001', tmp_path / '0.01').out
+    assert 'optimizer.lr' in out and 'group_1' not in out

@@ -13,6 +13,7 @@ from padertrainer.cli.printing import print_json, print_table, say, spelled
 from padertrainer.history.folder import RunFolder
 from padertrainer.history.jobs import LOG
 from padertrainer.history.record import FOLDER
+from padertrainer.history.results import setting
 from padertrainer.train import units
 
 _JOB = ('command', 'started', 'state', 'iteration', 'error')
@@ -156,7 +157,7 @@ def _show_origin(facts: dict[str, Any]) -> None:
 def _show_settings(runs: dict[str, dict[str, Any]]) -> None:
     """Print what one run's script has chosen, or the settings in which several runs differ."""
     keys = dict.fromkeys(key for own in runs.values() for key in chosen(own))
-    rows = [[key, *(str(own.get(key, '-')) for own in runs.values())] for key in keys]
+    rows = [[key, *(str(setting(own, key, '-')) for own in runs.values())] for key in keys]
     if rows := [row for row in rows if len(runs) == 1 or len(set(row[1:])) > 1]:
         print()
         print_table([['SETTING', *runs], *rows])

@@ -97,7 +97,7 @@ class Loader:
         self._batching = self._batching_for(self.sizes)
         self._checksum = self.checksum_with(self.sizes)
         self._total, self._epoch = self._count_items(), 0
-        self._has_reported = False
+        self._reported_in: loader_context.LoaderContext | None = None
         self._described_in: loader_context.LoaderContext | None = None
 
     def _batching_for(self, sizes: Sizes) -> ByCount:
@@ -239,8 +239,8 @@ class Loader:
                 f'The Loader has {count} batches for {ranks} ranks, but each rank needs at least '
                 'one. Make the batches smaller, or use fewer ranks.'
             )
-        if (left_out := (count - first) % ranks) and not self._has_reported:
-            self._has_reported = True
+        if (left_out := (count - first) % ranks) and run is not self._reported_in:
+            self._reported_in = run
             _console.say(
                 f"The Loader leaves out {left_out} of an epoch's {count} batches, so that all "
                 f'{ranks} ranks get the same number.'

@@ -73,6 +73,11 @@ def experiment(run: RunFolder, settings: Checkpoint) -> Checkpoint:
     }
 
 
+def setting(settings: Checkpoint, key: str, default: UserValue = None) -> UserValue:
+    """A parameter group has an entry only where it differs from the first."""
+    return settings.get(key, settings.get(re.sub(r'\.group_\d+\.', '.', key), default))
+
+
 def _spelling(value: UserValue) -> str:
     """Return a text that is the same for equal settings, also for 0 and 0.0, and for NaN."""
     whole = map_nested(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x, value)
@@ -98,7 +103,7 @@ def groups(runs: Sequence[RunFolder]) -> list[Group]:
     columns = _columns([group.settings for group in found.values()])
     for group in found.values():
         group.settings = {
-            name: with_tuples(group.settings.get(key)) for name, key in columns.items()
+            name: with_tuples(setting(group.settings, key)) for name, key in columns.items()
         }
     return sorted(found.values(), key=lambda group: list(map(_order, group.settings.values())))
 
@@ -110,7 +115,7 @@ def _order(value: UserValue) -> tuple[bool, float | str]:
 def _columns(rows: Collection[Checkpoint]) -> dict[str, str]:
     """Return by column name the settings that differ, the hparams first."""
     keys = dict.fromkeys(key for settings in rows for key in settings)
-    values = {key: [_spelling(settings.get(key)) for settings in rows] for key in keys}
+    values = {key: [_spelling(setting(settings, key)) for settings in rows] for key in keys}
     differing = [key for key in keys if len(set(values[key])) > 1]
     columns = {_column(key): key for key in differing if key.startswith(_HPARAMS)}
     # A script hands its hparams on, and 'optimizer.lr' would only repeat 'lr'.

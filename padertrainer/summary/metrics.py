@@ -65,7 +65,7 @@ def emptied(model: torch.nn.Module) -> Iterator[None]:
 
     One that the block leaves filled stays so, because the script computes it itself.
     """
-    found = {id(x): x for x in _in_model(model).values() if hasattr(x, 'update') and x is not model}
+    found = {id(x): x for x in in_model(model).values() if hasattr(x, 'update') and x is not model}
     before = {key: _state(metric) for key, metric in found.items()}
     for metric in found.values():
         metric.reset()
@@ -83,7 +83,7 @@ def reset(summary: Summary) -> None:
         metric.reset()
 
 
-def _in_model(model: torch.nn.Module) -> dict[str, UserValue]:
+def in_model(model: torch.nn.Module) -> dict[str, UserValue]:
     found = {}
     for path, module in model.named_modules():
         own = {path: module, **{f'{path}.{name}': x for name, x in vars(module).items()}}
@@ -92,7 +92,7 @@ def _in_model(model: torch.nn.Module) -> dict[str, UserValue]:
 
 
 def _paths(summary: Summary, model: torch.nn.Module) -> dict[str, str | None]:
-    paths = {id(x): path for path, x in _in_model(model).items()} if KIND in summary else {}
+    paths = {id(x): path for path, x in in_model(model).items()} if KIND in summary else {}
     return {key: paths.get(id(metric)) for key, metric in summary.get(KIND, {}).items()}
 
 
@@ -105,7 +105,7 @@ def compute(summary: Summary, model: torch.nn.Module, alone: bool) -> None:
     found, results = summary.pop(KIND, {}), dict[int, UserValue]()
     for own in [] if alone else _ranks.gather(paths):
         for key in own.keys() - found.keys():
-            if hasattr(metric := _in_model(model).get(str(own[key])), 'sync'):
+            if hasattr(metric := in_model(model).get(str(own[key])), 'sync'):
                 found[key] = metric
     for key, metric in sorted(found.items(), key=lambda entry: str(entry[0])):
         if id(metric) not in results:
@@ -138,7 +138,7 @@ def saved(summary: Summary, model: torch.nn.Module) -> Checkpoint:
 
 
 def load(summary: Summary, model: torch.nn.Module, states: Checkpoint) -> None:
-    found = _in_model(model) if states else {}
+    found = in_model(model) if states else {}
     for key, (path, state) in states.items():
         if path in found:
             _set_state(found[path], state)

@@ -201,3 +201,13 @@ def test_all_ranks_use_the_folder_of_rank_0(tmp_path):
 
     first, second = all_succeed(2, run)
     assert first == second and list(tmp_path.iterdir()) == [first[0]] and listing(first[0])
+
+
+def test_a_run_says_what_it_leaves_out_even_after_test_run(tmp_path):
+    def run(rank):
+        trainer, data = make(tmp_path, stop=(2, 'epoch')), pt.data.Loader(examples(7))
+        trainer.test_run(data, ITEMS)
+        trainer.train(data)
+
+    all_succeed(2, run)
+    assert (tmp_path / 'history/log.txt').read_text().count('The Loader leaves out 1 of') == 1

@@ -24,6 +24,7 @@ from padertrainer.data.division import divided, refuse_equal_starts
 from padertrainer.data.module import DataModule, check_iterable, dataset_for, length
 from padertrainer.data.splits import Splits
 from padertrainer.data.subsets import replicate
+from padertrainer.summary import metrics as metric_objects
 from padertrainer.summary.model_info import num_parameters
 from padertrainer.train import schedule_checks, units
 from padertrainer.train.distributed.meta_model import materialize
@@ -255,7 +256,9 @@ class Examination:
                 'Not checked for a resume: train_iterator, which can be read only once. '
                 'A pt.data.Loader needs no check.'
             )
-        if not finding and (lost := checks.changed(stopped.states[1], resumed.states[1])):
+        of_metrics = tuple(f'model.{path}.' for path in metric_objects.in_model(self.trainer.model))
+        lost = checks.changed(stopped.states[1], resumed.states[1])
+        if not finding and (lost := [x for x in lost if not x.startswith(of_metrics)]):
             self.facts.append(
                 f'Not in the checkpoint, but without effect so far: {listed(lost, 4)}'
             )

@@ -15,6 +15,7 @@ from padertrainer import _console
 from padertrainer._checks import is_number
 from padertrainer._types import Checkpoint, UserHook, UserValue
 from padertrainer.checkpoint import migrations
+from padertrainer.history.results import setting
 from padertrainer.train.hooks import (
     AnnealingHook,
     LossWeightAnnealingHook,
@@ -50,8 +51,7 @@ _TRIGGERS = {
 
 
 def _value(settings: Checkpoint, key: str) -> UserValue:
-    """A group has an entry only where it differs from the first."""
-    return settings.get(key, settings.get(re.sub(r'\.group_\d+\.', '.', key), _UNKNOWN))
+    return setting(settings, key, _UNKNOWN)
 
 
 def compare(then: Checkpoint, now: Checkpoint) -> Changes:

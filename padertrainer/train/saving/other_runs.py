@@ -159,5 +159,7 @@ def start_stage(
     content = content if with_optimizer else as_evaluated(content)
     skipped = load_into(trainer.model, content, path, strict=strict, ignore=ignore)
     optimizer_state.start_stage(trainer.optimizer, trainer.model, whole, skipped)
+    if is_under_way:
+        _console.say('This run has trained since, so a resume goes on from its own checkpoint.')
     state.origin = f'a second stage of {path}'
     state.origin_argument = ('init_from', str(Path(checkpoint).expanduser().absolute()))
