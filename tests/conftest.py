@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -16,6 +17,7 @@ os.environ['MPLBACKEND'] = 'Agg'
 os.environ.setdefault('TORCHINDUCTOR_VEC_ISA_OK', '0')
 os.environ.setdefault('TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS', '0')
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 settings.register_profile(
     'seeded',
     derandomize=True,

@@ -104,6 +104,7 @@ def test_the_layers_before_one_in_eval_mode_train_as_on_the_cpu(tmp_path, kind, 
     assert torch.backends.cudnn.enabled
 
 
+@pytest.mark.filterwarnings('ignore:This torch compiles the backward pass under autocast')
 def test_a_compiled_model_trains_as_an_eager_one(tmp_path):
     def train(name, compile):
         options = {'precision': 'bf16', 'compile': compile, 'stop': 2}
