@@ -148,7 +148,9 @@ def test_each_schedule_resumes_from_every_update(schedule, back_off):
 triggers = st.sampled_from([every(1), every(2), every(5), (1, 'epoch'), (2, 'epoch')])
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize('event', ['pre_step', 'post_optimize'])
+@pytest.mark.parametrize('back_off', [False, True])
+@settings(max_examples=15)
 @given(
     st.sets(st.integers(0, 16), min_size=1, max_size=4),
     st.fixed_dictionaries(
@@ -158,15 +160,13 @@ triggers = st.sampled_from([every(1), every(2), every(5), (1, 'epoch'), (2, 'epo
             'summary_trigger': triggers,
             'checkpoint_trigger': triggers,
             'schedule': st.sampled_from(SCHEDULES),
-            'back_off': st.booleans(),
-            'event': st.sampled_from(['pre_step', 'post_optimize']),
             'keep_last': st.sampled_from([None, 2]),
         }
     ),
 )
-def test_any_run_resumes_exactly(stops, setup):
-    stops = stops - {0} if setup['event'] == 'post_optimize' else stops
-    assert_same_run(stops, **setup)
+def test_any_run_resumes_exactly(event, back_off, stops, setup):
+    stops = stops - {0} if event == 'post_optimize' else stops
+    assert_same_run(stops, event=event, back_off=back_off, **setup)
 
 
 @pytest.mark.parametrize('schedule', SCHEDULES[1:])
