@@ -26,18 +26,15 @@ from torch.utils import data
 from padertrainer._types import Dataset, Untyped, UserValue
 from padertrainer.data.loading import Batches, Loaded, Source
 from padertrainer.data.position.search import is_users_module, names_in
+from padertrainer.data.transport import Pickled
 
 #: Comparing a larger dataset would take longer than a fork.
 _MOST_COMPARED_BYTES = 1_000_000
 
 
-def _unchanged(batch: UserValue) -> UserValue:
-    return batch
-
-
 def _loader(dataset: Dataset, tasks: Untyped, count: int, **options: Untyped) -> data.DataLoader:
     # With a generator of its own, the DataLoader does not draw from the global one.
-    options.update(num_workers=count, collate_fn=_unchanged, generator=torch.Generator())
+    options.update(num_workers=count, collate_fn=Pickled, generator=torch.Generator())
     return data.DataLoader(dataset, None, sampler=tasks, **options)
 
 
