@@ -531,6 +531,24 @@ CHOSEN = {
     ),
     'a second trigger': simple({'second trigger': 3}, ('signal', 'post_optimize', 6)),
     'a stop from the model in a validation': simple({}, ('stop', 'forward', 9), 'list'),
+    'a stop from data that draws random numbers': {
+        **simple({}, ('stop', 'fetch', 9)),
+        'source': 'loader',
+    },
+    'a stop before the first update of a resume, with a generator in the dataset': {
+        **simple({}, ('stop', 'forward', 1), 'list', checkpoint_trigger=every(1)),
+        'source': 'Loader with private noise',
+        'interruptions': [('exception', 'post_optimize', 4), ('stop', 'forward', 1)],
+    },
+    'a signal after a hook has let a file go': {
+        **simple(
+            {'RollbackHook': True},
+            ('signal', 'post_optimize', 7),
+            'list',
+            checkpoint_trigger=every(3),
+        ),
+        'ranking': {'trigger': every(100), 'max_checkpoints': 1},
+    },
     'a stop after an empty batch on the last rank': {
         **simple({'empty': [1, 5]}, ('stop', 'post_optimize', 1, 0)),
         'source': 'Loader by length',

@@ -192,13 +192,13 @@ class Cursor:
         assert self._iterator is not None
         # If loading draws random numbers, a failed fetch can be repeated only from their state.
         save_rng = save_rng or self.must_refetch or self.kind.always_saves_rng or self._draws_any()
-        self._rng_before_fetch = rng = self._current_rng() if save_rng else None
-        watched = rng['random'] if rng and self.kind.replays else None
-        is_early = self.position <= _WATCHED_FETCHES and self.passes == 1
-        if watched is None and is_early and not isinstance(self.kind, Planned):
-            watched = _random.get_state()
+        is_early = self.position <= _WATCHED_FETCHES and self.passes == 1 and not self.planned()
+        self._rng_before_fetch = rng = self._current_rng() if save_rng or is_early else None
+        watched = rng['random'] if rng and (self.kind.replays or is_early) else None
         before = _torch_state() if self.kind.replays else None
         self.pending = next(self._iterator, END)
+        if not save_rng:  # an early fetch has kept it only in case it failed
+            self._rng_before_fetch = None
         if before is not None and before != _torch_state():
             self._draws.append((self.position, before))
         if watched is not None and self.pending is not END:
@@ -238,8 +238,9 @@ class Cursor:
             return {**state, 'history': self.history.capture(), **kind.state_between_passes()}
         state.update(position=self.position, start=self._start, draws=list(self._draws))
         state.update(mark=self._rng_before_fetch or self._current_rng(), digest=None)
-        # No batch is pending if the source has raised StopTraining.
-        if self.pending is not _NOT_FETCHED:
+        if self.pending is _NOT_FETCHED:  # the source has raised StopTraining or an error
+            state['is_before_fetch'] = True
+        else:
             state['digest'] = digest(self.pending)
             if self._rng_before_fetch is None and not kind.refetches and self.pending is not END:
                 if can_store(self.pending):
@@ -279,8 +280,9 @@ class Cursor:
     def load_state_dict(
         self, state: Checkpoint, tick: Callable[[Example], None], ends_pass: bool = False
     ) -> None:
-        """Return to the position in `state`, without changing the global generators.
+        """Return to the position in `state`.
 
+        The global generators advance only by the draws of a fetch that the saved run had not made.
         A replay calls `tick` for each batch. With `ends_pass`, skip the rest of the saved pass.
         """
         state = self.kind.adapted(state)
@@ -314,6 +316,9 @@ class Cursor:
             else:
                 reasons += self._seek(state, tick, is_doubted=bool(reasons))
                 self.random_after_seek = _random.get_state()
+                drawn = _random.changed_since(state['mark']['random'])
+        if state.get('is_before_fetch') and self.random_after_seek:
+            _random.set_state({name: self.random_after_seek[name] for name in drawn})
         reasons += probes.unplaced(self.history)
         if state.get('seeds', seeds := shuffling.seeds(self.history)) != seeds:
             reasons.append(f'train_dataset had the seeds {state["seeds"]} and now has {seeds}')
@@ -361,6 +366,7 @@ class Cursor:
             _random.leave_to_threads(self._thread_draws()[0])
         _random.set_state(rng_before_fetch['random'])
         _random.leave_to_threads(self._thread_draws()[0])
+        own_state = self._current_rng() if self.kind.always_saves_rng else None
         if 'example' in state:
             self.pending = state['example']
         else:
@@ -368,7 +374,7 @@ class Cursor:
             self.kind.note_started()
         self._check_example_once()
         # A save may follow before the next fetch, and must then be able to refetch this batch.
-        self._rng_before_fetch = kept if self.must_refetch else None
+        self._rng_before_fetch = kept if self.must_refetch else own_state
         is_comparable = self.kind.continues_alike(rng_before_fetch)
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
             reasons.append(self._did_not_come_back())
@@ -450,5 +456,7 @@ def for_any_ranks(states: list[Checkpoint]) -> Checkpoint | None:
     if len({digest(mark['source']) for mark in marks}) > 1:
         return None
     # The pending batch was rank 0's alone.
-    shared = {key: value for key, value in first.items() if key != 'example'}
+    shared = {
+        key: value for key, value in first.items() if key not in ('example', 'is_before_fetch')
+    }
     return {**shared, 'digest': None, 'from_ranks': len(states)}
