@@ -268,7 +268,8 @@ class Store:
         if self._serial is None:
             self.by_age()
         self._serial = (self._serial or 0) + 1
-        before, self._kept = self._kept or {}, self._keepers_after(name, wish, rolled_back)
+        kept_before = self._kept or {}
+        self._kept = self._keepers_after(name, wish, rolled_back)
         wanted, keep_last = set(itertools.chain(*self._kept.values())), wish.keep_last
         links, cause, previous = {**wish.links, LATEST: name}, wish.cause, self.target(LATEST)
         by_signal = [other for other in self._by_signal if other != name]
@@ -285,10 +286,10 @@ class Store:
             by_signal = []
         delete = [other for other in delete if other != name and other not in wanted]
         if cause in (Cause.SIGNAL, Cause.TIMER):
-            # Such a save deletes no file that a keeper has let go, so the next regular one must
-            # still know who had kept it.
-            for keeper in before.keys() & (wish.keepers or {}).keys():
-                if released := sorted(set(before[keeper]) - wanted - set(delete)):
+            # Only a regular save deletes the files that a hook no longer needs. Keep them listed
+            # until then, as a resume takes an unlisted file for the user's and never deletes it.
+            for keeper in kept_before.keys() & (wish.keepers or {}).keys():
+                if released := sorted(set(kept_before[keeper]) - wanted - set(delete)):
                     self._kept.setdefault(keeper, []).extend(released)
         self._by_signal = [other for other in by_signal if other not in delete]
         self.latest, self.regular = name, name if cause is Cause.REGULAR else self.regular

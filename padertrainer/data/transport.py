@@ -30,7 +30,7 @@ class _Pickler(ForkingPickler):
 
 
 class Pickled:
-    """Made in a worker, it arrives as `value` itself.
+    """Pickles `value` at once, in the worker. Unpickling this object gives `value`.
 
     A value that cannot be pickled raises here. In torch's queue it would be lost, and the training
     process would wait for ever.

@@ -74,7 +74,7 @@ def experiment(run: RunFolder, settings: Checkpoint) -> Checkpoint:
 
 
 def setting(settings: Checkpoint, key: str, default: UserValue = None) -> UserValue:
-    """A parameter group has an entry only where it differs from the first."""
+    """Look up `key`. A parameter group without an entry has the value of the first group."""
     return settings.get(key, settings.get(re.sub(r'\.group_\d+\.', '.', key), default))
 
 

@@ -192,12 +192,13 @@ class Cursor:
         assert self._iterator is not None
         # If loading draws random numbers, a failed fetch can be repeated only from their state.
         save_rng = save_rng or self.must_refetch or self.kind.always_saves_rng or self._draws_any()
+        # The first fetches show whether it does, so they record the state in case they raise.
         is_early = self.position <= _WATCHED_FETCHES and self.passes == 1 and not self.planned()
         self._rng_before_fetch = rng = self._current_rng() if save_rng or is_early else None
         watched = rng['random'] if rng and (self.kind.replays or is_early) else None
         before = _torch_state() if self.kind.replays else None
         self.pending = next(self._iterator, END)
-        if not save_rng:  # an early fetch has kept it only in case it failed
+        if not save_rng:
             self._rng_before_fetch = None
         if before is not None and before != _torch_state():
             self._draws.append((self.position, before))
@@ -282,14 +283,15 @@ class Cursor:
     ) -> None:
         """Return to the position in `state`.
 
-        The global generators advance only by the draws of a fetch that the saved run had not made.
+        The global generators stay as they are, unless the run was saved after a fetch that raised.
+        That fetch is made now, so its draws must count.
         A replay calls `tick` for each batch. With `ends_pass`, skip the rest of the saved pass.
         """
         state = self.kind.adapted(state)
         self.passes, self.drawn = state['passes'], set(state['drawn'])
         self.must_refetch = state['must_refetch']
         self.order.load_state_dict(state['order'])
-        reasons = []
+        reasons, drawn_by_missed_fetch = [], {}
         with _random.preserved():
             if 'threads' in state:
                 self._threads = (set(state['threads']), 'shared')
@@ -315,10 +317,11 @@ class Cursor:
                 return
             else:
                 reasons += self._seek(state, tick, is_doubted=bool(reasons))
-                self.random_after_seek = _random.get_state()
-                drawn = _random.changed_since(state['mark']['random'])
-        if state.get('is_before_fetch') and self.random_after_seek:
-            _random.set_state({name: self.random_after_seek[name] for name in drawn})
+                self.random_after_seek = after = _random.get_state()
+                if state.get('is_before_fetch'):
+                    drawn = _random.changed_since(state['mark']['random'])
+                    drawn_by_missed_fetch = {name: after[name] for name in drawn}
+        _random.set_state(drawn_by_missed_fetch)
         reasons += probes.unplaced(self.history)
         if state.get('seeds', seeds := shuffling.seeds(self.history)) != seeds:
             reasons.append(f'train_dataset had the seeds {state["seeds"]} and now has {seeds}')
@@ -366,7 +369,7 @@ class Cursor:
             _random.leave_to_threads(self._thread_draws()[0])
         _random.set_state(rng_before_fetch['random'])
         _random.leave_to_threads(self._thread_draws()[0])
-        own_state = self._current_rng() if self.kind.always_saves_rng else None
+        rng_now = self._current_rng() if self.kind.always_saves_rng else None
         if 'example' in state:
             self.pending = state['example']
         else:
@@ -374,7 +377,7 @@ class Cursor:
             self.kind.note_started()
         self._check_example_once()
         # A save may follow before the next fetch, and must then be able to refetch this batch.
-        self._rng_before_fetch = kept if self.must_refetch else own_state
+        self._rng_before_fetch = kept if self.must_refetch else rng_now
         is_comparable = self.kind.continues_alike(rng_before_fetch)
         if is_comparable and state['digest'] not in (None, digest(self.pending)):
             reasons.append(self._did_not_come_back())
