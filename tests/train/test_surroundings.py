@@ -198,13 +198,14 @@ def test_what_a_worker_or_a_hook_starts_can_be_terminated(tmp_path):
     assert statuses == [-signal.SIGTERM] * 2
 
 
-def test_loading_that_fails_with_the_signal_is_saved_and_resumes_exactly(tmp_path):
+@pytest.mark.parametrize('transform', [dict, sources.augment], ids=['plain', 'random'])
+def test_loading_that_fails_with_the_signal_is_saved_and_resumes_exactly(tmp_path, transform):
     def train(name, fails=False):
         def tool(item):
             if fails and item['id'] == 3:
                 os.kill(os.getpid(), signal.SIGTERM)
                 raise subprocess.CalledProcessError(-15, 'sox')
-            return item
+            return transform(item)
 
         make(tmp_path / name, stop=8).train(sources.loader(tool, shuffle=False), resume='auto')
 
